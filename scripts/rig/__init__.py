@@ -1,0 +1,1 @@
+"""What tests, benchmarks and the demo share: mounts, a slow source and datasets."""

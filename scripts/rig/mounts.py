@@ -1,0 +1,158 @@
+"""Start, question and stop a real cachefs mount through its command line."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+CACHEFS = [sys.executable, "-m", "cachefs"]
+MIB = 1 << 20
+SETTLE_SECONDS = 2.1
+
+_CLONE_NEWNS = 0x20000
+_MS_REC_PRIVATE = 0x4000 | 0x40000
+
+
+def private_namespace() -> None:
+    """As root, move to a mount namespace of our own, where a stuck mount harms nobody else."""
+    if os.geteuid() != 0:
+        return
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.unshare(_CLONE_NEWNS) or libc.mount(None, b"/", None, _MS_REC_PRIVATE, None):
+        raise OSError(ctypes.get_errno(), "cannot make a private mount namespace")
+
+
+def cachefs(*args: object, check: bool = True, **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run the command line. `options` go to subprocess.run: user, env, input, timeout."""
+    options.setdefault("timeout", 120)
+    done = subprocess.run(
+        [*CACHEFS, *map(str, args)],
+        capture_output=True,
+        text=True,
+        errors="surrogateescape",
+        **options,
+    )
+    if "Traceback" in done.stderr or (check and done.returncode):
+        raise AssertionError(f"cachefs {args} exited {done.returncode}: {done.stdout}{done.stderr}")
+    return done
+
+
+def report(*args: object, **options: Any) -> Any:
+    return json.loads(cachefs(*args, "--json", **options).stdout)
+
+
+def wait_until(condition: Callable[[], object], what: str, seconds: float = 30) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise AssertionError(f"waited {seconds} s in vain for {what}")
+        time.sleep(0.05)
+
+
+def settle(folder: Path) -> None:
+    """Wait until nothing under the folder counts as still changing."""
+    newest = max((p.lstat().st_ctime for p in folder.rglob("*") if not p.is_dir()), default=0)
+    time.sleep(max(0, newest + SETTLE_SECONDS - time.time()))
+
+
+def drop_pages(*paths: Path) -> None:
+    """Drop the kernel's pages of these files, so that the next read reaches the file system."""
+    for path in paths:
+        fd = os.open(path, os.O_RDONLY)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(fd)
+
+
+def disk_usage(folder: Path) -> int:
+    """Allocated bytes under a folder whose files may come and go."""
+    total = 0
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return total
+
+
+def is_running(pid: int) -> bool:
+    """Whether any thread of the process is left."""
+    try:
+        stat = Path(f"/proc/{pid}/stat").read_text()
+        return stat.rpartition(") ")[2][0] != "Z" or len(os.listdir(f"/proc/{pid}/task")) > 1
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Mount:
+    """One mount. `options` go to every command that it runs, such as user= or env=."""
+
+    def __init__(self, source: Path, path: Path, cache: Path, *flags: object, **options: Any):
+        self.source, self.path, self.cache = source, path, cache
+        self.log = cache.with_name(cache.name + ".log")
+        self.flags = flags
+        self.options = options
+        self.pid: int | None = None
+        self.output = ""
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    def __enter__(self) -> "Mount":
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.destroy()
+
+    def run(self, *args: object, **options: Any) -> subprocess.CompletedProcess[str]:
+        return cachefs(*args, **self.options | options)
+
+    def report(self, *args: object, **options: Any) -> Any:
+        return report(*args, **self.options | options)
+
+    def status(self) -> dict[str, Any]:
+        return self.report("status", self.path)
+
+    def start(self) -> "Mount":
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self.path)
+        places = ("--cache-dir", self.cache, "--log-file", self.log, "--min-free", "0")
+        self.output = self.run("mount", self.source, self.path, *places, *self.flags).stdout
+        self.pid = self.status()["pid"]
+        return self
+
+    def stop(self) -> None:
+        self.run("unmount", self.path)
+        self._await_exit()
+
+    def remount(self) -> None:
+        self.stop()
+        self.start()
+
+    def kill(self) -> None:
+        """kill -9 the daemon, which leaves a dead mount."""
+        if self.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+        self._await_exit()
+
+    def destroy(self) -> None:
+        """Leave no mount and no daemon, whatever state they are in."""
+        self.run("unmount", "--force", self.path, check=False)
+        self.kill()
+
+    def warnings(self) -> list[str]:
+        return self.log.read_text(errors="replace").splitlines() if self.log.exists() else []
+
+    def cache_files(self) -> Iterator[Path]:
+        return self.cache.rglob("*.chunks")
+
+    def _await_exit(self) -> None:
+        if pid := self.pid:
+            wait_until(lambda: not is_running(pid), "the daemon to exit")
+        self.pid = None

@@ -1,0 +1,72 @@
+"""Fixtures for tests through real mounts. Each runs with and without the fast path."""
+
+import contextlib
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from rig.mounts import Mount, private_namespace
+
+# Threads cannot change namespace, so this comes before anything starts one.
+private_namespace()
+
+
+def pytest_generate_tests(metafunc):
+    if "read_path" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("fast_only")
+        metafunc.parametrize("read_path", ["fast"] if only else ["fast", "python"])
+
+
+@pytest.fixture
+def work():
+    """A scratch folder that other users can enter, unlike tmp_path."""
+    path = Path(tempfile.mkdtemp(prefix="cachefs-test-"))
+    path.chmod(0o755)
+    yield path
+    shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def source(work):
+    path = work / "source"
+    path.mkdir()
+    return path
+
+
+@pytest.fixture
+def slow(work, source):
+    """Call with SlowSource's options to serve `source` as a NAS would, at `.path`."""
+    from rig.slow import SlowSource
+
+    with contextlib.ExitStack() as stack:
+
+        def start(backing=source, **options):
+            path = Path(tempfile.mkdtemp(prefix="nas-", dir=work))
+            return stack.enter_context(SlowSource(backing, path, **options))
+
+        yield start
+
+
+@pytest.fixture
+def mount(work, source, slow, read_path):
+    """Call with flags to mount `source`. A logged line that `expect` does not match fails."""
+    mounts = []
+
+    def start(*flags, source=source, path=None, cache=None, expect=None, **options):
+        number = len(mounts)
+        if read_path == "python":
+            flags = (*flags, "--no-fast-path")
+        path, cache = path or work / f"mount{number}", cache or work / f"cache{number}"
+        made = Mount(source, path, cache, *flags, **options)
+        made.log = work / f"log{number}" if "user" not in options else made.log
+        mounts.append((made, expect))
+        return made.start()
+
+    yield start
+    for made, _ in reversed(mounts):
+        made.destroy()
+    for made, expect in mounts:
+        assert [line for line in made.warnings() if not (expect and re.search(expect, line))] == []
