@@ -1,0 +1,40 @@
+/* What the mirror (slowfs.c) asks of the network and the server (slowlink.c). */
+#define _GNU_SOURCE
+#define FUSE_USE_VERSION 312
+#include <fuse_lowlevel.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+/* In the order of OPS and Counters in slow.py. */
+enum op {
+    LOOKUP, GETATTR, OPEN, READ, WRITE, READDIR, FLUSH, FSYNC, CREATE, SETATTR, MKDIR, UNLINK,
+    RMDIR, RENAME, LINK, SYMLINK, READLINK, XATTR, ACCESS, STATFS, SEEK
+};
+enum counter {
+    READ_BYTES, WRITTEN_BYTES, READS, WRITES, OPENS, LOOKUPS, GETATTRS, READDIRS, FSYNCS,
+    OPEN_FILES, COUNTERS
+};
+
+struct call {
+    fuse_req_t req;
+    enum op op;
+    int fd;            /* the file, or the folder of `name` */
+    const char *name;
+    int target_fd;     /* with `target`: the new name of a rename */
+    const char *target;
+    off_t end;         /* of a read */
+    bool no_trip;      /* a NAS client would not ask the server */
+    int late_error;    /* to report once the request has been applied */
+};
+
+extern atomic_llong counters[COUNTERS];
+extern bool squash_root;
+
+/* Take on the caller's identity, meet the faults and pay the latency. False: already answered. */
+bool admit(struct call *call);
+void round_trip(void);
+void transfer(size_t bytes);
+/* Whether reads of this file are to be cut short. `spend` uses one of the rule's turns. */
+bool cuts_short(int fd, bool spend);
+/* Obey slow.py's commands on stdin, and end the process when it closes. */
+void *obey(void *backing_fd);
