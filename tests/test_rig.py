@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -169,3 +170,19 @@ def test_a_killed_server_leaves_an_empty_folder_and_can_start_again(nas):
     assert os.listdir(nas.path) == []
     nas.start()
     assert (nas.path / "data").read_bytes() == DATA
+
+
+def test_it_serves_more_files_than_it_has_descriptors(source):
+    names = [str(number) for number in range(600)]
+    for name in names:
+        (source / name).write_text(name)
+    script = """
+import pathlib, resource, sys
+from rig.slow import SlowSource
+resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+with SlowSource(*map(pathlib.Path, sys.argv[1:]), attr_timeout=60) as nas:
+    print(*(path.read_text() for path in nas.path.iterdir()))
+"""
+    command = [sys.executable, "-c", script, source, source.with_name("nas")]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": ":".join(sys.path)})
+    assert sorted(output.decode().split()) == sorted(names)

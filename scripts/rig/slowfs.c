@@ -9,29 +9,21 @@
 #include <limits.h>
 #include <linux/fuse.h>
 #include <pthread.h>
-#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
 enum { MAX_THREADS = 2000, MAX_BACKGROUND = 1000, MAX_IO = 1 << 20 };
 
-/* A node holds its file by descriptor, so it follows renames in the backing folder. */
-struct node { dev_t dev; ino_t ino; int fd; uint64_t lookups; };
 struct handle { int fd; bool direct; atomic_bool wrote; };
 
-static struct node root;
-static void *nodes;
-static pthread_mutex_t nodes_lock = PTHREAD_MUTEX_INITIALIZER;
-static double timeout;
+double attr_timeout;
 
-#define FD(ino) ((ino) == FUSE_ROOT_ID ? root.fd : ((struct node *)(ino))->fd)
 #define HANDLE ((struct handle *)fi->fh)
-#define PATH(ino) proc_path((char[32]){0}, FD(ino))
+#define PATH(fd) proc_path((char[32]){0}, fd)
 #define ADMIT(...) struct call call = {.req = req, __VA_ARGS__}; if (!admit(&call)) return
 /* Answer with the error of a system call, or with the late one, and leave. */
 #define CHECK(result) if (failed(&call, result)) return
@@ -48,38 +40,6 @@ static bool failed(struct call *call, long result) {
     return error;
 }
 
-static int compare(const void *left, const void *right) {
-    const struct node *a = left, *b = right;
-    if (a->dev != b->dev) return a->dev < b->dev ? -1 : 1;
-    return a->ino < b->ino ? -1 : a->ino > b->ino;
-}
-
-/* Takes over `fd`, an O_PATH descriptor or -1. */
-static int remember(int fd, struct fuse_entry_param *entry) {
-    *entry = (struct fuse_entry_param){.attr_timeout = timeout, .entry_timeout = timeout};
-    if (fd < 0) return -1;
-    if (fstat(fd, &entry->attr)) return close(fd), -1;
-    struct node *new = malloc(sizeof *new);
-    *new = (struct node){entry->attr.st_dev, entry->attr.st_ino, fd, 0};
-    pthread_mutex_lock(&nodes_lock);
-    struct node *node = *(struct node **)tsearch(new, &nodes, compare);
-    node->lookups++;
-    pthread_mutex_unlock(&nodes_lock);
-    if (node != new) close(fd), free(new);
-    entry->ino = (fuse_ino_t)node;
-    return 0;
-}
-
-static void drop(fuse_ino_t ino, uint64_t lookups) {
-    if (ino == FUSE_ROOT_ID) return;
-    struct node *node = (struct node *)ino;
-    pthread_mutex_lock(&nodes_lock);
-    bool last = !(node->lookups -= lookups);
-    if (last) tdelete(node, &nodes, compare);
-    pthread_mutex_unlock(&nodes_lock);
-    if (last) close(node->fd), free(node);
-}
-
 static void reply_entry(struct call *call, int result) {
     struct fuse_entry_param entry;
     if (failed(call, result)) return;
@@ -89,7 +49,7 @@ static void reply_entry(struct call *call, int result) {
 
 static void reply_attr(struct call *call) {
     struct stat attr;
-    if (!failed(call, fstat(call->fd, &attr))) fuse_reply_attr(call->req, &attr, timeout);
+    if (!failed(call, fstat(call->fd, &attr))) fuse_reply_attr(call->req, &attr, attr_timeout);
 }
 
 static void on_init(void *, struct fuse_conn_info *conn) {
@@ -102,38 +62,38 @@ static void on_init(void *, struct fuse_conn_info *conn) {
 
 static void on_lookup(fuse_req_t req, fuse_ino_t parent, const char *name) {
     counters[LOOKUPS]++;
-    ADMIT(LOOKUP, FD(parent), name);
+    ADMIT(LOOKUP, node_fd(parent), name);
     reply_entry(&call, 0);
 }
 
 static void on_forget(fuse_req_t req, fuse_ino_t ino, uint64_t lookups) {
-    drop(ino, lookups);
+    forget(ino, lookups);
     fuse_reply_none(req);
 }
 
 static void on_getattr(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *) {
     counters[GETATTRS]++;
-    ADMIT(GETATTR, FD(ino));
+    ADMIT(GETATTR, node_fd(ino));
     reply_attr(&call);
 }
 
 static void on_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *to, int set,
                        struct fuse_file_info *fi) {
-    ADMIT(SETATTR, FD(ino));
+    ADMIT(SETATTR, node_fd(ino));
     int result = 0;
     if (set & (FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID))
         result = fchownat(call.fd, "", set & FUSE_SET_ATTR_UID ? to->st_uid : (uid_t)-1,
                           set & FUSE_SET_ATTR_GID ? to->st_gid : (gid_t)-1, AT_EMPTY_PATH);
-    if (!result && set & FUSE_SET_ATTR_MODE) result = chmod(PATH(ino), to->st_mode);
+    if (!result && set & FUSE_SET_ATTR_MODE) result = chmod(PATH(call.fd), to->st_mode);
     if (!result && set & FUSE_SET_ATTR_SIZE)
-        result = fi ? ftruncate(HANDLE->fd, to->st_size) : truncate(PATH(ino), to->st_size);
+        result = fi ? ftruncate(HANDLE->fd, to->st_size) : truncate(PATH(call.fd), to->st_size);
     if (!result && set & (FUSE_SET_ATTR_ATIME | FUSE_SET_ATTR_MTIME)) {
         struct timespec times[] = {to->st_atim, to->st_mtim};
         if (!(set & FUSE_SET_ATTR_ATIME)) times[0].tv_nsec = UTIME_OMIT;
         if (!(set & FUSE_SET_ATTR_MTIME)) times[1].tv_nsec = UTIME_OMIT;
         if (set & FUSE_SET_ATTR_ATIME_NOW) times[0].tv_nsec = UTIME_NOW;
         if (set & FUSE_SET_ATTR_MTIME_NOW) times[1].tv_nsec = UTIME_NOW;
-        result = utimensat(AT_FDCWD, PATH(ino), times, 0);
+        result = utimensat(AT_FDCWD, PATH(call.fd), times, 0);
     }
     CHECK(result);
     reply_attr(&call);
@@ -141,44 +101,44 @@ static void on_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *to, int set,
 
 static void on_readlink(fuse_req_t req, fuse_ino_t ino) {
     char target[PATH_MAX + 1] = "";
-    ADMIT(READLINK, FD(ino));
+    ADMIT(READLINK, node_fd(ino));
     CHECK(readlinkat(call.fd, "", target, PATH_MAX));
     fuse_reply_readlink(req, target);
 }
 
 static void on_mknod(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode, dev_t dev) {
-    ADMIT(CREATE, FD(parent), name);
+    ADMIT(CREATE, node_fd(parent), name);
     reply_entry(&call, mknodat(call.fd, name, mode, dev));
 }
 
 static void on_mkdir(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode) {
-    ADMIT(MKDIR, FD(parent), name);
+    ADMIT(MKDIR, node_fd(parent), name);
     reply_entry(&call, mkdirat(call.fd, name, mode));
 }
 
 static void on_symlink(fuse_req_t req, const char *target, fuse_ino_t parent, const char *name) {
-    ADMIT(SYMLINK, FD(parent), name);
+    ADMIT(SYMLINK, node_fd(parent), name);
     reply_entry(&call, symlinkat(target, call.fd, name));
 }
 
 static void on_link(fuse_req_t req, fuse_ino_t ino, fuse_ino_t parent, const char *name) {
-    ADMIT(LINK, FD(parent), name);
-    reply_entry(&call, linkat(AT_FDCWD, PATH(ino), call.fd, name, AT_SYMLINK_FOLLOW));
+    ADMIT(LINK, node_fd(parent), name);
+    reply_entry(&call, linkat(AT_FDCWD, PATH(node_fd(ino)), call.fd, name, AT_SYMLINK_FOLLOW));
 }
 
 static void on_unlink(fuse_req_t req, fuse_ino_t parent, const char *name) {
-    ADMIT(UNLINK, FD(parent), name);
+    ADMIT(UNLINK, node_fd(parent), name);
     FINISH(unlinkat(call.fd, name, 0));
 }
 
 static void on_rmdir(fuse_req_t req, fuse_ino_t parent, const char *name) {
-    ADMIT(RMDIR, FD(parent), name);
+    ADMIT(RMDIR, node_fd(parent), name);
     FINISH(unlinkat(call.fd, name, AT_REMOVEDIR));
 }
 
 static void on_rename(fuse_req_t req, fuse_ino_t parent, const char *name, fuse_ino_t new_parent,
                       const char *new_name, unsigned flags) {
-    ADMIT(RENAME, FD(parent), name, FD(new_parent), new_name);
+    ADMIT(RENAME, node_fd(parent), name, node_fd(new_parent), new_name);
     FINISH(renameat2(call.fd, name, call.target_fd, new_name, flags));
 }
 
@@ -203,17 +163,17 @@ static void close_handle(struct fuse_file_info *fi) {
 }
 
 static void on_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi) {
-    ADMIT(OPEN, FD(ino));
-    if (open_handle(&call, PATH(ino), 0, fi) >= 0) fuse_reply_open(req, fi);
+    ADMIT(OPEN, node_fd(ino));
+    if (open_handle(&call, PATH(call.fd), 0, fi) >= 0) fuse_reply_open(req, fi);
 }
 
 static void on_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode,
                       struct fuse_file_info *fi) {
-    ADMIT(CREATE, FD(parent), name);
+    ADMIT(CREATE, node_fd(parent), name);
     struct fuse_entry_param entry;
     int fd = open_handle(&call, name, mode, fi);
     if (fd < 0) return;
-    if (failed(&call, remember(open(proc_path((char[32]){0}, fd), O_PATH), &entry)))
+    if (failed(&call, remember(open(PATH(fd), O_PATH), &entry)))
         close_handle(fi);
     else
         fuse_reply_create(req, &entry, fi);
@@ -258,7 +218,7 @@ static void on_flush(fuse_req_t req, fuse_ino_t, struct fuse_file_info *fi) {
 /* The backing folder stands for a NAS with a battery-backed cache: no wait for its disk. */
 static void on_fsync(fuse_req_t req, fuse_ino_t ino, int, struct fuse_file_info *) {
     counters[FSYNCS]++;
-    ADMIT(FSYNC, FD(ino));
+    ADMIT(FSYNC, node_fd(ino));
     FINISH(0);
 }
 
@@ -275,8 +235,8 @@ static void on_lseek(fuse_req_t req, fuse_ino_t, off_t at, int whence, struct fu
 }
 
 static void on_opendir(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi) {
-    ADMIT(READDIR, FD(ino), .no_trip = true);
-    DIR *folder = opendir(PATH(ino));
+    ADMIT(READDIR, node_fd(ino), .no_trip = true);
+    DIR *folder = opendir(PATH(call.fd));
     if (failed(&call, folder ? 0 : -1)) return (void)(folder && closedir(folder));
     fi->fh = (uint64_t)folder;
     fuse_reply_open(req, fi);
@@ -284,7 +244,7 @@ static void on_opendir(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi
 
 static void on_readdirplus(fuse_req_t req, fuse_ino_t ino, size_t size, off_t at,
                            struct fuse_file_info *fi) {
-    ADMIT(READDIR, FD(ino), .no_trip = true);
+    ADMIT(READDIR, node_fd(ino), .no_trip = true);
     CHECK(0);
     DIR *folder = (DIR *)fi->fh;
     char *page = malloc(size);
@@ -312,14 +272,14 @@ static void on_releasedir(fuse_req_t req, fuse_ino_t, struct fuse_file_info *fi)
 
 static void on_statfs(fuse_req_t req, fuse_ino_t ino) {
     struct statvfs space;
-    ADMIT(STATFS, FD(ino));
+    ADMIT(STATFS, node_fd(ino));
     CHECK(fstatvfs(call.fd, &space));
     fuse_reply_statfs(req, &space);
 }
 
 static void on_access(fuse_req_t req, fuse_ino_t ino, int mask) {
-    ADMIT(ACCESS, FD(ino));
-    FINISH(faccessat(AT_FDCWD, PATH(ino), mask, AT_EACCESS));
+    ADMIT(ACCESS, node_fd(ino));
+    FINISH(faccessat(AT_FDCWD, PATH(call.fd), mask, AT_EACCESS));
 }
 
 /* Without a name, this lists the names. */
@@ -327,8 +287,8 @@ static void on_getxattr(fuse_req_t req, fuse_ino_t ino, const char *name, size_t
     char value[XATTR_SIZE_MAX];
     /* The kernel asks for this one before each write, and NFS does not pass it on. */
     if (name && !strcmp(name, "security.capability")) return (void)fuse_reply_err(req, ENODATA);
-    ADMIT(XATTR, FD(ino));
-    ssize_t got = name ? getxattr(PATH(ino), name, value, size) : listxattr(PATH(ino), value, size);
+    ADMIT(XATTR, node_fd(ino));
+    ssize_t got = name ? getxattr(PATH(call.fd), name, value, size) : listxattr(PATH(call.fd), value, size);
     CHECK(got);
     size ? fuse_reply_buf(req, value, got) : fuse_reply_xattr(req, got);
 }
@@ -339,13 +299,13 @@ static void on_listxattr(fuse_req_t req, fuse_ino_t ino, size_t size) {
 
 static void on_setxattr(fuse_req_t req, fuse_ino_t ino, const char *name, const char *value,
                         size_t size, int flags) {
-    ADMIT(XATTR, FD(ino));
-    FINISH(setxattr(PATH(ino), name, value, size, flags));
+    ADMIT(XATTR, node_fd(ino));
+    FINISH(setxattr(PATH(call.fd), name, value, size, flags));
 }
 
 static void on_removexattr(fuse_req_t req, fuse_ino_t ino, const char *name) {
-    ADMIT(XATTR, FD(ino));
-    FINISH(removexattr(PATH(ino), name));
+    ADMIT(XATTR, node_fd(ino));
+    FINISH(removexattr(PATH(call.fd), name));
 }
 
 static const struct fuse_lowlevel_ops operations = {
@@ -375,15 +335,12 @@ static ssize_t reply(int fd, struct iovec *parts, int count, void *) {
 
 int main(int argc, char **argv) {
     if (argc != 5) return 2;
-    if ((root.fd = open(argv[1], O_PATH | O_DIRECTORY)) < 0) return perror(argv[1]), 1;
-    timeout = atof(argv[3]);
+    int root_fd = open_root(argv[1]);
+    if (root_fd < 0) return perror(argv[1]), 1;
+    attr_timeout = atof(argv[3]);
     squash_root = atoi(argv[4]);
     umask(0);
     prctl(PR_SET_TIMERSLACK, 1);
-    struct rlimit files;
-    getrlimit(RLIMIT_NOFILE, &files);
-    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 20, 1 << 20}))
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
 
     char *options[] = {argv[0], geteuid() ? "-osubtype=slowfs" : "-osubtype=slowfs,allow_other"};
     struct fuse_args args = FUSE_ARGS_INIT(2, options);
@@ -393,7 +350,7 @@ int main(int argc, char **argv) {
     if (fuse_session_custom_io(session, &io, fuse_session_fd(session))) return 1;
 
     pthread_t control;
-    pthread_create(&control, NULL, obey, &root.fd);
+    pthread_create(&control, NULL, obey, &root_fd);
     struct fuse_loop_config *loop = fuse_loop_cfg_create();
     fuse_loop_cfg_set_max_threads(loop, MAX_THREADS);
     _exit(fuse_session_loop_mt(session, loop) != 0);

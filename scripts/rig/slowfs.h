@@ -1,4 +1,4 @@
-/* What the mirror (slowfs.c) asks of the network and the server (slowlink.c). */
+/* What the mirror (slowfs.c) asks of its nodes (slownodes.c) and of the link (slowlink.c). */
 #define _GNU_SOURCE
 #define FUSE_USE_VERSION 312
 #include <fuse_lowlevel.h>
@@ -29,6 +29,14 @@ struct call {
 
 extern atomic_llong counters[COUNTERS];
 extern bool squash_root;
+extern double attr_timeout;
+
+int open_root(const char *path);
+/* Good until this thread asks for another regular file's. -1: the file is gone. */
+int node_fd(fuse_ino_t ino);
+/* Count one lookup, and take over `fd`: an O_PATH descriptor, or -1. */
+int remember(int fd, struct fuse_entry_param *entry);
+void forget(fuse_ino_t ino, uint64_t lookups);
 
 /* Take on the caller's identity, meet the faults and pay the latency. False: already answered. */
 bool admit(struct call *call);

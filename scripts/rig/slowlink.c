@@ -163,7 +163,7 @@ static void become_caller(fuse_req_t req, bool allowed) {
 
 bool admit(struct call *call) {
     bool allowed = false;
-    int error = rules ? meet_rules(call, &allowed) : 0;
+    int error = call->fd < 0 ? ESTALE : rules ? meet_rules(call, &allowed) : 0;
     if (!call->no_trip) round_trip();
     if (error)
         fuse_reply_err(call->req, error);
