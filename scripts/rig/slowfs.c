@@ -260,7 +260,11 @@ static void on_readdirplus(fuse_req_t req, fuse_ino_t ino, size_t size, off_t at
         used += fuse_add_direntry_plus(req, page + used, size - used, name, &entry, found->d_off);
     }
     /* NFS marks the last page, so the empty one after it is free. */
-    if (used) counters[READDIRS]++, round_trip(), transfer(used);
+    if (used) {
+        counters[READDIRS]++;
+        round_trip();
+        transfer(used);
+    }
     fuse_reply_buf(req, page, used);
     free(page);
 }
