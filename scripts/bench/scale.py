@@ -1,0 +1,94 @@
+"""Ten times as many files"""
+
+import ctypes
+import os
+import time
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from bench.results import Figure, Result
+from bench.stage import Stage, expect, finish_writeback, memory
+from bench.timing import Work, read_files, timed
+from rig.datasets import SmallFiles, shuffled
+from rig.mounts import Mount, wait_until
+
+_MS_REMOUNT_NOSUID_NODEV = 32 | 2 | 4
+
+
+def _trees(stage: Stage) -> list[SmallFiles]:
+    counts = stage.pick((100_000, 1_000_000), (200, 2000))
+    return [SmallFiles(count, 1024, stage.pick(1000, 100)) for count in counts]
+
+
+def prepare(stage: Stage) -> None:
+    for tree in _trees(stage):
+        tree.write(stage.data / str(tree.count))
+
+
+def _list_with_stat(root: Path) -> Work:
+    for folder in os.listdir(root):
+        with os.scandir(root / folder) as entries:
+            for entry in entries:
+                entry.stat()
+                yield 1
+
+
+def _make_kernel_forget(mount: Mount) -> None:
+    """A remount drops the unused names of one mount, where drop_caches would drop the machine's."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.mount(None, bytes(mount.path), None, _MS_REMOUNT_NOSUID_NODEV, None):
+        raise OSError(ctypes.get_errno(), f"cannot remount {mount.path}")
+
+
+def _settled_memory(stage: Stage, mount: Mount) -> int:
+    wait_until(lambda: mount.status()["nodes"] < 10, "the daemon to drop its nodes", 300)
+    time.sleep(stage.pick(10, 0.5))
+    return memory(mount)
+
+
+def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, dict[str, float]]:
+    files = f"{tree.count:,} files"
+    # A local source and no expiry: the link's delays would hide how the daemon's own costs grow.
+    places = {"source": stage.data / str(tree.count), "cache": stage.folder / str(tree.count)}
+    stage.say(f"{files}: filling the cache")
+    with stage.cachefs("--ttl", "inf", **places) as mount:
+        mount.run("warm", mount.path, timeout=None)
+    finish_writeback(stage.folder)
+
+    start = time.monotonic()
+    with stage.cachefs("--ttl", "inf", **places) as mount:
+        expect((mount / tree.name(0)).read_bytes() == tree.content(0), mount.path)
+        yield Figure(f"{files}: mount and first read", time.monotonic() - start, "s", at_most=2)
+        idle = memory(mount)
+
+        stage.say(f"{files}: listing")
+        listing = timed(_list_with_stat(mount.path))
+        expect(listing.amount == tree.count, "the listing")
+        yield Figure(f"{files}: listing with stat", listing.seconds, "s")
+        each = (memory(mount) - idle) / tree.count
+        yield Figure(f"{files}: memory once listed", each, "bytes a file", at_most=600)
+
+        stage.check_tree(mount.path, tree, range(tree.count))
+        stage.say(f"{files}: warm epoch")
+        paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)]
+        epoch = timed(read_files(paths, tree.size))
+        yield Figure(f"{files}: warm epoch", epoch.seconds, "s")
+        each = (memory(mount) - idle) / tree.count
+        yield Figure(f"{files}: memory once read", each, "bytes a file", at_most=600)
+        if fetched := mount.status()["source_bytes"]:
+            raise AssertionError(f"the warm mount fetched {fetched} bytes")
+
+        stage.say(f"{files}: forgetting")
+        _make_kernel_forget(mount)
+        each = (_settled_memory(stage, mount) - idle) / tree.count
+        yield Figure(f"{files}: memory once forgotten", each, "bytes a file")
+    return {"listing with stat": listing.seconds, "warm epoch": epoch.seconds}
+
+
+def measure(stage: Stage) -> Iterator[Result]:
+    few, many = _trees(stage)
+    before = yield from _measure_tree(stage, few)
+    after = yield from _measure_tree(stage, many)
+    for work in before:
+        yield Figure(f"growth of the {work}", after[work] / before[work], "x time", at_most=15)
+    yield f"Files of {many.size // 1024} KiB, {many.per_folder:,} in a folder. One run each."
