@@ -1,0 +1,132 @@
+"""How many bytes cross the link, as the source itself counts them."""
+
+import os
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from reading.probes import check_limit, noise, opened
+from reading.samples import SHARD
+from reading.sites import Site
+from rig.mounts import MIB, wait_until
+
+SHARDS = [f"shards/{number:02}" for number in range(40)]
+LINK = {"latency": 0.002, "bandwidth": 100e6}
+
+
+@pytest.fixture
+def own_site(mount, slow, library):
+    def start(*flags, **options):
+        nas = slow(library)
+        mounted = mount(*flags, source=nas.path, **options)
+        return Site(library, mounted.path, mounted, nas)
+
+    return start
+
+
+def hit_share(at, names):
+    """Of one pass over these shards."""
+    at.fetched()
+    at.warm(*names)
+    return 1 - at.fetched() / (len(names) * SHARD)
+
+
+def test_eight_readers_of_one_file_move_one_copy(site, library):
+    at = site(library)
+    at.nas.set_link(**LINK)
+    data = (library / "large").read_bytes()
+
+    def read_from_own_start(number):
+        # O_DIRECT, or the kernel's page cache would do the sharing.
+        with opened(at.seen / "large", os.O_RDONLY | os.O_DIRECT) as fd:
+            for step in range(24):
+                offset = (number // 2 * 6 + step) % 24 * MIB
+                assert os.pread(fd, MIB, offset) == data[offset : offset + MIB]
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(read_from_own_start, range(8)))
+    assert len(data) <= at.fetched() <= 1.02 * len(data)
+
+
+def test_a_look_at_the_tail_of_a_200_mb_file_moves_at_most_32_mb(site, library):
+    at = site(library)
+    at.nas.set_link(**LINK)
+    with opened(at.seen / "huge") as fd:
+        assert os.pread(fd, 4096, 200_000_000 - 4096) == noise("huge", 1_000_000)[-4096:]
+    wait_until(lambda: at.nas.counters().open_files == 0, "the fill to end")
+    assert at.fetched() <= 32e6
+
+
+def test_an_open_file_fills_in_the_background(site, kit):
+    at = site(kit)
+    size = (kit / "big").stat().st_size
+    with opened(at.seen / "big") as fd:
+        os.pread(fd, 1, 0)
+        wait_until(lambda: at.nas.counters().read_bytes == size, "the fill to finish")
+
+
+def test_a_warm_read_asks_nothing_of_the_source(site, kit):
+    at = site(kit)
+    at.warm("big", "small")
+    before = at.mount.status()
+    at.nas.reset()
+    at.warm("big", "small")
+    counters, after = at.nas.counters(), at.mount.status()
+    assert (counters.opens, counters.reads) == (0, 0)
+    assert after["hits"] > before["hits"]
+    assert (after["misses"], after["source_bytes"]) == (before["misses"], before["source_bytes"])
+    passed_through = after["passthrough_opens"] - before["passthrough_opens"]
+    assert passed_through == (after["read_path"] == "passthrough")
+
+
+def test_the_cache_outlives_a_remount_of_itself_and_of_the_source(own_site):
+    at = own_site()
+    names = ["tree/plain", "sizes/1", f"sizes/{MIB}", "linked", *SHARDS[:3]]
+    at.warm(*names)
+    assert at.fetched() == sum((at.real / name).stat().st_size for name in names)
+    at.mount.stop()
+    at.nas.stop()
+    at.nas.start()
+    at.mount.start()
+    at.fetched()
+    at.warm(*names, "parts/linked")
+    assert at.fetched() == 0
+
+
+def test_a_damaged_or_lost_cache_costs_only_a_fetch(own_site):
+    at = own_site(expect="damaged|cache")
+    at.warm(*SHARDS[:3])
+    at.mount.stop()
+    flipped, cut, gone = at.mount.cache_files()
+    with opened(flipped, os.O_WRONLY) as fd:
+        os.pwrite(fd, b"damage", MIB + 7)
+    os.truncate(cut, 1000)
+    gone.unlink()
+    at.mount.start()
+    at.warm(*SHARDS[:3])
+    shutil.rmtree(at.mount.cache / "cachefs-store/data")
+    at.warm(*SHARDS[:5])
+
+
+@pytest.mark.parametrize("order", ["in order", "shuffled"])
+def test_data_twice_the_cache_hits_42_percent_from_the_third_epoch(own_site, order):
+    limit = len(SHARDS) * SHARD // 2
+    at, rng, shares = own_site("--cache-size", f"{limit // MIB}M"), random.Random(7), []
+    for _ in range(5):
+        shares.append(hit_share(at, rng.sample(SHARDS, 40) if order == "shuffled" else SHARDS))
+        check_limit(at.mount, limit)
+    assert min(shares[2:]) >= 0.42, shares
+
+
+def test_a_new_dataset_takes_over_by_its_fourth_pass_and_survives_a_scan(own_site):
+    at = own_site("--cache-size", "16M")
+    old, new, others = SHARDS[:12], SHARDS[12:22], SHARDS[22:]
+    for _ in range(2):
+        at.warm(*old)
+    shares = [hit_share(at, new) for _ in range(4)]
+    assert shares[-1] >= 0.9, shares
+    at.warm(*others)
+    shares = [hit_share(at, new) for _ in range(2)]
+    assert shares[0] >= 0.8 and shares[1] >= 0.9, shares

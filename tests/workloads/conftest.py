@@ -1,0 +1,1 @@
+from reading.sites import kit, module_mounts, site, site_on, stock  # noqa: F401
