@@ -20,10 +20,16 @@ MOUNTS = {"cachefs": (), "no passthrough": ("--no-passthrough",), "shared": ("--
 
 class Workloads:
     def __init__(self, stage: Stage):
+        self.disk = stage.data
         self.large_size = stage.pick(1024, 32) * MIB
         self.small = SmallFiles(stage.pick(1000, 100), SMALL)
         self.samples = stage.pick(16_384, 512)
         self.limit = stage.pick(0.6, 0.1)
+
+    def drop_mount_pages(self, root: Path, *names: str) -> None:
+        """The disk keeps its pages, as the cache files behind each mount do."""
+        if root != self.disk:
+            drop_pages(*(root / name for name in names))
 
     def sequential(self, root: Path) -> Lap:
         def work() -> Work:
@@ -32,7 +38,7 @@ class Workloads:
                 while got := file.readinto(buffer):
                     yield got / MB
 
-        drop_pages(root / LARGE)
+        self.drop_mount_pages(root, LARGE)
         return timed(work(), self.limit)
 
     def random(self, root: Path) -> Lap:
@@ -44,7 +50,7 @@ class Workloads:
 
         # No block comes twice, or the mount's own page cache would answer.
         blocks = shuffled(self.large_size // BLOCK)
-        drop_pages(root / LARGE)
+        self.drop_mount_pages(root, LARGE)
         return timed_together([work(blocks[start::4]) for start in range(4)], self.limit)
 
     def small_files(self, root: Path) -> Lap:
@@ -59,7 +65,7 @@ class Workloads:
                     file.seek(number * RECORD)
                     yield len(file.read(RECORD)) / RECORD
 
-        drop_pages(root / LARGE)
+        self.drop_mount_pages(root, LARGE)
         return timed(work(str(root / LARGE), shuffled(self.large_size // RECORD)), self.limit)
 
     def epoch(self, kind: Format, root: Path) -> Lap:
@@ -68,7 +74,7 @@ class Workloads:
                 for number in order:
                     yield len(read(number)) / SAMPLE
 
-        drop_pages(*(root / name for name in kind.large_files))
+        self.drop_mount_pages(root, *kind.large_files)
         return timed(work(shuffled(self.samples)), 3 * self.limit)
 
 
