@@ -21,9 +21,9 @@ def _draw_race(axes: Axes, group: Group, race: Race) -> None:
     for name, median in zip(names, medians, strict=True):
         runs = race.runs[name]
         axes.plot(runs, [name] * len(runs), "k.", markersize=3)
-        axes.text(max(runs), name, f"  {number(median)}", va="center", size=8)
-    axes.set_title(f"{group.name}: {race.work} ({race.unit})", size=9, loc="left")
-    axes.set(xticks=[], xlim=(0, 1.3 * max(map(max, race.runs.values()))))
+        axes.text(max(runs), name, f"  {number(median)} {race.unit}", va="center", size=8)
+    axes.set_title(f"{group.name}: {race.work}", size=9, loc="left")
+    axes.set(xticks=[], xlim=(0, 1.6 * max(map(max, race.runs.values()))))
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
