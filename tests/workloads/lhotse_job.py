@@ -29,6 +29,7 @@ def build(folder):
                 start=0,
                 duration=1,
                 channels=0,
+                recording_id=name,
                 storage_type=writer.name,
                 storage_path=Path(writer.storage_path).name,
                 storage_key=writer.write(name, rng.normal(size=(FRAMES, BINS)).astype("f4")),
