@@ -1,0 +1,118 @@
+"""The cache disk is small, full, out of inodes, read-only or failing."""
+
+import errno
+import os
+import subprocess
+
+import pytest
+from faultkit import (
+    BIG,
+    BIG_SIZE,
+    CROWD,
+    SMALL,
+    await_cached,
+    await_no_problem,
+    await_problem,
+    check,
+    fetched,
+    fill_up,
+    free_bytes,
+)
+
+from rig.mounts import MIB, drop_pages, wait_until
+
+
+def test_a_disk_smaller_than_the_cache_size_never_fails_a_read(tmpfs, mount, nas, dataset):
+    cache = tmpfs("size=8m") / "cache"
+    mounted = mount("--cache-size", "1G", source=nas.path, cache=cache, expect="(?i)space|disk")
+    for _ in range(3):
+        check(mounted, dataset, BIG + SMALL)
+    assert BIG_SIZE <= mounted.status()["cached_bytes"] <= 8 * MIB
+
+
+def test_caching_resumes_after_the_disk_fills_up_from_outside(ext4, mount, nas, dataset):
+    disk = ext4("48M")
+    mounted = mount(source=nas.path, cache=disk / "cache", expect="(?i)space|full")
+    hog = fill_up(disk)
+    for _ in range(2):
+        check(mounted, dataset, BIG + SMALL)
+    problem = await_problem(mounted, "cache_problem").lower()
+    assert "space" in problem or "full" in problem
+
+    hog.unlink()
+    await_cached(mounted, nas, dataset, BIG + SMALL)
+    await_no_problem(mounted, "cache_problem")
+
+
+def test_a_write_reaches_the_source_and_reads_back_with_the_cache_disk_full(tmpfs, mount, source):
+    disk = tmpfs("size=8m")
+    mounted = mount(cache=disk / "cache", expect="(?i)space|full")
+    head, tail = os.urandom(MIB + 5), os.urandom(3 * MIB)
+    with (mounted / "checkpoint").open("wb", buffering=0) as file:
+        file.write(head)
+        fill_up(disk)
+        assert file.write(tail) == len(tail)
+    whole = (source / "checkpoint").read_bytes() == head + tail
+    assert whole
+    check(mounted, source, ["checkpoint"])
+
+
+@pytest.mark.fast_only
+def test_caching_resumes_after_the_disk_runs_out_of_inodes(tmpfs, mount, nas, dataset):
+    disk = tmpfs("size=64m,nr_inodes=100")
+    mounted = mount(source=nas.path, cache=disk / "cache", expect="(?i)space|inode")
+    hogs = [disk / f"hog{number}" for number in range(os.statvfs(disk).f_ffree)]
+    for hog in hogs:
+        hog.touch()
+    check(mounted, dataset, BIG + CROWD)
+    await_problem(mounted, "cache_problem")
+
+    subprocess.run(["mount", "-o", "remount,nr_inodes=10000", disk], check=True)
+    await_cached(mounted, nas, dataset, BIG + SMALL)
+    await_no_problem(mounted, "cache_problem")
+
+
+@pytest.mark.parametrize(
+    ("code", "ops"),
+    [(errno.EROFS, "write,create,mkdir,unlink,setattr"), (errno.EIO, "all")],
+    ids=["read-only", "EIO"],
+)
+def test_reads_go_on_from_the_source_while_the_cache_disk_fails(
+    mount, slow, nas, dataset, work, code, ops
+):
+    (work / "platter").mkdir()
+    disk = slow(work / "platter")
+    mounted = mount("--no-passthrough", source=nas.path, cache=disk.path / "cache", expect=".")
+    early, late = BIG[:2] + SMALL[:2], BIG[2:4] + SMALL[2:4]
+    await_cached(mounted, nas, dataset, early)
+
+    held = os.open(mounted / "big0", os.O_RDONLY)
+    try:
+        drop_pages(*mounted.cache_files())
+        disk.fail(code, ops=ops)
+        os.posix_fadvise(held, 0, 0, os.POSIX_FADV_DONTNEED)
+        same = os.pread(held, BIG_SIZE + 1, 0) == (dataset / "big0").read_bytes()
+        assert same
+    finally:
+        os.close(held)
+    for _ in range(2):
+        check(mounted, dataset, early + late)
+    assert os.strerror(code) in await_problem(mounted, "cache_problem")
+
+    disk.heal()
+    await_cached(mounted, nas, dataset, early + late)
+    await_no_problem(mounted, "cache_problem")
+
+
+@pytest.mark.fast_only
+def test_min_free_holds_when_another_program_takes_the_space(tmpfs, mount, nas, dataset):
+    disk = tmpfs("size=40m")
+    flags = ("--cache-size", "30M", "--min-free", "12M")
+    mounted = mount(*flags, source=nas.path, cache=disk / "cache", expect="(?i)space|free")
+    await_cached(mounted, nas, dataset, BIG)
+
+    (disk / "hog").write_bytes(bytes(18 * MIB))
+    wait_until(lambda: free_bytes(disk) >= 12 * MIB, "the idle mount to give space back")
+    assert fetched(mounted, nas, dataset, BIG) > 0
+    wait_until(lambda: free_bytes(disk) >= 12 * MIB, "the free space to hold under reads")
+    assert mounted.status()["cached_bytes"] >= BIG_SIZE

@@ -1,0 +1,177 @@
+"""The cache is damaged between mounts, or under a live one."""
+
+import os
+import random
+import shutil
+
+import pytest
+from faultkit import (
+    BIG,
+    BIG_SIZE,
+    SMALL,
+    await_cached,
+    cache_file_of,
+    check,
+    fetched,
+    flip,
+    tampering,
+    total_size,
+)
+
+from rig.mounts import MIB, cachefs, disk_usage, wait_until
+
+NAMES = BIG + SMALL
+
+
+def test_cache_files_damaged_between_mounts_are_fetched_again(mount, nas, dataset):
+    mounted = mount(source=nas.path, expect="big[0-4]|small[0-2]")
+    await_cached(mounted, nas, dataset, NAMES)
+    mounted.stop()
+    copy = {name: cache_file_of(mounted, dataset / name) for name in NAMES}
+
+    flip(copy["big0"], MIB + 7)
+    flip(copy["big1"], BIG_SIZE - 1)
+    flip(copy["small0"], 0)
+    with tampering(copy["big2"]) as file:
+        file.seek(MIB - 5000)
+        file.write(bytes(10_000))
+    with tampering(copy["big3"]) as file:
+        file.truncate(MIB + 100)
+    with tampering(copy["small1"]) as file:
+        file.truncate(0)
+    with tampering(copy["big4"]) as file:
+        file.seek(0, os.SEEK_END)
+        file.write(b"bytes past the end")
+    copy["small2"].unlink()
+
+    mounted.start()
+    assert fetched(mounted, nas, dataset, ["big5", *SMALL[3:]]) == 0
+    assert fetched(mounted, nas, dataset, ["big0"]) >= MIB
+    await_cached(mounted, nas, dataset, NAMES)
+    check(mounted, dataset, NAMES)
+
+
+def garble(ledger):
+    ledger.write_bytes(random.Random(1).randbytes(ledger.stat().st_size))
+
+
+def garble_behind_the_header(ledger):
+    with ledger.open("r+b") as file:
+        file.seek(4096)
+        file.write(random.Random(2).randbytes(ledger.stat().st_size - 4096))
+
+
+@pytest.mark.fast_only
+def test_a_garbled_or_missing_ledger_costs_only_the_cached_data(mount, nas, dataset):
+    mounted = mount(source=nas.path, expect="(?i)ledger|pins")
+    store = mounted.cache / "cachefs-store"
+    await_cached(mounted, nas, dataset, NAMES)
+    for damage in (garble, garble_behind_the_header, os.unlink):
+        mounted.stop()
+        damage(store / "ledger.db")
+        (store / "pins.json").write_text('{"cut off')
+        mounted.start()
+        await_cached(mounted, nas, dataset, NAMES)
+        wait_until(
+            lambda: disk_usage(mounted.cache) < total_size(NAMES) + 2 * MIB,
+            f"the files that {damage.__name__} orphaned to go",
+        )
+
+
+def test_verify_drops_the_bad_chunks_of_a_live_mount(mount, nas, dataset):
+    mounted = mount(source=nas.path, expect="big0|small0")
+    await_cached(mounted, nas, dataset, NAMES)
+    assert mounted.report("verify", mounted.path) == {
+        "checked_files": len(NAMES),
+        "checked_bytes": total_size(NAMES),
+        "bad_chunks": 0,
+        "bad_files": [],
+    }
+
+    flip(cache_file_of(mounted, dataset / "big0"), 2 * MIB)
+    flip(cache_file_of(mounted, dataset / "small0"), 99)
+    found = mounted.report("verify", mounted.path)
+    assert found["bad_chunks"] == 2
+    assert sorted(found["bad_files"]) == [str(mounted / "big0"), str(mounted / "small0")]
+
+    assert fetched(mounted, nas, dataset, BIG[1:] + SMALL[1:]) == 0
+    assert fetched(mounted, nas, dataset, ["big0", "small0"]) > 0
+    assert mounted.report("verify", mounted.path)["bad_chunks"] == 0
+
+
+def test_reads_stay_right_and_caching_resumes_after_a_tmp_cleaner(mount, nas, dataset):
+    mounted = mount(source=nas.path, expect=".")
+    store = mounted.cache / "cachefs-store"
+    sweeps = [
+        lambda: [path.unlink() for path in list(mounted.cache_files())],
+        lambda: [path.unlink() for path in store.iterdir() if path.is_file()],
+        lambda: shutil.rmtree(store / "data"),
+        lambda: shutil.rmtree(mounted.cache, ignore_errors=True),
+    ]
+    await_cached(mounted, nas, dataset, NAMES)
+    for sweep in sweeps:
+        mounted.run("flush", mounted / "big1")
+        with (mounted / "big0").open("rb") as warm, (mounted / "big1").open("rb") as cold:
+            heads = {warm: warm.read(100), cold: cold.read(100)}
+            sweep()
+            for file, head in heads.items():
+                same = head + file.read() == (dataset / os.path.basename(file.name)).read_bytes()
+                assert same
+        await_cached(mounted, nas, dataset, NAMES)
+
+    assert disk_usage(mounted.cache) >= total_size(BIG[2:])
+    assert mounted.status()["cached_bytes"] == total_size(NAMES)
+    mounted.remount()
+    assert fetched(mounted, nas, dataset, BIG[2:]) == 0
+
+
+@pytest.mark.fast_only
+def test_status_and_unmount_work_with_the_cache_folder_gone(mount, dataset):
+    mounted = mount(source=dataset, expect=".")
+    check(mounted, dataset, NAMES)
+    shutil.rmtree(mounted.cache, ignore_errors=True)
+    assert mounted.status()["source"] == str(dataset)
+    mounted.stop()
+    assert not os.path.ismount(mounted.path)
+
+
+@pytest.mark.fast_only
+def test_other_files_in_the_cache_folder_are_never_deleted(mount, dataset, work):
+    cache = work / "scratch"
+    theirs = ["thesis.tex", "ledger.db", "format", "data/00/00.chunks", "data/results.csv"]
+    for name in theirs:
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        (cache / name).write_text(name)
+    mode = cache.stat().st_mode
+
+    mounted = mount("--cache-size", "5M", source=dataset, cache=cache, expect="(?i)ledger")
+    check(mounted, dataset, NAMES)
+    mounted.run("flush", mounted.path)
+    mounted.stop()
+    garble(cache / "cachefs-store/ledger.db")
+    mounted.start()
+    check(mounted, dataset, NAMES)
+    mounted.stop()
+
+    assert [(cache / name).read_text() for name in theirs] == theirs
+    assert cache.stat().st_mode == mode
+
+
+@pytest.mark.fast_only
+def test_a_cache_in_a_newer_format_is_refused_and_left_alone(mount, dataset):
+    mounted = mount(source=dataset, expect="format")
+    check(mounted, dataset, NAMES)
+    mounted.stop()
+    (mounted.cache / "cachefs-store/format").write_text("2\n")
+
+    def contents():
+        return {path: path.read_bytes() for path in mounted.cache.rglob("*") if path.is_file()}
+
+    before = contents()
+    places = ("--cache-dir", mounted.cache, "--log-file", mounted.log)
+    refused = cachefs("mount", dataset, mounted.path, *places, check=False)
+    assert refused.returncode == 1
+    assert "format" in refused.stderr
+    untouched = contents() == before
+    assert untouched
+    assert not os.path.ismount(mounted.path)
