@@ -1,11 +1,13 @@
 """Hit rates with data twice the cache"""
 
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from bench.results import Figure, Result
 from bench.stage import Stage, expect
+from cachefs.model import USE_GAP_SECONDS
 from rig.datasets import shuffled, write_large_files
 from rig.mounts import MIB, Mount
 
@@ -23,6 +25,8 @@ def prepare(stage: Stage) -> None:
 
 def _epoch(stage: Stage, mount: Mount, names: list[Path]) -> float:
     """The percentage of the bytes that did not cross the link."""
+    # These epochs are far shorter than a job's, and opens in quick succession count as one use.
+    time.sleep(USE_GAP_SECONDS)
     stage.nas.reset()
     for name in names:
         with open(mount.path / name, "rb") as file:
