@@ -1,0 +1,1 @@
+"""A FUSE file system that mirrors a NAS tree and caches it on a local SSD."""

@@ -1,0 +1,3 @@
+from cachefs.cli.main import main
+
+main()

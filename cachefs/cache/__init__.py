@@ -1,0 +1,1 @@
+"""Space, pins, and the bytes of files that are in use."""

@@ -1,0 +1,63 @@
+"""What all files in use share: the source, the cache, the budgets and the counters."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import trio
+
+from cachefs.cache.catalog import Catalog
+from cachefs.cache.entry import Entry
+from cachefs.cache.space import Space
+from cachefs.model import CHUNK
+from cachefs.storage.source import Source
+
+T = TypeVar("T")
+
+# Chunks in memory: those that background fills have in flight, and those read ahead for
+# readers of files that have no room. Chunks that readers wait for are bounded by the source's lane.
+MAX_FILLS = 12
+MAX_SPILLED = 48
+
+
+@dataclass
+class Traffic:
+    hits: int = 0
+    hit_bytes: int = 0
+    misses: int = 0
+    miss_bytes: int = 0
+
+
+@dataclass
+class Context:
+    source: Source
+    catalog: Catalog
+    space: Space
+    nursery: trio.Nursery
+    traffic: Traffic = field(default_factory=Traffic)
+    fills: int = 0
+    spilled: int = 0
+    # Fills that wait for one of the MAX_FILLS, in order.
+    starved: dict[Callable[[], None], None] = field(default_factory=dict)
+    # When a job last had to wait for the source. `cachefs warm` holds back after that.
+    last_miss: float = float("-inf")
+    _disk: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(16))
+
+    def key(self, path: bytes) -> bytes:
+        """What the ledger calls a path in the source."""
+        root = self.source.tree.path
+        return os.path.join(root, path) if path else root
+
+    def count_miss(self, size: int) -> None:
+        self.traffic.misses += 1
+        self.traffic.miss_bytes += size
+        self.last_miss = trio.current_time()
+
+    async def hash_chunk(self, entry: Entry, index: int) -> int:
+        """The hash of what the cache file holds there."""
+        span = entry.id, index * CHUNK, entry.length(index)
+        return await self.on_disk(lambda: self.catalog.store.hash(*span))
+
+    async def on_disk(self, call: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(call, limiter=self._disk)

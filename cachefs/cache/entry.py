@@ -1,0 +1,165 @@
+"""One cache file in memory: which chunks it holds, and their hashes."""
+
+import re
+import sys
+import zlib
+from array import array
+
+import xxhash
+
+from cachefs.model import CHUNK, Attrs, chunk_count
+from cachefs.storage.ledger import Row
+
+# A chunk's state. The values are stored, and the fast path serves those with the READY bit.
+ABSENT = 0
+RESERVED = 1  # it has room, but not the right bytes
+STORED = 2  # written by an earlier mount, and not hashed since
+READY = 4
+HOLE = 5  # all zeros, and takes no room
+WRITTEN = 6  # ready, but its hash is out of date
+
+BLOCK = 4096
+_NOT_READY = re.compile(rb"[\x00-\x03]")
+_FROM_EARLIER_RUN = bytes.maketrans(bytes([READY]), bytes([STORED]))
+_COMPRESS_FROM = 512  # chunks
+
+hash_of = xxhash.xxh3_64_intdigest
+
+
+def _blocks(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+class Entry:
+    def __init__(self, file: int, path: bytes, attrs: Attrs, standing: int) -> None:
+        self.id = file
+        self.path = path
+        self.attrs = attrs
+        self.states = bytearray(chunk_count(attrs.size))
+        self.hashes = array("Q", bytes(8 * len(self.states)))
+        self._tally = [len(self.states), 0, 0, 0, 0, 0, 0]
+        self.standing = standing
+        self.prior_use = self.last_use = self.third_last_use = 0.0
+        self.slack = 0  # allocated bytes that no chunk accounts for
+        self.charge = 0  # what the cache counts it as
+        self.row: Row | None = None  # as last saved
+        self.unsaved = True
+        self.exists = False  # its file has been made
+        self.is_open = True
+        self.being_written = False  # the ledger must not describe it
+        self.condemned = False  # it goes when its users do
+        self.gone = False
+
+    @property
+    def is_whole(self) -> bool:
+        return sum(self._tally[READY:]) == len(self.states)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it needs nothing from the source, if its hashes hold."""
+        return not self._tally[ABSENT] + self._tally[RESERVED]
+
+    def count(self, state: int) -> int:
+        return self._tally[state]
+
+    def is_ready(self, index: int) -> bool:
+        return self.states[index] >= READY
+
+    def next_unready(self, start: int) -> int | None:
+        match = _NOT_READY.search(self.states, start)
+        return match.start() if match else None
+
+    def length(self, index: int) -> int:
+        return min(CHUNK, self.attrs.size - index * CHUNK)
+
+    def room_needed(self, index: int) -> int:
+        return _blocks(self.length(index)) if self.states[index] in (ABSENT, HOLE) else 0
+
+    def footprint(self) -> int:
+        return _blocks(self._bytes_in(RESERVED, STORED, READY, WRITTEN)) + self.slack
+
+    def held(self) -> int:
+        return self._bytes_in(STORED, READY, WRITTEN)
+
+    def available(self) -> int:
+        """The bytes that need no fetch: those held, and the holes."""
+        return self._bytes_in(STORED, READY, WRITTEN, HOLE)
+
+    def set(self, index: int, state: int, digest: int = 0) -> None:
+        self._tally[self.states[index]] -= 1
+        self._tally[state] += 1
+        self.states[index], self.hashes[index] = state, digest
+        self.unsaved = True
+
+    def replace(self, start: int, end: int, old: int, new: int) -> None:
+        span = self.states[start:end]
+        count = span.count(old)
+        self.states[start:end] = span.replace(bytes([old]), bytes([new]))
+        self._tally[old] -= count
+        self._tally[new] += count
+        self.unsaved = True
+
+    def mark_holes(self, extents: list[tuple[int, int]]) -> None:
+        """Absent chunks that lie between these extents of data are holes."""
+        start = 0
+        for first, end in extents:
+            self.replace(start, first // CHUNK, ABSENT, HOLE)
+            start = chunk_count(end)
+        self.replace(start, len(self.states), ABSENT, HOLE)
+
+    def resize(self, size: int) -> None:
+        """Follow a truncation or a growth. The new chunks are holes."""
+        old_size, count = self.attrs.size, chunk_count(size)
+        for state in range(len(self._tally)):
+            self._tally[state] -= self.states.count(state, count)
+        del self.states[count:], self.hashes[count:]
+        added = count - len(self.states)
+        self.states += bytes([HOLE]) * added
+        self.hashes.frombytes(bytes(8 * added))
+        self._tally[HOLE] += added
+        self.attrs = self.attrs._replace(size=size)
+        index, rest = divmod(min(size, old_size), CHUNK)
+        if rest and size != old_size:
+            state = self.states[index]
+            self.set(index, {READY: WRITTEN, STORED: RESERVED}.get(state, state))
+        self.unsaved = True
+
+    def to_row(self, run: int) -> Row:
+        hashes = self.hashes
+        if sys.byteorder == "big":
+            (hashes := array("Q", hashes)).byteswap()
+        chunks = bytes(self.states) + hashes.tobytes()
+        if len(self.states) >= _COMPRESS_FROM:
+            chunks = zlib.compress(chunks, 1)
+        use = self.standing, self.prior_use, self.last_use
+        sizes = self.charge, self.held(), self.attrs.size
+        chunks += xxhash.xxh3_64_digest(chunks)
+        return Row(self.id, self.path, *sizes, *use, self.attrs.pack(), run, chunks)
+
+    @classmethod
+    def from_row(cls, row: Row, attrs: Attrs, run: int) -> "Entry | None":
+        """None if the row is damaged."""
+        chunks, count = row.chunks[:-8], chunk_count(attrs.size)
+        if xxhash.xxh3_64_digest(chunks) != row.chunks[-8:] or attrs.size != row.size:
+            return None
+        chunks = zlib.decompress(chunks) if count >= _COMPRESS_FROM else chunks
+        if len(chunks) != 9 * count:
+            return None
+        entry = cls(row.id, row.path, attrs, row.standing)
+        entry.states = bytearray(chunks[:count])
+        entry.hashes = array("Q", chunks[count:])
+        if sys.byteorder == "big":
+            entry.hashes.byteswap()
+        if row.checked_by != run:
+            entry.states = entry.states.translate(_FROM_EARLIER_RUN)
+        entry._tally = [entry.states.count(state) for state in range(len(entry._tally))]
+        entry.prior_use, entry.last_use = row.prior_use, row.last_use
+        entry.slack = max(0, row.charge - entry.footprint())
+        entry.charge, entry.row, entry.exists, entry.unsaved = row.charge, row, True, False
+        return entry
+
+    def _bytes_in(self, *states: int) -> int:
+        total = sum([self._tally[state] for state in states]) * CHUNK
+        if total and self.states[-1] in states:
+            total -= len(self.states) * CHUNK - self.attrs.size
+        return total

@@ -1,0 +1,82 @@
+"""What the fast path may answer for. This base class is a mount without one."""
+
+from typing import NamedTuple
+
+from cachefs.model import Attrs
+
+# A handle is a number and these tags, as in fastpath.h.
+FH_NUMBER = (1 << 36) - 1
+FH_NATIVE, FH_READ_ONLY, FH_PASSTHROUGH, FH_COLD = (1 << bit for bit in range(36, 40))
+FH_PID_SHIFT = 40
+
+MAY_OPEN = 1  # answer read-only opens
+MAY_PASS = 2  # pass opens through
+HELD = 4  # Python has handles, which rules out passthrough
+
+
+class LeaseState(NamedTuple):
+    file: int = 0
+    opens: int = 0
+    passthrough: bool = False
+
+
+class Counters(NamedTuple):
+    hits: int = 0
+    hit_bytes: int = 0
+    cold_bytes: int = 0
+    passthrough_opens: int = 0
+
+
+_NO_LEASE = LeaseState()
+
+
+class Leases:
+    passthrough = False
+
+    def grant(
+        self, node: int, file: int, attrs: Attrs, flags: int, chunks: bytearray | None
+    ) -> bool:
+        """Serve a node from a cache file: the ready `chunks`, or all if None.
+
+        A mode of 0 leaves GETATTR to Python. Returns whether the node is passed through now.
+        """
+        return False
+
+    def revoke(self, file: int) -> bool:
+        """End every lease on a cache file. Fails while one has handles."""
+        return True
+
+    def withdraw(self, file: int) -> None:
+        """Send all further opens and reads of a cache file to Python."""
+
+    def forget(self, node: int) -> None:
+        """End a node's lease. If it has handles, they read on and only new opens stop."""
+
+    def state(self, node: int) -> LeaseState:
+        return _NO_LEASE
+
+    def open(self, node: int) -> int:
+        """Open a native handle, whose reads and release Python never sees. 0 if it cannot."""
+        return 0
+
+    def node_of(self, fh: int) -> int:
+        return 0
+
+    def take_use(self, file: int) -> float:
+        """When a native handle last closed, if that was not collected yet; else 0."""
+        return 0
+
+    def take_uses(self) -> list[tuple[int, float]]:
+        """A bounded batch of such files and times."""
+        return []
+
+    def open_files(self) -> list[tuple[int, int]]:
+        """The cache files that have native handles, and how many."""
+        return []
+
+    def take_passed(self) -> list[int]:
+        """The cache files that were passed through since the last call."""
+        return []
+
+    def counters(self) -> Counters:
+        return Counters()

@@ -1,0 +1,175 @@
+"""The commands that steer the cache: flush, verify, warm, pin and unpin."""
+
+import contextlib
+import os
+from typing import Annotated
+
+import typer
+
+from cachefs.cli import output
+from cachefs.control import client, protocol
+from cachefs.control.protocol import Message
+from cachefs.errors import UserError
+from cachefs.system.mounts import MountInfo
+from cachefs.units import show_size
+
+_MAX_SHOWN = 20
+
+Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="In a mount or its source.")]
+OptionalPaths = Annotated[
+    list[str] | None, typer.Argument(metavar="[PATH]...", help="In a mount or its source.")
+]
+FromFile = Annotated[
+    str | None,
+    typer.Option("--from-file", metavar="LIST", help="More paths, one a line; - for stdin."),
+]
+
+
+def flush(paths: Paths, as_json: output.AsJson = False) -> None:
+    """Drop the cached data at or under these paths. Open and pinned files are spared.
+
+    \b
+    Example:
+      cachefs flush /mnt/imagenet/old
+    """
+    report = _call_each("flush", paths)
+    if as_json:
+        return output.print_json(report)
+    for what in ("freed", "spared"):
+        files = output.count(report[f"{what}_files"], "file")
+        output.say(f"{what.title()} {show_size(report[f'{what}_bytes'])} in {files}")
+    for spared in report["spared"][:_MAX_SHOWN]:
+        output.say(f"  {spared['path']} ({spared['reason']})")
+
+
+def verify(
+    mountpoint: Annotated[str, typer.Argument(metavar="MOUNTPOINT")], as_json: output.AsJson = False
+) -> None:
+    """Check every cached chunk against its hash, and drop the bad ones.
+
+    \b
+    Example:
+      cachefs verify /mnt/imagenet
+    """
+    mount = client.Locator().mountpoint(mountpoint)
+    with output.progress_bar("Verifying") as progress:
+        report = _with_shown_paths(mount, client.call(mount, "verify", progress=progress))
+    if as_json:
+        return output.print_json(report)
+    checked = (
+        f"{show_size(report['checked_bytes'])} in {output.count(report['checked_files'], 'file')}"
+    )
+    output.say(f"Checked {checked}; dropped {output.count(report['bad_chunks'], 'bad chunk')}")
+    for path in report["bad_files"][:_MAX_SHOWN]:
+        output.say(f"  {path}")
+
+
+def warm(
+    paths: OptionalPaths = None, from_file: FromFile = None, as_json: output.AsJson = False
+) -> None:
+    """Fetch files and trees before a job needs them. Run it again to resume.
+
+    \b
+    Examples:
+      cachefs warm /mnt/imagenet/train
+      cachefs warm --from-file manifest.txt
+    """
+    _fetch("warm", "Warmed", paths, from_file, as_json)
+
+
+def pin(
+    paths: OptionalPaths = None, from_file: FromFile = None, as_json: output.AsJson = False
+) -> None:
+    """Warm files and trees and keep them, across flushes and remounts.
+
+    \b
+    Example:
+      cachefs pin /mnt/imagenet/train
+    """
+    _fetch("pin", "Pinned", paths, from_file, as_json)
+
+
+def unpin(paths: Paths, as_json: output.AsJson = False) -> None:
+    """Remove the pins at or under these paths. Their data stays until it is evicted.
+
+    \b
+    Example:
+      cachefs unpin /mnt/imagenet/train
+    """
+    report = _call_each("unpin", paths)
+    if as_json:
+        return output.print_json(report)
+    for path in report["unpinned"]:
+        output.say(f"Unpinned {path}")
+
+
+def _fetch(
+    op: str, verb: str, paths: list[str] | None, from_file: str | None, as_json: bool
+) -> None:
+    if not paths and not from_file:
+        raise typer.BadParameter("give a PATH or --from-file")
+    report = _call_each(op, (paths or []) + (_read_list(from_file) if from_file else []))
+    shortfall = report["shortfall_bytes"]
+    if as_json:
+        output.print_json(report)
+    else:
+        done = f"{show_size(report['cached_bytes'])} of {show_size(report['total_bytes'])}"
+        output.say(
+            f"{'Warmed' if shortfall else verb} {done} in {output.count(report['files'], 'file')}"
+        )
+    for error in report["errors"][:_MAX_SHOWN]:
+        output.complain(f"{error['path']}: {error['error']}")
+    if shortfall:
+        undone = ", so nothing was pinned" * (op == "pin")
+        output.complain(f"the data does not fit in the cache: {show_size(shortfall)} short{undone}")
+    if shortfall or report["errors"]:
+        raise typer.Exit(1)
+
+
+def _read_list(name: str) -> list[str]:
+    with open(
+        0 if name == "-" else os.path.expanduser(name),
+        encoding="utf-8-sig",
+        errors="surrogateescape",
+    ) as file:
+        text = file.read(protocol.MAX_PATH_BYTES + 1)
+    if "\0" in text:
+        raise UserError(f"{name} is not a list of paths in UTF-8: it holds NUL bytes")
+    if len(text) > protocol.MAX_PATH_BYTES:
+        raise UserError(f"{name} is too long: at most 256 MiB")
+    if not (paths := [line.strip() for line in text.split("\n") if line.strip()]):
+        raise UserError(f"{name} lists no paths")
+    return paths
+
+
+def _call_each(op: str, paths: list[str]) -> Message:
+    """Send each mount its paths, and add up the reports."""
+    locator = client.Locator()
+    by_mount: dict[MountInfo, list[bytes]] = {}
+    for path in paths:
+        mount, inner = locator.locate(path, or_source=True)
+        by_mount.setdefault(mount, []).append(inner)
+    total: Message = {}
+    for mount, inner_paths in by_mount.items():
+        with (
+            output.progress_bar("Fetching")
+            if op in ("warm", "pin")
+            else contextlib.nullcontext() as progress
+        ):
+            report = _with_shown_paths(mount, client.call(mount, op, inner_paths, progress))
+        total = {key: total[key] + value if total else value for key, value in report.items()}
+    return total
+
+
+def _with_shown_paths(mount: MountInfo, report: Message) -> Message:
+    """Every list in these reports is of paths, or of objects that have one."""
+
+    def show(item: str | Message) -> str | Message:
+        if isinstance(item, str):
+            return client.shown(mount, item)
+        return item | {"path": client.shown(mount, item["path"])}
+
+    return {
+        key: list(map(show, value)) if isinstance(value, list) else value
+        for key, value in report.items()
+    }

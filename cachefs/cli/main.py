@@ -1,0 +1,82 @@
+"""The command line."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from cachefs.cli import caching, doctor, mount, mount_options, output, restore, status, top, unmount
+from cachefs.errors import UserError, explain
+
+_COMMANDS = (
+    *(mount.mount, unmount.unmount, status.status, status.ls, top.top),
+    *(caching.warm, caching.pin, caching.unpin, caching.flush, caching.verify),
+    *(restore.restore, doctor.doctor),
+)
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in _COMMANDS:
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("cachefs", version("cachefs"))
+        raise typer.Exit
+
+
+@app.callback()
+def _cachefs(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Mirror a NAS folder at a mount point, and cache it on a local SSD.
+
+    \b
+    Examples:
+      cachefs mount /nas/imagenet /mnt/imagenet
+      cachefs warm /mnt/imagenet/train
+      cachefs status
+      cachefs unmount /mnt/imagenet
+    """
+
+
+def _run(arguments: list[str]) -> None:
+    try:
+        if arguments[:1] == ["mount"]:
+            arguments = mount_options.expand(arguments)
+        app(arguments, prog_name="cachefs")
+    except (UserError, OSError) as error:
+        output.complain(explain(error))
+        sys.exit(1)
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    # mount.fuse3 runs `cachefs SOURCE MOUNTPOINT -o OPTIONS`.
+    is_helper_call = (
+        arguments[2:3] == ["-o"] and os.path.isabs(arguments[1]) and os.sep in arguments[0]
+    )
+    _run(["mount", *arguments] if is_helper_call else arguments)
+
+
+def mount_helper() -> None:
+    """What `mount -t fuse.cachefs` runs: SOURCE MOUNTPOINT [-sfnv] [-o OPTIONS] [-t TYPE]."""
+    arguments = [argument for argument in sys.argv[1:] if argument not in ("-s", "-n", "-v")]
+    if "-t" in arguments[2:-1]:
+        at = arguments.index("-t", 2)
+        del arguments[at : at + 2]
+    if "-f" not in arguments:
+        _run(["mount", *arguments])

@@ -1,0 +1,246 @@
+"""cachefs mount."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn, TypeVar
+from urllib.parse import urlsplit
+
+import typer
+
+from cachefs import units
+from cachefs.cli import output
+from cachefs.config import MIN_CACHE_BYTES, Config
+from cachefs.control.protocol import Message
+from cachefs.errors import UserError, cause
+from cachefs.system import syscalls
+
+T = TypeVar("T")
+
+_READ_PATHS = {
+    "passthrough": "kernel passthrough",
+    "fast": "fast path (C threads)",
+    "python": "python",
+}
+
+
+def _option(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
+    variable = "CACHEFS_" + name.upper().replace("-", "_")
+    return typer.Option(
+        f"--{name}", metavar=metavar, help=meaning, envvar=variable, show_envvar=False, **more
+    )
+
+
+def _parsed(flag: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None
+
+
+def _address(text: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{text.strip()}")
+        if parts.hostname and parts.port and not parts.path:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9101")
+
+
+def _positive_seconds(text: str) -> float:
+    if (seconds := units.parse_seconds(text)) <= 0:
+        raise ValueError("it must be more than 0")
+    return seconds
+
+
+def describe_read_path(status: Message) -> str:
+    reason = status["read_path_reason"]
+    return _READ_PATHS[status["read_path"]] + (f", because {reason}" if reason else "")
+
+
+def mount(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="The folder on the NAS.")],
+    mountpoint: Annotated[
+        str, typer.Argument(metavar="MOUNTPOINT", help="Where to show it. It may be SOURCE itself.")
+    ],
+    cache_dir: Annotated[
+        str | None,
+        _option(
+            "cache-dir",
+            "DIR",
+            "A folder on a local disk. By default under /var/cache/cachefs (root) or /var/tmp.",
+        ),
+    ] = None,
+    cache_size: Annotated[
+        str, _option("cache-size", "SIZE", "The limit: 50G, or a share of the cache disk.")
+    ] = "80%",
+    min_free: Annotated[
+        str, _option("min-free", "SIZE", "Room to leave free on the cache disk.")
+    ] = "5%",
+    ttl: Annotated[
+        str,
+        _option("ttl", "TIME", "A change made elsewhere shows within this time; inf for never."),
+    ] = "5s",
+    read_only: Annotated[bool, _option("read-only", None, "Refuse all changes.")] = False,
+    bypass: Annotated[
+        list[str] | None, _option("bypass", "GLOB", "Never cache these files. Repeatable.")
+    ] = None,
+    protect: Annotated[
+        list[str] | None,
+        _option(
+            "protect", "GLOB", "Keep these files when they are deleted or replaced. Repeatable."
+        ),
+    ] = None,
+    protect_count: Annotated[
+        int, _option("protect-count", "N", "Kept versions of each path.", min=1, max=10_000)
+    ] = 5,
+    protect_age: Annotated[str, _option("protect-age", "TIME", "How long they are kept.")] = "7d",
+    source_timeout: Annotated[
+        str,
+        _option("source-timeout", "TIME", "Fail a read that has waited this long for the source."),
+    ] = "inf",
+    shared: Annotated[
+        bool,
+        _option(
+            "shared", None, "Open the mount to all users, each with their own rights. Needs root."
+        ),
+    ] = False,
+    bandwidth: Annotated[
+        str | None, _option("bandwidth", "RATE", "Fetch at most this many bytes a second: 50M.")
+    ] = None,
+    metrics: Annotated[
+        str | None, _option("metrics", "HOST:PORT", "Serve Prometheus metrics here.")
+    ] = None,
+    log_file: Annotated[
+        str | None,
+        _option(
+            "log-file",
+            "FILE",
+            "By default one under /var/log/cachefs, or /var/tmp for a plain user.",
+        ),
+    ] = None,
+    no_passthrough: Annotated[
+        bool,
+        _option("no-passthrough", None, "Serve warm reads from the C threads, not the kernel."),
+    ] = False,
+    no_fast_path: Annotated[
+        bool, _option("no-fast-path", None, "Serve everything from Python.")
+    ] = False,
+    noexec: Annotated[
+        bool, _option("noexec", None, "Refuse to run programs from the mount.")
+    ] = False,
+    foreground: Annotated[
+        bool, _option("foreground", None, "Stay in the foreground, and log to stderr too.")
+    ] = False,
+) -> None:
+    """Mount SOURCE at MOUNTPOINT, cached on a local disk.
+
+    Each flag can also come from a variable such as CACHEFS_CACHE_SIZE,
+    or from a list such as -o cache_size=500G,shared.
+
+    \b
+    Examples:
+      cachefs mount /nas/imagenet /mnt/imagenet
+      cachefs mount /nas /mnt/nas --cache-dir /scratch/cache --cache-size 500G
+      cachefs mount /nas/exp /mnt/exp --bypass '*.log' --protect '*.ckpt'
+    """
+    from cachefs.cli import places
+
+    settings: dict[str, Any] = {
+        "cache_size": _parsed("--cache-size", units.parse_size, cache_size),
+        "min_free": _parsed("--min-free", units.parse_size, min_free),
+        "ttl": _parsed("--ttl", units.parse_seconds, ttl),
+        "protect_age": _parsed("--protect-age", _positive_seconds, protect_age),
+        "source_timeout": _parsed("--source-timeout", _positive_seconds, source_timeout),
+        "bandwidth": _parsed("--bandwidth", units.parse_rate, bandwidth) if bandwidth else 0,
+        "metrics": _parsed("--metrics", _address, metrics) if metrics else None,
+    }
+    if not settings["cache_size"].share and settings["cache_size"].fixed < MIN_CACHE_BYTES:
+        raise typer.BadParameter("it must be at least 1M", param_hint="--cache-size")
+    if shared and (os.geteuid() != 0 or not syscalls.can_switch_identity()):
+        raise UserError("--shared needs root, on x86-64, ARM64, RISC-V or POWER")
+    target = places.resolved(mountpoint)
+    places.clear_dead_mounts(target)
+    origin = places.resolved(source)
+    places.require_folder(origin, "source")
+    places.require_folder(target, "mount point")
+    config = Config(
+        source=origin,
+        mountpoint=target,
+        cache_dir=places.resolved(cache_dir) if cache_dir else places.default_cache_dir(origin),
+        source_as_typed=places.as_typed(source),
+        read_only=read_only,
+        passthrough=not no_passthrough,
+        fast_path=not no_fast_path,
+        bypass=tuple(bypass or ()),
+        protect=tuple(protect or ()),
+        protect_count=protect_count,
+        shared=shared,
+        log_file=(
+            log_path := places.resolved(log_file) if log_file else places.default_log_file(target)
+        ),
+        noexec=noexec,
+        **settings,
+    )
+    places.refuse_nesting(origin, target, config.cache_dir, log_path)
+    if foreground:
+        _serve(config, True, lambda status: _announce(config, status), output.complain)
+    _announce(config, _start_daemon(config))
+
+
+def _announce(config: Config, status: Message) -> None:
+    output.say(f"Mounted {config.source} at {config.mountpoint}")
+    output.say(f"Cache: {config.cache_dir}, up to {units.show_size(status['capacity_bytes'])}")
+    output.say(f"Read path: {describe_read_path(status)}")
+    if problem := status["cache_problem"]:
+        output.complain(f"nothing is cached for now: {problem}")
+    sys.stdout.flush()
+
+
+def _serve(
+    config: Config, to_stderr: bool, ready: Callable[[Message], None], failed: Callable[[str], None]
+) -> NoReturn:
+    from cachefs import daemon, logs
+
+    os.umask(0o077)
+    try:
+        logs.start(config.log_file, to_stderr)
+    except OSError as error:
+        failed(f"--log-file {config.log_file}: {cause(error)}")
+        os._exit(1)
+    os.chdir("/")
+    daemon.run(config, ready, failed)
+
+
+def _start_daemon(config: Config) -> Message:
+    """Returns its first status, once it serves."""
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        os.setsid()
+        # Whoever waits for the end of our output, or holds a lock through us, must not wait on.
+        os.closerange(3, writer)
+        os.closerange(writer + 1, 1 << 20)
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in range(3):
+            os.dup2(null, fd)
+        with open(writer, "w") as pipe:
+
+            def tell(message: Message) -> None:
+                with contextlib.suppress(ValueError, OSError), pipe:
+                    json.dump(message, pipe)
+
+            try:
+                _serve(config, False, tell, lambda reason: tell({"error": reason}))
+            except ImportError as error:
+                tell({"error": f"{error}; see `cachefs doctor`"})
+            finally:
+                os._exit(1)
+    os.close(writer)
+    with open(reader) as pipe:
+        status: Message = json.loads(pipe.read() or '{"error": "the daemon died as it started"}')
+    if "error" in status:
+        raise UserError(status["error"])
+    return status

@@ -1,0 +1,72 @@
+"""cachefs restore."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from cachefs.cli import output
+from cachefs.control import client
+from cachefs.control.protocol import Message
+from cachefs.units import show_size
+
+
+def restore(
+    path: Annotated[
+        str | None, typer.Argument(metavar="PATH", help="A file, or a folder for all under it.")
+    ] = None,
+    list_only: Annotated[bool, typer.Option("--list", help="Show what is kept.")] = False,
+    kept_id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="This version, not the newest.")
+    ] = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """Bring back a file that --protect kept. It never overwrites.
+
+    \b
+    Examples:
+      cachefs restore --list /mnt/exp
+      cachefs restore /mnt/exp/run1/best.ckpt
+    """
+    locator = client.Locator()
+    if list_only:
+        places = (
+            [locator.locate(path, or_source=True)]
+            if path
+            else [(m, m.root[1:]) for m in locator.mounts]
+        )
+        found = [
+            kept | {"path": client.shown(mount, kept["path"])}
+            for mount, inner in places
+            for kept in client.call(mount, "kept", [inner])
+        ]
+        return output.print_json(found) if as_json else _show(found)
+    if not path:
+        raise typer.BadParameter("give a PATH or --list")
+    mount, inner = locator.locate(path, or_source=True)
+    reply = client.call(mount, "restore", [inner], id=kept_id)
+    report = {key: [client.shown(mount, path) for path in paths] for key, paths in reply.items()}
+    if as_json:
+        return output.print_json(report)
+    for restored in report["restored"]:
+        output.say(f"Restored {restored}")
+    for skipped in report["skipped"]:
+        output.say(f"Skipped {skipped}, which exists")
+
+
+def _show(found: list[Message]) -> None:
+    if not found:
+        return output.say("Nothing is kept.")
+    output.print_table(
+        ["When", "Why", ">Size", "Path", "ID"],
+        (
+            (
+                time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(kept["kept_at"])),
+                kept["reason"],
+                show_size(kept["size"]),
+                kept["path"],
+                kept["id"],
+            )
+            for kept in found
+        ),
+    )

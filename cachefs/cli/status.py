@@ -1,0 +1,149 @@
+"""cachefs status and cachefs ls."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from cachefs.cli import output
+from cachefs.cli.mount import describe_read_path
+from cachefs.control import client
+from cachefs.control.protocol import Message
+from cachefs.system.mounts import MountInfo
+from cachefs.units import show_size
+
+_ANSWER_SECONDS = 20.0
+
+
+def fetch_status(mount: MountInfo) -> Message:
+    report: Message = client.call(mount, "status", timeout=_ANSWER_SECONDS)
+    report["mountpoint"] = os.fsdecode(mount.path)
+    if "pins" in report:
+        report["pins"] = [client.shown(mount, pin) for pin in report["pins"]]
+    return report
+
+
+def hit_rate(hit_bytes: int, miss_bytes: int) -> str:
+    return f"{hit_bytes / (hit_bytes + miss_bytes):.0%}" if hit_bytes + miss_bytes else "-"
+
+
+def problems(report: Message) -> list[tuple[str, str]]:
+    names = {"source_problem": "Source problem", "cache_problem": "Cache problem"}
+    return [(label, report[key]) for key, label in names.items() if report[key]]
+
+
+def status(
+    mountpoint: Annotated[
+        str | None, typer.Argument(metavar="[MOUNTPOINT]", help="By default, all mounts.")
+    ] = None,
+    as_json: output.AsJson = False,
+) -> None:
+    """Show a mount's space, traffic and health, or list all mounts.
+
+    \b
+    Examples:
+      cachefs status
+      cachefs status /mnt/imagenet --json
+    """
+    locator = client.Locator()
+    if mountpoint:
+        report = fetch_status(locator.locate(mountpoint)[0])
+        return (
+            output.print_json(report) if as_json else output.print_table(["", ""], _details(report))
+        )
+    reports = [_status_or_error(mount) for mount in locator.mounts]
+    if as_json:
+        output.print_json(reports)
+    elif reports:
+        headings = ["Mount point", "Source", ">Cached", ">Limit", ">Open", "Read path", "State"]
+        output.print_table(headings, map(_summary, reports))
+    else:
+        output.say("No cachefs mounts.")
+
+
+def ls(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="In a mount or its source.")] = ".",
+    as_json: output.AsJson = False,
+) -> None:
+    """Show how much of each entry is cached, and what pins it.
+
+    \b
+    Example:
+      cachefs ls /mnt/imagenet/train
+    """
+    mount, inner = client.Locator().locate(path, or_source=True)
+    entries = [
+        entry | {"path": client.shown(mount, entry["path"])}
+        for entry in client.call(mount, "ls", [inner])
+    ]
+    if as_json:
+        return output.print_json(entries)
+    output.print_table([">Size", ">Cached", ">", "Pinned by", "Name"], map(_entry, entries))
+
+
+def _entry(entry: Message) -> list[str]:
+    is_file, size, cached = entry["type"] == "file", entry["size"], entry["cached_bytes"]
+    return [
+        show_size(size) if is_file else "",
+        show_size(cached) if is_file or cached else "",
+        f"{100 * cached // size}%" if is_file and size else "",
+        ", ".join(entry["pinned_by"]),
+        os.path.basename(entry["path"]) + {"folder": "/", "link": "@"}.get(entry["type"], ""),
+    ]
+
+
+def _status_or_error(mount: MountInfo) -> Message:
+    try:
+        return fetch_status(mount)
+    except client.NoDaemon as error:
+        return {
+            "source": os.fsdecode(mount.source),
+            "mountpoint": os.fsdecode(mount.path),
+            "error": str(error),
+        }
+
+
+def _summary(report: Message) -> list[object]:
+    if "error" in report:
+        return [report["mountpoint"], report["source"], "", "", "", "", "dead"]
+    return [
+        report["mountpoint"],
+        report["source"],
+        show_size(report["cached_bytes"]),
+        show_size(report["capacity_bytes"]),
+        report["open_handles"],
+        report["read_path"],
+        "; ".join(f"{label.lower()}: {text}" for label, text in problems(report)) or "ok",
+    ]
+
+
+def _details(report: Message) -> list[tuple[str, object]]:
+    sizes = {key: show_size(value) for key, value in report.items() if key.endswith("_bytes")}
+    modes = [mode.replace("_", "-") for mode in ("read_only", "shared") if report[mode]]
+    rows = [
+        ("Mount point", report["mountpoint"] + (f" ({', '.join(modes)})" if modes else "")),
+        ("Source", report["source"]),
+        ("Cache folder", report.get("cache_dir")),
+        ("Log", report.get("log_file")),
+        ("Read path", describe_read_path(report)),
+        (
+            "Cached",
+            f"{sizes['cached_bytes']} of {sizes['capacity_bytes']}, "
+            f"{output.count(report['cached_files'], 'file')}",
+        ),
+        ("Pinned", sizes["pinned_bytes"]),
+        *(("Pin", pin) for pin in report.get("pins", [])[:20]),
+        ("Open handles", report["open_handles"]),
+        ("Hits", f"{report['hits']:,} ({sizes['hit_bytes']})"),
+        ("Misses", f"{report['misses']:,} ({sizes['miss_bytes']})"),
+        (
+            "Passed through",
+            f"{output.count(report['passthrough_opens'], 'open')}; "
+            "the kernel serves their reads, which are not counted",
+        ),
+        ("From the source", sizes["source_bytes"]),
+        ("To the source", sizes["written_bytes"]),
+        ("Evictions", f"{report['evictions']:,}"),
+        *problems(report),
+    ]
+    return [(label, value) for label, value in rows if value is not None]

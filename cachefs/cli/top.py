@@ -1,0 +1,125 @@
+"""cachefs top."""
+
+import contextlib
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cachefs.cli import output
+from cachefs.cli.status import fetch_status, hit_rate, problems
+from cachefs.control import client
+from cachefs.control.protocol import Message
+from cachefs.errors import UserError
+from cachefs.system import processes
+from cachefs.system.mounts import MountInfo
+from cachefs.units import show_size
+
+if TYPE_CHECKING:
+    from rich.console import Group
+
+_INTERVAL_SECONDS = 1.0
+_COUNTERS = (
+    "hit_bytes",
+    "miss_bytes",
+    "source_bytes",
+    "written_bytes",
+    "passthrough_opens",
+    "evictions",
+)
+
+
+def top(
+    mountpoint: Annotated[
+        str | None, typer.Argument(metavar="[MOUNTPOINT]", help="Needed if there are several.")
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Print one sample and exit.")] = False,
+    as_json: output.AsJson = False,
+) -> None:
+    """Watch throughput, hit rate, space and open files. Ctrl-C ends it.
+
+    \b
+    Example:
+      cachefs top /mnt/imagenet
+    """
+    locator = client.Locator()
+    if not mountpoint and len(locator.mounts) != 1:
+        raise UserError(f"there are {len(locator.mounts)} cachefs mounts; name one")
+    mount = locator.locate(mountpoint)[0] if mountpoint else locator.mounts[0]
+    sample = _sample(mount, None)
+    if as_json or once or not sys.stdout.isatty():
+        time.sleep(_INTERVAL_SECONDS)
+        sample = _sample(mount, sample)
+        if as_json:
+            return output.print_json(sample)
+        from rich import print as show
+
+        return show(_view(sample))
+    from rich.live import Live
+
+    with (
+        Live(_view(sample), screen=True, auto_refresh=False) as live,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        while True:
+            live.update(_view(sample), refresh=True)
+            time.sleep(_INTERVAL_SECONDS)
+            sample = _sample(mount, sample)
+
+
+def _sample(mount: MountInfo, last: Message | None) -> Message:
+    status, now = fetch_status(mount), time.time()
+    before, seconds = (last["status"], now - last["time"]) if last else (status, 1)
+    return {
+        "time": now,
+        "status": status,
+        "per_second": {key: (status[key] - before[key]) / seconds for key in _COUNTERS},
+        # From /proc, which shows each user their own processes and root all.
+        "open_files": [
+            {"path": os.fsdecode(use.path), "pid": use.pid, "command": use.command}
+            for use in processes.users_of(mount.device)
+            if use.is_open
+        ],
+    }
+
+
+def _view(sample: Message) -> "Group":
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+
+    status, rates = sample["status"], sample["per_second"]
+    speed = {key: f"{show_size(rate)}/s" for key, rate in rates.items()}
+    cached, capacity, pinned = (status[f"{key}_bytes"] for key in ("cached", "capacity", "pinned"))
+    rows = [
+        ("Mount", f"{status['mountpoint']} from {status['source']}"),
+        (
+            "Hits",
+            f"{speed['hit_bytes']}, and {rates['passthrough_opens']:.0f} "
+            "passed-through opens/s (reads not counted)",
+        ),
+        ("Misses", speed["miss_bytes"]),
+        (
+            "Hit rate",
+            f"{hit_rate(rates['hit_bytes'], rates['miss_bytes'])} now, "
+            f"{hit_rate(status['hit_bytes'], status['miss_bytes'])} since the mount",
+        ),
+        ("Source", f"{speed['source_bytes']} read, {speed['written_bytes']} written"),
+        *problems(status),
+        (
+            "Space",
+            f"{show_size(cached)} of {show_size(capacity)}, {show_size(pinned)} pinned, "
+            f"{rates['evictions']:.0f} evictions/s",
+        ),
+    ]
+    files = [(use["pid"], use["command"], use["path"]) for use in sample["open_files"]]
+    return Group(
+        output.table(["", ""], rows),
+        ProgressBar(total=capacity, completed=cached),
+        "",
+        output.table(
+            [">PID", "Command", f"Open files ({output.count(status['open_handles'], 'handle')})"],
+            files,
+        ),
+    )

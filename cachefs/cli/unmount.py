@@ -1,0 +1,82 @@
+"""cachefs unmount."""
+
+import contextlib
+import errno
+import json
+import os
+import socket
+import time
+from typing import Annotated
+
+import typer
+
+from cachefs.cli import output
+from cachefs.control import client, protocol
+from cachefs.errors import UserError
+from cachefs.system import fuse_device, processes
+from cachefs.system.mounts import MountInfo
+
+_BUSY_SECONDS = 0.3  # the kernel lets go of a closed file a moment later
+_NOTICE_SECONDS = 2.0
+_STOP_SECONDS = 60.0
+
+
+def unmount(
+    mountpoint: Annotated[str, typer.Argument(metavar="MOUNTPOINT")],
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if it is busy. Its users get errors.")
+    ] = False,
+) -> None:
+    """Unmount. The cache stays, for the next mount.
+
+    \b
+    Example:
+      cachefs unmount /mnt/imagenet
+    """
+    mount = client.Locator().mountpoint(mountpoint)
+    if os.geteuid() not in (0, mount.owner):
+        raise UserError("permission denied: only the mount's owner and root may unmount")
+    with contextlib.ExitStack() as stack:
+        daemon = None
+        with contextlib.suppress(client.NoDaemon, OSError):
+            daemon = stack.enter_context(client.connect(mount))
+            daemon.sendall(protocol.encode({"op": "unmount"}))
+        _detach(mount, force, is_dead=daemon is None)
+        if daemon and force:
+            with contextlib.suppress(UserError):
+                client.call(mount, "stop", timeout=_NOTICE_SECONDS)
+        if daemon and not _await_end(daemon):
+            output.complain(
+                "the daemon runs on while another mount namespace or bind has the mount"
+            )
+
+
+def _detach(mount: MountInfo, force: bool, is_dead: bool) -> None:
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            return fuse_device.detach(mount, force, lazy=is_dead)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        if time.monotonic() > deadline:
+            users = {use.pid: use.command for use in processes.users_of(mount.device)}
+            names = ", ".join(f"PID {pid} ({command})" for pid, command in users.items())
+            raise UserError(
+                f"{os.fsdecode(mount.path)} is busy: in use by "
+                f"{names or 'another mount or a process that you cannot see'}. "
+                "Stop them, or use --force"
+            )
+        time.sleep(0.05)
+
+
+def _await_end(daemon: socket.socket) -> bool:
+    """Wait until it has saved its ledger and freed the cache folder. False if it serves on."""
+    started = time.monotonic()
+    daemon.settimeout(_STOP_SECONDS)
+    with contextlib.suppress(ConnectionError, TimeoutError), daemon.makefile("rb") as replies:
+        for reply in map(json.loads, replies):
+            stopping = reply.get("progress", {}).get("stopping")
+            if not stopping and time.monotonic() - started > _NOTICE_SECONDS:
+                return False
+    return True

@@ -1,0 +1,38 @@
+"""What a mount was asked to be."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from cachefs.units import Size
+
+FS_TYPE = "fuse.cachefs"
+MIN_CACHE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Config:
+    source: Path  # like all paths here: absolute, with no symlinks
+    mountpoint: Path
+    cache_dir: Path
+    source_as_typed: Path | None = None  # absolute symlinks may spell the source this way
+    cache_size: Size = Size(share=0.8)  # noqa: RUF009
+    min_free: Size = Size(share=0.05)  # noqa: RUF009
+    ttl: float = 5.0
+    read_only: bool = False
+    passthrough: bool = True
+    fast_path: bool = True
+    bypass: tuple[str, ...] = ()
+    protect: tuple[str, ...] = ()
+    protect_count: int = 5
+    protect_age: float = 7 * 86400.0
+    source_timeout: float = math.inf
+    shared: bool = False
+    metrics: tuple[str, int] | None = None
+    bandwidth: int = 0
+    log_file: Path | None = None
+    noexec: bool = False
+
+    @property
+    def source_spellings(self) -> list[bytes]:
+        return [bytes(path) for path in (self.source, self.source_as_typed) if path]

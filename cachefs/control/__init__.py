@@ -1,0 +1,1 @@
+"""The admin socket of a mount, and the commands that it serves."""

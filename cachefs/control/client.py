@@ -1,0 +1,145 @@
+"""Finding a mount's daemon and talking to it. It never touches the mount itself."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from cachefs.control import protocol
+from cachefs.errors import UserError
+from cachefs.model import join, relative_to
+from cachefs.system import mounts
+from cachefs.system.mounts import MountInfo
+
+_CONNECT_SECONDS = 2.0
+_PATHS_A_LINE_BYTES = protocol.MAX_LINE_BYTES // 8  # JSON makes up to six bytes of one
+
+
+class NoDaemon(UserError):
+    pass
+
+
+def absolute(path: str | Path) -> bytes:
+    expanded = os.fsencode(os.path.expanduser(path))
+    return expanded if expanded.startswith(b"/") else os.path.join(os.getcwdb(), expanded)
+
+
+class Locator:
+    """Finds the mount that a path belongs to."""
+
+    def __init__(self) -> None:
+        self._table = mounts.table()
+        self.mounts = [
+            mount
+            for mount in self._table
+            if mount.is_ours and mounts.holding(mount.path, self._table) == mount
+        ]
+        self._tops = [mount.path for mount in self.mounts]
+        self._resolve = functools.lru_cache(4096)(lambda path: mounts.resolve(path, self._tops))
+
+    def resolve(self, path: str | Path) -> bytes:
+        """The path without symlinks, as far as it lies outside our mounts."""
+        whole = absolute(path)
+        folder, name = os.path.split(whole)
+        whole = os.path.join(self._resolve(folder), name)
+        if not any(relative_to(whole, top) is not None for top in self._tops):
+            whole = mounts.resolve(whole, self._tops)
+        return os.path.normpath(whole)
+
+    def mountpoint(self, path: str | Path) -> MountInfo:
+        resolved = self.resolve(path)
+        for mount in self.mounts:
+            if mount.path == resolved:
+                return mount
+        raise UserError(f"{path} is not a cachefs mount point")
+
+    def locate(self, path: str | Path, or_source: bool = False) -> tuple[MountInfo, bytes]:
+        """The mount, and the path relative to its source."""
+        if or_source:
+            self._tops += [m.source for m in self.mounts if m.source not in self._tops]
+        resolved = self.resolve(path)
+        mount = mounts.holding(
+            resolved, self._table if len(self.mounts) > 1 else self.mounts or self._table
+        )
+        if mount and mount.is_ours:
+            return mount, join(mount.root[1:], relative_to(resolved, mount.path) or b"")
+        if or_source:
+            for mount in sorted(self.mounts, key=lambda mount: -len(mount.source)):
+                if (inner := relative_to(resolved, mount.source)) is not None:
+                    return mount, inner
+        raise UserError(f"{path} is not in a cachefs mount{' or its source' * or_source}")
+
+
+def shown(mount: MountInfo, inner: str) -> str:
+    """A path relative to the source, as the user finds it."""
+    below = relative_to(os.fsencode(inner), mount.root[1:])
+    whole = join(mount.source, os.fsencode(inner)) if below is None else join(mount.path, below)
+    return os.fsdecode(whole)
+
+
+def connect(mount: MountInfo) -> socket.socket:
+    pattern = b" @(%b[0-9a-f]+)$" % protocol.address_prefix(mount.device).encode()
+    for name in set(re.findall(pattern, Path("/proc/net/unix").read_bytes(), re.MULTILINE)):
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(_CONNECT_SECONDS)
+        with contextlib.suppress(OSError):
+            connection.connect(b"\0" + name)
+            # Anybody can listen under such a name.
+            if protocol.parse_peer(connection.getsockopt(*protocol.PEER_OPTION)).uid == mount.owner:
+                connection.settimeout(None)
+                return connection
+        connection.close()
+    raise NoDaemon(
+        f"the daemon of {os.fsdecode(mount.path)} is not running (or is in another network "
+        "namespace); `cachefs mount` or `cachefs unmount` clears a dead mount"
+    )
+
+
+def call(
+    mount: MountInfo,
+    op: str,
+    paths: Sequence[bytes] = (),
+    progress: Callable[[protocol.Message], None] | None = None,
+    timeout: float | None = None,
+    **options: object,
+) -> Any:
+    if len(paths) > protocol.MAX_PATHS or sum(map(len, paths)) > protocol.MAX_PATH_BYTES:
+        raise UserError(f"too many paths: at most {protocol.MAX_PATHS:,} and 256 MiB at a time")
+    where = os.fsdecode(mount.path)
+    with connect(mount) as connection, connection.makefile("rb") as replies:
+        connection.settimeout(timeout)
+        try:
+            # A daemon that refuses the request closes early; its reason is still there to read.
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                for line in _request_lines({"op": op, **options}, paths):
+                    connection.sendall(protocol.encode(line))
+            for reply in map(json.loads, replies):
+                if "error" in reply:
+                    about = f"{shown(mount, reply['path'])}: " if "path" in reply else ""
+                    raise UserError(about + reply["error"])
+                if "result" in reply:
+                    return reply["result"]
+                if progress:
+                    progress(reply["progress"])
+        except TimeoutError:
+            raise NoDaemon(f"the daemon of {where} does not answer") from None
+        except ConnectionError:
+            pass
+    raise NoDaemon(f"the daemon of {where} ended before it answered")
+
+
+def _request_lines(first: protocol.Message, paths: Sequence[bytes]) -> Iterator[protocol.Message]:
+    line: protocol.Message = first | {"paths": []}
+    size = 0
+    for path in paths:
+        if size > _PATHS_A_LINE_BYTES:
+            yield line | {"more": True}
+            line, size = {"paths": []}, 0
+        line["paths"].append(os.fsdecode(path))
+        size += len(path) + 1
+    yield line

@@ -1,0 +1,177 @@
+"""The admin socket. It knows each caller, and takes nothing that they send on trust."""
+
+import collections
+import contextlib
+import json
+import os
+import secrets
+import select
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+import trio
+
+from cachefs.control import protocol
+from cachefs.control.protocol import Message
+from cachefs.control.request import PathError, Request
+from cachefs.errors import UserError, cause
+from cachefs.logs import log
+from cachefs.model import Identity
+from cachefs.system import processes
+
+_SO_PEERGROUPS = 59
+_CONNECTIONS_A_USER = 16
+_REQUEST_SECONDS = 30.0
+_PROGRESS_SECONDS = 0.1
+_MAX_PATH_BYTES = 4096
+
+ANYONE, USERS, ADMINS = range(3)  # USERS are those who may use the mount
+
+
+class Command(NamedTuple):
+    run: Callable[[Request], Awaitable[object]]
+    open_to: int
+
+
+class Server:
+    def __init__(self, device: str, commands: Mapping[str, Command], shared: bool) -> None:
+        self._commands, self._shared = commands, shared
+        self._connections: collections.Counter[int] = collections.Counter()
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(f"\0{protocol.address_prefix(device)}{secrets.token_hex(8)}")
+        listener.listen(128)
+        self._listener = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
+
+    async def run(self) -> None:
+        await trio.serve_listeners(self._serve, [self._listener])
+
+    async def _serve(self, stream: trio.SocketStream) -> None:
+        peer = protocol.parse_peer(stream.getsockopt(*protocol.PEER_OPTION))
+        self._connections[peer.uid] += 1
+        try:
+            with contextlib.suppress(trio.BrokenResourceError):
+                reply = await self._reply(stream, peer)
+                with trio.move_on_after(_REQUEST_SECONDS):
+                    await stream.send_all(protocol.encode(reply))
+        finally:
+            self._connections[peer.uid] -= 1
+
+    async def _reply(self, stream: trio.SocketStream, peer: protocol.Peer) -> Message:
+        try:
+            is_admin = peer.uid in (0, os.geteuid())
+            if not is_admin and self._connections[peer.uid] > _CONNECTIONS_A_USER:
+                raise UserError(f"too many requests at once: at most {_CONNECTIONS_A_USER} a user")
+            with trio.fail_after(_REQUEST_SECONDS):
+                command, options, paths = await self._receive(stream, is_admin)
+            who = _identity(stream, peer) if self._shared else None
+            return await self._execute(stream, command, Request(options, paths, who, is_admin))
+        except trio.TooSlowError:
+            return {"error": "the request did not arrive in time"}
+        except trio.BrokenResourceError:
+            raise
+        except Exception as error:
+            return _describe(error)
+
+    async def _receive(
+        self, stream: trio.SocketStream, is_admin: bool
+    ) -> tuple[Command, Message, list[bytes]]:
+        buffer = bytearray()
+        options = line = await _read_message(stream, buffer)
+        name = options.get("op")
+        if not isinstance(name, str) or not (command := self._commands.get(name)):
+            raise UserError("unknown request")
+        if not is_admin and command.open_to > (USERS if self._shared else ANYONE):
+            raise UserError(f"permission denied: only the mount's owner and root may {name}")
+        paths: list[bytes] = []
+        size = 0
+        while True:
+            batch = _paths_in(line)
+            paths += batch
+            size += sum(map(len, batch))
+            if len(paths) > protocol.MAX_PATHS or size > protocol.MAX_PATH_BYTES:
+                raise UserError("too many paths")
+            if not line.get("more") or command.open_to == ANYONE:
+                return command, options, paths
+            line = await _read_message(stream, buffer)
+
+    async def _execute(
+        self, stream: trio.SocketStream, command: Command, request: Request
+    ) -> Message:
+        """Run a command for as long as its client stays."""
+        reply: Message = {"error": "the request was cancelled"}
+        sending = trio.Lock()
+
+        async def report() -> None:
+            with contextlib.suppress(trio.BrokenResourceError):
+                while not _has_left(stream):
+                    await trio.sleep(_PROGRESS_SECONDS)
+                    if request.progress:
+                        async with sending:
+                            await stream.send_all(protocol.encode({"progress": request.progress}))
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(report)
+            try:
+                reply = {"result": await command.run(request)}
+            except Exception as error:
+                reply = _describe(error)
+            async with sending:
+                nursery.cancel_scope.cancel()
+        return reply
+
+
+def _has_left(stream: trio.SocketStream) -> bool:
+    watcher = select.poll()
+    watcher.register(stream.socket.fileno(), select.POLLHUP)
+    return bool(watcher.poll(0))
+
+
+def _describe(error: Exception) -> Message:
+    if isinstance(error, PathError):
+        return {"error": str(error), "path": error.path}
+    if not isinstance(error, UserError | OSError):
+        log.error("a command failed on a bug in cachefs", exc_info=error)
+    return {"error": cause(error)}
+
+
+def _identity(stream: trio.SocketStream, peer: protocol.Peer) -> Identity:
+    try:
+        packed = stream.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)
+    except OSError:  # more than 256 groups
+        return processes.identity(*peer)
+    return Identity(peer.uid, peer.gid, struct.unpack(f"={len(packed) // 4}I", packed))
+
+
+async def _read_message(stream: trio.SocketStream, buffer: bytearray) -> Message:
+    while (end := buffer.find(b"\n")) < 0 and len(buffer) <= protocol.MAX_LINE_BYTES:
+        if not (more := await stream.receive_some(1 << 16)):
+            raise UserError("the request is incomplete")
+        buffer += more
+    if not 0 <= end <= protocol.MAX_LINE_BYTES:
+        raise UserError("the request is too long: at most 1 MiB a line")
+    try:
+        message = json.loads(buffer[:end])
+    except (ValueError, RecursionError):
+        message = None
+    if not isinstance(message, dict):
+        raise UserError("the request is not a JSON object")
+    del buffer[: end + 1]
+    return message
+
+
+def _paths_in(message: Message) -> list[bytes]:
+    texts = message.get("paths", [])
+    try:
+        paths = list(map(os.fsencode, texts))
+    except (TypeError, ValueError):
+        paths = None
+    if paths is None or not isinstance(texts, list):
+        raise UserError("the request's paths are not a list of strings")
+    for path in paths:
+        climbs = path and not {b"", b".", b".."}.isdisjoint(path.split(b"/"))
+        if climbs or b"\0" in path or len(path) > _MAX_PATH_BYTES:
+            raise UserError("a path must lie inside the source, and have at most 4096 bytes")
+    return paths

@@ -1,0 +1,203 @@
+"""The daemon's life: start-up, signals, the one nursery, and shutdown."""
+
+import contextlib
+import functools
+import gc
+import os
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable
+from typing import NoReturn
+
+import trio
+
+from cachefs import logs
+from cachefs.cache.catalog import Catalog
+from cachefs.cache.context import Context
+from cachefs.cache.leases import Leases
+from cachefs.cache.space import Space
+from cachefs.cache.upkeep import Upkeep
+from cachefs.config import MIN_CACHE_BYTES, Config
+from cachefs.control import flush, restore, verify, warm
+from cachefs.control.inspect import Inspector
+from cachefs.control.protocol import Message
+from cachefs.control.request import Request
+from cachefs.control.server import ADMINS, ANYONE, USERS, Command, Server
+from cachefs.errors import UserError, explain
+from cachefs.fastpath.native import NativeLeases
+from cachefs.fs.vfs import Vfs
+from cachefs.fuse.guard import Guard
+from cachefs.fuse.operations import Operations
+from cachefs.fuse.session import Session
+from cachefs.storage.source import Source
+from cachefs.storage.source_tree import SourceTree
+from cachefs.storage.store import Store
+from cachefs.system import fuse_device, mounts, syscalls
+
+_MAX_DESCRIPTORS = 1 << 20
+_LAST_HANDLES_SECONDS = 1.0
+_FINISH_WRITES_SECONDS = 20.0
+
+
+def run(
+    config: Config, ready: Callable[[Message], None], failed: Callable[[str], None]
+) -> NoReturn:
+    """Serve until unmounted, and end the process. `ready` gets the first status."""
+    signal.signal(signal.SIGIO, signal.SIG_IGN)  # sent when another process meets a lease of ours
+    syscalls.tune_allocator()
+    try:
+        trio.run(_Daemon(config, ready, failed).run)
+    except (UserError, OSError) as error:
+        failed(explain(error))
+    except BaseException as error:
+        logs.log.critical("the daemon crashed", exc_info=error)
+        failed(f"the daemon crashed; see {config.log_file}")
+    # The mount stays, dead: a job must get errors, not an empty folder.
+    os._exit(1)
+
+
+def _raise_descriptor_limit() -> int:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    limit = min(hard, _MAX_DESCRIPTORS) if hard > 0 else _MAX_DESCRIPTORS
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return limit
+
+
+def _notify_systemd(state: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link, contextlib.suppress(OSError):
+            link.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
+
+
+def _refuse_bare_mountpoint(tree: SourceTree, catalog: Catalog) -> None:
+    """An empty folder where a file system used to be is a NAS that is not mounted."""
+    if not tree.mount:
+        return
+    place, before = tree.mount.path, catalog.ledger.note(tree.path)
+    lost_mount = before is not None and len(before) > len(place)
+    if lost_mount and next(catalog.ledger.under(tree.path), None) and not os.listdir(tree.path):
+        raise UserError(
+            f"the source {os.fsdecode(tree.path)} is empty, and nothing is mounted on "
+            f"{os.fsdecode(before or b'')} any more; mount it first, or use another --cache-dir"
+        )
+    catalog.ledger.set_note(tree.path, place)
+
+
+class _Daemon:
+    def __init__(
+        self, config: Config, ready: Callable[[Message], None], failed: Callable[[str], None]
+    ) -> None:
+        self._config, self._ready, self._failed = config, ready, failed
+        self._stop = trio.Event()
+        # A quarter of the descriptors is for calls in flight, so that at the limit only opens fail.
+        descriptors = _raise_descriptor_limit()
+        spare = min(descriptors // 4, 512) + 32
+        self._native_descriptors = (descriptors - spare) // 8
+        tree = SourceTree(bytes(config.source))
+        self._source = Source(
+            tree, descriptors - spare - self._native_descriptors, config.bandwidth
+        )
+        self._native = NativeLeases() if config.fast_path else None
+        self._store = Store(config.cache_dir)
+        self._catalog = Catalog(self._store, self._native or Leases(), tree.same_version)
+        _refuse_bare_mountpoint(tree, self._catalog)
+        disk = self._store.space()
+        capacity = config.cache_size.of(disk.f_blocks * disk.f_frsize)
+        if capacity < MIN_CACHE_BYTES:
+            raise UserError("--cache-size must come to at least 1M")
+        self._space = Space(
+            self._catalog, capacity, config.min_free.of(disk.f_blocks * disk.f_frsize)
+        )
+        self._upkeep = Upkeep(self._catalog, self._space)
+        self._upkeep.start()
+        self._session = Session(config, self._native)
+
+    async def run(self) -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            async with trio.open_nursery() as nursery:
+                try:
+                    vfs = await self._start(nursery)
+                except (UserError, OSError) as error:
+                    self._detach()
+                    self._failed(explain(error))
+                    os._exit(1)
+                nursery.start_soon(self._stop_on_signal, signals)
+                await self._stop.wait()
+                await self._shut_down(vfs)
+
+    async def _start(self, nursery: trio.Nursery) -> Vfs:
+        config, session = self._config, self._session
+        vfs = Vfs(config, Context(self._source, self._catalog, self._space, nursery), session)
+        inspector = Inspector(vfs, lambda: session.read_path)
+        if config.metrics:
+            from cachefs.control import metrics  # its import would slow every other mount
+
+            metrics.serve(*config.metrics, inspector.totals)
+        guard = Guard(config.source_timeout)
+        operations = Operations(vfs, guard, self._native.take_payload if self._native else bytes)
+        with open(self._store.path / "format", "rb") as probe:
+            await session.start(
+                operations, self._store.data, self._native_descriptors, probe.fileno()
+            )
+        assert session.mount
+        commands = {
+            "status": Command(inspector.status, ANYONE),
+            "ls": Command(inspector.ls, USERS),
+            "warm": Command(functools.partial(warm.warm, vfs), USERS),
+            "kept": Command(functools.partial(restore.list_kept, vfs), USERS),
+            "restore": Command(functools.partial(restore.restore, vfs), USERS),
+            "flush": Command(functools.partial(flush.flush, vfs), ADMINS),
+            "verify": Command(functools.partial(verify.verify, vfs), ADMINS),
+            "pin": Command(functools.partial(warm.pin, vfs), ADMINS),
+            "unpin": Command(functools.partial(warm.unpin, vfs), ADMINS),
+            "unmount": Command(self._await_unmount, ADMINS),
+            "stop": Command(self._stop_now, ADMINS),
+        }
+        server = Server(session.mount.device, commands, config.shared)
+        chores = guard.watch, self._source.watch, self._upkeep.run, vfs.run, self._stop_on_unmount
+        for task in (session.serve, server.run, *chores):
+            nursery.start_soon(task)
+        # The collector would walk all that start-up made, and a million nodes, again and again.
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 50)
+        _notify_systemd("READY=1")
+        self._ready(inspector.totals())
+        return vfs
+
+    async def _await_unmount(self, request: Request) -> None:
+        """Tell the client that unmounts us when we begin to stop. It sees us end by itself."""
+        request.progress["stopping"] = False
+        await self._stop.wait()
+        request.progress["stopping"] = True
+        await trio.sleep_forever()
+
+    async def _stop_now(self, request: Request) -> None:
+        self._stop.set()
+
+    async def _stop_on_unmount(self) -> None:
+        await self._session.wait_until_unmounted()
+        self._stop.set()
+
+    async def _stop_on_signal(self, signals: AsyncIterator[int]) -> None:
+        await anext(signals)
+        await trio.to_thread.run_sync(self._detach)
+        # Handles that are still open keep the mount alive. They get errors from here on.
+        await trio.sleep(_LAST_HANDLES_SECONDS)
+        self._stop.set()
+
+    def _detach(self) -> None:
+        ours, found = self._session.mount, mounts.holding(bytes(self._config.mountpoint))
+        if ours and found and found.device == ours.device:
+            with contextlib.suppress(OSError, UserError):
+                fuse_device.detach(found, lazy=True)
+
+    async def _shut_down(self, vfs: Vfs) -> NoReturn:
+        _notify_systemd("STOPPING=1")
+        self._store.announce_closing()
+        with trio.move_on_after(_FINISH_WRITES_SECONDS):
+            await vfs.finish_writes()
+        self._session.close()
+        self._upkeep.close()
+        # Leaving the nursery would wait for threads that may be stuck on the source.
+        os._exit(0)

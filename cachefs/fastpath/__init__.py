@@ -1,0 +1,1 @@
+"""The C threads that answer hits, and their wrapper."""

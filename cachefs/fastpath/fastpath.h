@@ -1,0 +1,77 @@
+/* The fast path: threads that read /dev/fuse, answer what Python has granted a lease for, and
+ * relay the rest. They decide nothing. */
+#pragma once
+#define _GNU_SOURCE
+#include <linux/fuse.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Headers older than Linux 6.9 lack these. */
+#define OPEN_NOFLUSH (1u << 5)
+#define OPEN_PASSTHROUGH (1u << 7)
+struct open_reply { uint64_t fh; uint32_t flags; int32_t backing_id; };
+struct backing_map { int32_t fd; uint32_t flags; uint64_t padding; };
+#define IOC_BACKING_OPEN _IOW(229, 1, struct backing_map)
+#define IOC_BACKING_CLOSE _IOW(229, 2, uint32_t)
+
+/* A file handle is a number and these tags. A relayed read carries its caller's pid on top. */
+#define FH_NUMBER ((1ull << 36) - 1)
+#define FH_NATIVE (1ull << 36)
+#define FH_READ_ONLY (1ull << 37)
+#define FH_PASSTHROUGH (1ull << 38)
+#define FH_COLD (1ull << 39) /* its open fetched the file, so its reads count as misses */
+#define FH_PID_SHIFT 40
+
+#define MAY_OPEN 1 /* answer read-only opens */
+#define MAY_PASS 2 /* pass opens through */
+#define HELD 4     /* Python has handles, which rules out passthrough */
+#define PASSED 8   /* was passed through since Python last asked */
+#define WITHDRAWN 16
+
+#define CHUNK_SHIFT 20
+#define CHUNK_READY 4 /* the bit in a chunk's state that says it may be served */
+#define MAX_REQUEST ((1 << 20) + 4096)
+
+struct attributes {
+    uint64_t size, blocks;
+    int64_t atime, mtime, ctime;
+    uint32_t mode, nlink, uid, gid;
+};
+
+struct counters { uint64_t hits, hit_bytes, cold_bytes, passthrough_opens; };
+struct use { uint64_t file; double time; };
+struct lease_state { uint64_t file; uint32_t opens; bool passthrough; };
+
+/* An open cache file, kept alive by its readers. */
+struct descriptor { int fd; unsigned references; };
+
+/* leases.c. Each function takes the one lock. */
+void leases_attach(int device, int data_folder, unsigned most_descriptors);
+int lease_grant(uint64_t node, uint64_t file, const struct attributes *, unsigned flags,
+                const uint8_t *chunks, size_t count);
+bool lease_revoke(uint64_t file);
+void lease_withdraw(uint64_t file);
+void lease_forget(uint64_t node);
+struct lease_state lease_state(uint64_t node);
+uint64_t lease_open(uint64_t node, bool for_python);
+void lease_release(uint64_t fh);
+void lease_describe(struct open_reply *);
+uint64_t lease_node(uint64_t fh);
+bool lease_attributes(uint64_t node, struct attributes *);
+struct descriptor *lease_begin_read(uint64_t node, uint64_t offset, uint32_t *size);
+void lease_end_read(struct descriptor *, uint64_t fh, uint32_t served);
+double lease_take_use(uint64_t file);
+size_t leases_take_uses(struct use *, size_t most);
+void leases_each_open(void (*visit)(void *, uint64_t file, uint32_t opens), void *);
+void leases_take_passed(void (*visit)(void *, uint64_t file, uint32_t opens), void *);
+struct counters leases_counters(void);
+int try_passthrough(int device, int fd);
+
+/* serve.c. `scratch` holds MAX_REQUEST bytes. */
+bool serve(int device, const struct fuse_in_header *, char *scratch);
+
+/* relay.c */
+struct payload { size_t size; char data[]; };
+int relay_start(int device, int socket, int threads);
+void relay_stop(void);

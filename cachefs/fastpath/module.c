@@ -1,0 +1,158 @@
+/* The Python face of the fast path. _native.pyi describes it. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#undef _GNU_SOURCE
+#include "fastpath.h"
+
+#define METHOD(name) static PyObject *py_##name(PyObject *Py_UNUSED(self), PyObject *args)
+#define PARSE(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
+#define MAX_USES 2048
+
+METHOD(start) {
+    int device, socket, data_folder, threads, descriptors;
+    PARSE("iiiii", &device, &socket, &data_folder, &threads, &descriptors);
+    leases_attach(device, data_folder, descriptors);
+    if ((errno = relay_start(device, socket, threads))) return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
+METHOD(stop) {
+    PARSE("");
+    relay_stop();
+    Py_RETURN_NONE;
+}
+
+METHOD(grant) {
+    uint64_t node, file;
+    struct attributes a;
+    unsigned flags;
+    Py_buffer chunks;
+    PARSE("KK(KKLLLIIII)Iz*", &node, &file, &a.size, &a.blocks, &a.atime, &a.mtime, &a.ctime,
+          &a.mode, &a.nlink, &a.uid, &a.gid, &flags, &chunks);
+    int passthrough = lease_grant(node, file, &a, flags, chunks.buf, chunks.len);
+    PyBuffer_Release(&chunks);
+    return passthrough < 0 ? PyErr_NoMemory() : PyBool_FromLong(passthrough);
+}
+
+METHOD(revoke) {
+    uint64_t file;
+    PARSE("K", &file);
+    return PyBool_FromLong(lease_revoke(file));
+}
+
+METHOD(withdraw) {
+    uint64_t file;
+    PARSE("K", &file);
+    lease_withdraw(file);
+    Py_RETURN_NONE;
+}
+
+METHOD(forget) {
+    uint64_t node;
+    PARSE("K", &node);
+    lease_forget(node);
+    Py_RETURN_NONE;
+}
+
+METHOD(state) {
+    uint64_t node;
+    PARSE("K", &node);
+    struct lease_state state = lease_state(node);
+    return Py_BuildValue("KIN", state.file, state.opens, PyBool_FromLong(state.passthrough));
+}
+
+METHOD(open) {
+    uint64_t node;
+    PARSE("K", &node);
+    return PyLong_FromUnsignedLongLong(lease_open(node, true));
+}
+
+METHOD(node_of) {
+    uint64_t fh;
+    PARSE("K", &fh);
+    return PyLong_FromUnsignedLongLong(lease_node(fh));
+}
+
+METHOD(take_payload) {
+    const char *token;
+    Py_ssize_t size;
+    struct payload *payload;
+    PARSE("y#", &token, &size);
+    if (size != sizeof payload) return PyErr_Format(PyExc_ValueError, "not a relayed write");
+    memcpy(&payload, token, size);
+    PyObject *data = PyBytes_FromStringAndSize(payload->data, payload->size);
+    free(payload);
+    return data;
+}
+
+METHOD(take_use) {
+    uint64_t file;
+    PARSE("K", &file);
+    return PyFloat_FromDouble(lease_take_use(file));
+}
+
+METHOD(take_uses) {
+    PARSE("");
+    struct use uses[MAX_USES];
+    size_t count = leases_take_uses(uses, MAX_USES);
+    PyObject *list = PyList_New(count);
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *pair = Py_BuildValue("Kd", uses[i].file, uses[i].time);
+        if (pair) PyList_SET_ITEM(list, i, pair);
+        else Py_CLEAR(list);
+    }
+    return list;
+}
+
+/* Runs under the table's lock, so it makes only integers, which never start the collector. */
+static void append(void *list, uint64_t file, uint32_t opens) {
+    uint64_t values[] = {file, opens};
+    for (int i = 0; i < 2 && !PyErr_Occurred(); i++) {
+        PyObject *number = PyLong_FromUnsignedLongLong(values[i]);
+        if (number) PyList_Append(list, number);
+        Py_XDECREF(number);
+    }
+}
+
+static PyObject *gather(void (*each)(void (*)(void *, uint64_t, uint32_t), void *)) {
+    PyObject *list = PyList_New(0);
+    if (list) each(append, list);
+    if (PyErr_Occurred()) Py_CLEAR(list);
+    return list;
+}
+
+METHOD(open_files) {
+    PARSE("");
+    return gather(leases_each_open);
+}
+
+METHOD(take_passed) {
+    PARSE("");
+    return gather(leases_take_passed);
+}
+
+METHOD(counters) {
+    PARSE("");
+    struct counters c = leases_counters();
+    return Py_BuildValue("KKKK", c.hits, c.hit_bytes, c.cold_bytes, c.passthrough_opens);
+}
+
+METHOD(try_passthrough) {
+    int device, fd;
+    PARSE("ii", &device, &fd);
+    return PyLong_FromLong(try_passthrough(device, fd));
+}
+
+#define ENTRY(name) {#name, py_##name, METH_VARARGS, NULL}
+static PyMethodDef methods[] = {
+    ENTRY(start), ENTRY(stop), ENTRY(grant), ENTRY(revoke), ENTRY(forget), ENTRY(state),
+    ENTRY(open), ENTRY(node_of), ENTRY(take_payload), ENTRY(take_use), ENTRY(take_uses),
+    ENTRY(open_files), ENTRY(take_passed), ENTRY(counters), ENTRY(try_passthrough),
+    ENTRY(withdraw), {0},
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1,
+                                 .m_methods = methods};
+    return PyModule_Create(&module);
+}

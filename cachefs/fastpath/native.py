@@ -1,0 +1,69 @@
+"""Leases, backed by the C threads."""
+
+import os
+
+from cachefs.cache.leases import Counters, Leases, LeaseState
+from cachefs.fastpath import _native
+from cachefs.model import Attrs
+
+
+class NativeLeases(Leases):
+    refusal = 0  # the errno with which the kernel refused passthrough
+
+    def start(self, device: int, socket: int, data_folder: int, descriptors: int) -> None:
+        # A thread waits while the cache disk reads, so there are more of them than cores.
+        threads = min(32, max(4, 2 * len(os.sched_getaffinity(0))))
+        _native.start(device, socket, data_folder, threads, descriptors)
+
+    def stop(self) -> None:
+        _native.stop()
+
+    def try_passthrough(self, device: int, file: int) -> None:
+        """Turn passthrough on if the kernel takes a file of the cache disk for it."""
+        self.refusal = _native.try_passthrough(device, file)
+        self.passthrough = not self.refusal
+
+    def take_payload(self, token: bytes) -> bytes:
+        """The data of a relayed write. Call it exactly once for each."""
+        return _native.take_payload(token)
+
+    def grant(
+        self, node: int, file: int, attrs: Attrs, flags: int, chunks: bytearray | None
+    ) -> bool:
+        _, size, mtime, ctime, _, mode, nlink, uid, gid, _, blocks, atime = attrs
+        fields = size, blocks, atime, mtime, ctime, mode, nlink, uid, gid
+        return _native.grant(node, file, fields, flags, chunks)
+
+    def revoke(self, file: int) -> bool:
+        return _native.revoke(file)
+
+    def withdraw(self, file: int) -> None:
+        _native.withdraw(file)
+
+    def forget(self, node: int) -> None:
+        _native.forget(node)
+
+    def state(self, node: int) -> LeaseState:
+        return LeaseState(*_native.state(node))
+
+    def open(self, node: int) -> int:
+        return _native.open(node)
+
+    def node_of(self, fh: int) -> int:
+        return _native.node_of(fh)
+
+    def take_use(self, file: int) -> float:
+        return _native.take_use(file)
+
+    def take_uses(self) -> list[tuple[int, float]]:
+        return _native.take_uses()
+
+    def open_files(self) -> list[tuple[int, int]]:
+        flat = _native.open_files()
+        return list(zip(flat[::2], flat[1::2], strict=True))
+
+    def take_passed(self) -> list[int]:
+        return _native.take_passed()[::2]
+
+    def counters(self) -> Counters:
+        return Counters(*_native.counters())

@@ -1,0 +1,1 @@
+"""Names, nodes and handles. Nothing here needs a mount."""

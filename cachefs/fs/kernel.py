@@ -1,0 +1,12 @@
+"""What the file system asks of the kernel. This base class stands for having no mount."""
+
+
+class Kernel:
+    def expire_attrs(self, node: int) -> None:
+        """Make the kernel ask for a node's attributes again. This never blocks."""
+
+    async def expire_names(self, names: list[tuple[int, bytes]]) -> None:
+        """Make it look up these (folder, name) pairs again. No handler may await this."""
+
+    def is_locked(self, node: int) -> bool:
+        return False

@@ -1,0 +1,33 @@
+"""The globs of --bypass and --protect."""
+
+import os
+from collections.abc import Sequence
+
+import pathspec
+
+from cachefs.errors import UserError
+from cachefs.model import relative_to
+
+
+class Patterns:
+    """Globs as in .gitignore. One that starts with a path in `roots` starts at the top."""
+
+    def __init__(self, globs: Sequence[str], roots: Sequence[bytes]) -> None:
+        lines = []
+        for glob in globs:
+            inner = (relative_to(os.fsencode(glob), root) for root in roots)
+            found = next((path for path in inner if path is not None), None)
+            if found is not None:
+                glob = "/" + (os.fsdecode(found) or "*")
+            glob = glob.removeprefix(".") if glob.startswith("./") else glob
+            lines.append("\\" + glob if glob.startswith("#") else glob)
+        try:
+            self._spec = pathspec.GitIgnoreSpec.from_lines(lines) if lines else None
+        except ValueError as error:
+            raise UserError(f"bad glob: {error}") from None
+
+    def __bool__(self) -> bool:
+        return self._spec is not None
+
+    def match(self, path: bytes) -> bool:
+        return self._spec is not None and self._spec.match_file(os.fsdecode(path))

@@ -1,0 +1,66 @@
+"""What surrounds every request: errors become an errno, and a wait ends when it is pointless."""
+
+import contextlib
+import errno
+import math
+from collections.abc import Iterator
+
+import pyfuse3
+import trio
+
+from cachefs.logs import log
+from cachefs.system import processes
+
+_WATCH_SECONDS = 0.2
+
+
+class Guard:
+    def __init__(self, source_timeout: float) -> None:
+        self._timeout = source_timeout
+        self._waiting: dict[trio.CancelScope, int] = {}
+
+    @contextlib.contextmanager
+    def change(self) -> Iterator[None]:
+        """For a request that runs to its end. Any other exception would end the whole mount."""
+        try:
+            yield
+        except Exception as error:
+            raise _translate(error) from None
+
+    @contextlib.contextmanager
+    def question(self, pid: int) -> Iterator[None]:
+        """For a request that ends when its caller is killed, or at --source-timeout.
+
+        No other signal may end it: a stat that meets a SIGCHLD must not fail.
+        """
+        timeout = self._timeout
+        scope = trio.CancelScope() if timeout == math.inf else trio.move_on_after(timeout)
+        self._waiting[scope] = pid
+        try:
+            with scope:
+                yield
+                return
+        except Exception as error:
+            raise _translate(error) from None
+        finally:
+            killed = self._waiting.pop(scope, None) is None
+        raise pyfuse3.FUSEError(errno.EINTR if killed else errno.ETIMEDOUT)
+
+    async def watch(self) -> None:
+        while True:
+            earlier = list(self._waiting)
+            await trio.sleep(_WATCH_SECONDS)
+            for scope in earlier:
+                if (pid := self._waiting.get(scope)) and processes.is_killed(pid):
+                    del self._waiting[scope]
+                    scope.cancel()
+
+
+def _translate(error: Exception) -> pyfuse3.FUSEError:
+    if isinstance(error, pyfuse3.FUSEError):
+        return error
+    if isinstance(error, OSError) and error.errno:
+        # One ENOSYS would turn the operation off for the life of the mount.
+        return pyfuse3.FUSEError(errno.EOPNOTSUPP if error.errno == errno.ENOSYS else error.errno)
+    log.error("a request failed on a bug in cachefs", exc_info=error)
+    return pyfuse3.FUSEError(errno.EIO)

@@ -1,0 +1,162 @@
+"""The connection to the kernel: the opening handshake, the request loop and notifications."""
+
+import contextlib
+import errno
+import os
+import select
+import socket
+import struct
+
+import pyfuse3
+import trio
+
+from cachefs.config import Config
+from cachefs.errors import UserError
+from cachefs.fastpath.native import NativeLeases
+from cachefs.fs.kernel import Kernel
+from cachefs.system import fuse_device, mounts, processes
+from cachefs.system.mounts import MountInfo
+
+_IN_HEADER = struct.Struct("=IIQQIIII")
+_OUT_HEADER = struct.Struct("=IiQ")
+_INIT_IN = struct.Struct("=IIIII")
+_INIT_OUT = struct.Struct("=IIIIHHIIHHII24x")
+_INIT, _NOTIFY_INODE, _NOTIFY_ENTRY, _EXPIRE_ONLY = 26, 2, 3, 1
+_PROTOCOL_MINOR = 40
+
+_ASYNC_READ, _ATOMIC_O_TRUNC, _BIG_WRITES, _DONT_MASK = 1, 1 << 3, 1 << 5, 1 << 6
+_AUTO_INVAL_DATA, _READDIRPLUS, _PARALLEL_DIROPS = 1 << 12, 1 << 13, 1 << 18
+_HANDLE_KILLPRIV, _POSIX_ACL, _MAX_PAGES, _INIT_EXT = 1 << 19, 1 << 20, 1 << 22, 1 << 30
+_PASSTHROUGH = 1 << 5  # in flags2
+_WANTED = (
+    _ASYNC_READ
+    | _ATOMIC_O_TRUNC
+    | _BIG_WRITES
+    | _DONT_MASK
+    | _AUTO_INVAL_DATA
+    | _READDIRPLUS
+    | _PARALLEL_DIROPS
+    | _HANDLE_KILLPRIV
+    | _MAX_PAGES
+    | _INIT_EXT
+)
+_MAX_WRITE = 1 << 20
+# At the default of 12, reads that are stuck on the source would hold up warm ones.
+_MAX_BACKGROUND = 4096
+_MAX_TASKS = 16384
+_IDLE_TASKS = 16
+# From minor 14 on libfuse splices requests in, which costs it a megabyte of pages for each.
+_MINOR_FOR_LIBFUSE = 13
+
+
+class Session(Kernel):
+    def __init__(self, config: Config, leases: NativeLeases | None) -> None:
+        self._config, self._leases = config, leases
+        self.mount: MountInfo | None = None
+        self._device = -1
+        self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        self._kernel_has_passthrough = False
+        self._notifier = trio.CapacityLimiter(1)
+
+    @property
+    def read_path(self) -> tuple[str, str | None]:
+        """Who answers warm reads, and why if that is not the kernel itself."""
+        if not self._leases:
+            return "python", "--no-fast-path was given"
+        if not self._config.passthrough:
+            return "fast", "--no-passthrough was given"
+        if not self._kernel_has_passthrough:
+            return "fast", "passthrough needs Linux 6.9 with CONFIG_FUSE_PASSTHROUGH"
+        if self._leases.passthrough:
+            return "passthrough", None
+        if self._leases.refusal == errno.ELOOP:
+            return (
+                "fast",
+                "passthrough cannot use a cache on a stacked file system such as overlayfs",
+            )
+        return "fast", "passthrough needs root (CAP_SYS_ADMIN)"
+
+    async def start(
+        self, operations: pyfuse3.Operations, data_folder: int, descriptors: int, probe: int
+    ) -> None:
+        """Mount and shake hands. `probe` is an open file on the cache disk."""
+        # pyfuse3 takes the socket for /dev/fuse, and so mounts nothing itself.
+        pyfuse3.init(operations, f"/dev/fd/{self._theirs.fileno()}", set())
+        await self._greet_libfuse()
+        self._device = fuse_device.attach(self._config)
+        self.mount = mounts.holding(bytes(self._config.mountpoint))
+        self._greet_kernel()
+        if self._leases:
+            if self._config.passthrough and self._kernel_has_passthrough:
+                self._leases.try_passthrough(self._device, probe)
+            self._leases.start(self._device, self._ours.fileno(), data_folder, descriptors)
+        else:
+            trio.lowlevel.notify_closing(self._theirs)
+            os.dup2(self._device, self._theirs.fileno(), inheritable=False)
+
+    async def serve(self) -> None:
+        await pyfuse3.main(_IDLE_TASKS, _MAX_TASKS)
+
+    async def wait_until_unmounted(self) -> None:
+        # The device reports an error once the connection has ended. Nothing else is asked for.
+        with select.epoll() as watcher:
+            watcher.register(self._device, 0)
+            await trio.lowlevel.wait_readable(watcher)
+
+    def close(self) -> None:
+        """Fail whatever still waits. A thread that is stuck on the source could outlive us."""
+        if self._leases:
+            self._leases.stop()
+        with open(os.devnull) as null:
+            for fd in (self._device, self._theirs.fileno()):
+                os.dup2(null.fileno(), fd, inheritable=False)
+
+    def expire_attrs(self, node: int) -> None:
+        self._notify(_NOTIFY_INODE, struct.pack("=Qqq", node, -1, 0))
+
+    async def expire_names(self, names: list[tuple[int, bytes]]) -> None:
+        def send() -> None:
+            for folder, name in names:
+                head = struct.pack("=QII", folder, len(name), _EXPIRE_ONLY)
+                self._notify(_NOTIFY_ENTRY, head + name + b"\0")
+
+        # The kernel locks the folder for this, so it can wait behind any request.
+        await trio.to_thread.run_sync(send, limiter=self._notifier, abandon_on_cancel=True)
+
+    def is_locked(self, node: int) -> bool:
+        return self.mount is not None and processes.holds_lock(self.mount.device, node)
+
+    def _notify(self, code: int, body: bytes) -> None:
+        with contextlib.suppress(OSError):  # the kernel has forgotten the node, or the mount
+            os.write(self._device, _OUT_HEADER.pack(_OUT_HEADER.size + len(body), code, 0) + body)
+
+    async def _greet_libfuse(self) -> None:
+        """libfuse cannot ask for what we need, so it gets a handshake of its own."""
+        body = _INIT_IN.pack(7, _MINOR_FOR_LIBFUSE, 0, _WANTED & ~_INIT_EXT, 0).ljust(64, b"\0")
+        self._ours.send(
+            _IN_HEADER.pack(_IN_HEADER.size + len(body), _INIT, 2, 0, 0, 0, 0, 0) + body
+        )
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pyfuse3.main)
+            await trio.lowlevel.wait_readable(self._ours)
+            nursery.cancel_scope.cancel()
+        if error := _OUT_HEADER.unpack_from(self._ours.recv(4096))[1]:
+            raise UserError(f"libfuse refused to start: {os.strerror(-error)}")
+
+    def _greet_kernel(self) -> None:
+        request = os.read(self._device, _MAX_WRITE + 4096).ljust(128, b"\0")
+        unique = _IN_HEADER.unpack_from(request)[2]
+        _, minor, readahead, offered, offered2 = _INIT_IN.unpack_from(request, _IN_HEADER.size)
+        self._kernel_has_passthrough = bool(offered & _INIT_EXT and offered2 & _PASSTHROUGH)
+        passthrough = bool(
+            self._kernel_has_passthrough and self._leases and self._config.passthrough
+        )
+        # Root needs no ACL, and on a shared mount the source applies them.
+        flags = (_WANTED | _POSIX_ACL * (os.geteuid() != 0)) & offered
+        reply = _INIT_OUT.pack(
+            *(7, min(minor, _PROTOCOL_MINOR), readahead, flags, _MAX_BACKGROUND, _MAX_BACKGROUND),
+            *(_MAX_WRITE, 1, _MAX_WRITE // os.sysconf("SC_PAGESIZE"), 0),
+            *(_PASSTHROUGH * passthrough, passthrough),
+        )
+        os.write(self._device, _OUT_HEADER.pack(_OUT_HEADER.size + len(reply), 0, unique) + reply)

@@ -1,0 +1,1 @@
+"""The source, the cache disk and what is stored on them."""

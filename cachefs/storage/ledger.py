@@ -1,0 +1,263 @@
+"""The ledger: what each cache file holds, in SQLite, so that a million need no memory.
+
+Its calls take microseconds, less than a hop to a thread, so they run on the event loop. Nothing
+is synced: whatever a crash loses or garbles, hashes and the sweep find.
+"""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cachefs.storage.store import SHARD_BITS
+
+PINNED = 9  # the standing of a file that `cachefs pin` keeps
+
+_SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = TRUNCATE;
+PRAGMA synchronous = OFF;
+PRAGMA cache_size = -8000;
+CREATE TABLE IF NOT EXISTS files (
+    id INTEGER PRIMARY KEY, path BLOB NOT NULL UNIQUE, charge INTEGER NOT NULL,
+    held INTEGER NOT NULL, size INTEGER NOT NULL, standing INTEGER NOT NULL,
+    prior_use REAL NOT NULL, last_use REAL NOT NULL,
+    attrs BLOB NOT NULL, checked_by INTEGER NOT NULL, chunks BLOB NOT NULL);
+CREATE INDEX IF NOT EXISTS by_use ON files (last_use) WHERE standing < {PINNED};
+CREATE INDEX IF NOT EXISTS by_standing ON files (standing);
+CREATE TABLE IF NOT EXISTS history (
+    key INTEGER PRIMARY KEY, prior_use REAL NOT NULL, last_use REAL NOT NULL);
+CREATE TABLE IF NOT EXISTS notes (name BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS totals (id INTEGER PRIMARY KEY, files, charge, held, pinned);
+INSERT OR IGNORE INTO totals VALUES (0, 0, 0, 0, 0);
+"""
+_ADD = "files = files + 1, charge = charge + new.charge, held = held + new.held"
+_ADD += f", pinned = pinned + new.held * (new.standing = {PINNED})"
+_SUBTRACT = _ADD.replace("+", "-").replace("new.", "old.")
+_SCHEMA += f"""
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON files BEGIN UPDATE totals SET {_ADD}; END;
+CREATE TRIGGER IF NOT EXISTS gone AFTER DELETE ON files BEGIN UPDATE totals SET {_SUBTRACT}; END;
+CREATE TRIGGER IF NOT EXISTS changed AFTER UPDATE OF charge, held, standing ON files
+WHEN (old.charge, old.held, old.standing = {PINNED})
+  != (new.charge, new.held, new.standing = {PINNED})
+BEGIN UPDATE totals SET {_SUBTRACT}; UPDATE totals SET {_ADD}; END;
+"""
+_BRIEF = "id, path, charge, held, size, standing, prior_use, last_use"
+_UNDER = "(path = ?1 OR (path > ?2 AND path < ?3))"
+_COMMIT_EVERY = 512
+_TYPES = (int, bytes, int, int, int, int, float, float, bytes, int, bytes)
+
+
+class Row(NamedTuple):
+    id: int
+    path: bytes  # absolute, on the source
+    charge: int  # allocated bytes
+    held: int  # bytes of file data
+    size: int
+    standing: int
+    prior_use: float
+    last_use: float
+    attrs: bytes = b""
+    checked_by: int = 0  # the run whose hash checks `chunks` reflects
+    chunks: bytes = b""
+
+
+class Totals(NamedTuple):
+    files: int = 0
+    charge: int = 0
+    held: int = 0
+    pinned: int = 0
+
+
+def _under(path: bytes) -> tuple[bytes, bytes, bytes]:
+    folder = path.rstrip(b"/")
+    return path, folder + b"/", folder + b"0"  # "0" follows "/"
+
+
+class Ledger:
+    """After a failure it takes no more changes, and answers what it can, until `reopen`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "ledger.db"
+        self.failure: str | None = None
+        self.size = 0
+        self._db: sqlite3.Connection | None = None
+        self._corrupt = False
+        self._pending = 0
+        self.reopen()
+        if self._corrupt:
+            self.reopen()
+
+    def reopen(self) -> None:
+        """Go back to the last commit, or start empty if the file is garbage."""
+        self.close()
+        try:
+            if self._corrupt:
+                for suffix in ("", "-journal"):
+                    Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+            self._db = sqlite3.connect(self.path)
+            self._db.executescript(_SCHEMA)
+            self.failure, self._corrupt = None, False
+        except (sqlite3.Error, OSError, UnicodeError) as error:
+            self._fail(error)
+        self._measure()
+
+    def close(self) -> None:
+        self.commit()
+        if self._db:
+            with contextlib.suppress(sqlite3.Error):
+                self._db.close()
+        self._db = None
+
+    def commit(self) -> None:
+        if self._db and self._pending and not self.failure:
+            try:
+                self._db.commit()
+            except sqlite3.Error as error:
+                self._fail(error)
+            self._measure()
+        self._pending = 0
+
+    def totals(self) -> Totals:
+        rows = self._read("SELECT files, charge, held, pinned FROM totals")
+        if rows and all(isinstance(value, int) and value >= 0 for value in rows[0]):
+            return Totals(*rows[0])
+        if not self.failure:
+            self._fail(sqlite3.DatabaseError("its totals are damaged"))
+        return Totals()
+
+    def by_id(self, file: int) -> Row | None:
+        return next(iter(self._rows("SELECT * FROM files WHERE id = ?", file)), None)
+
+    def by_path(self, path: bytes) -> Row | None:
+        return next(iter(self._rows("SELECT * FROM files WHERE path = ?", path)), None)
+
+    def under(self, path: bytes) -> Iterator[Row]:
+        """The rows at or under a path, without their chunks. They may be deleted meanwhile."""
+        yield from self._rows(f"SELECT {_BRIEF} FROM files WHERE path = ?", path)
+        _, after, end = _under(path)
+        query = f"SELECT {_BRIEF} FROM files WHERE path > ? AND path < ? ORDER BY path LIMIT 256"
+        while page := self._rows(query, after, end):
+            yield from page
+            after = page[-1].path
+
+    def held_under(self, path: bytes) -> int:
+        rows = self._read(f"SELECT total(held) FROM files WHERE {_UNDER}", *_under(path))
+        return int(rows[0][0]) if rows else 0
+
+    def stalest(self) -> Iterator[Row]:
+        """The rows that are not pinned, from the longest unused on."""
+        query = (
+            f"SELECT {_BRIEF} FROM files INDEXED BY by_use WHERE standing < {PINNED} "
+            "AND (last_use, id) > (?, ?) ORDER BY last_use, id LIMIT ?"
+        )
+        after, count = (-1.0, 0), 1
+        while page := self._rows(query, *after, count):
+            yield from page
+            after, count = (page[-1].last_use, page[-1].id), min(4 * count, 256)
+
+    def with_standing(self, standing: int, newest_first: bool) -> Iterator[Row]:
+        beyond, order, after = ("<", "DESC", 2**62) if newest_first else (">", "ASC", 0)
+        query = f"SELECT {_BRIEF} FROM files WHERE standing = ? AND id {beyond} ?"
+        count = 2
+        while page := self._rows(f"{query} ORDER BY id {order} LIMIT ?", standing, after, count):
+            yield from page
+            after, count = page[-1].id, min(4 * count, 256)
+
+    def in_shard(self, shard: int) -> dict[int, bool]:
+        """Each file of a shard, and whether it is only partly cached."""
+        first, end = shard << SHARD_BITS, shard + 1 << SHARD_BITS
+        query = "SELECT id, held < size FROM files WHERE id >= ? AND id < ?"
+        return dict(self._read(query, first, end))
+
+    def shards(self) -> Iterator[int]:
+        shard = -1
+        query = "SELECT id FROM files WHERE id >= ? ORDER BY id LIMIT 1"
+        while rows := self._read(query, shard + 1 << SHARD_BITS):
+            if rows[0][0] >> SHARD_BITS <= shard or rows[0][0] >> 60:
+                self._fail(sqlite3.DatabaseError("its rows are out of order"))
+                return
+            yield (shard := rows[0][0] >> SHARD_BITS)
+
+    def save(self, row: Row) -> None:
+        fields = ", ".join(f"{name} = excluded.{name}" for name in Row._fields[1:])
+        marks = ", ".join("?" * len(row))
+        self._write(
+            f"INSERT INTO files VALUES ({marks}) ON CONFLICT (id) DO UPDATE SET {fields}", *row
+        )
+
+    def set_use(self, row: Row) -> None:
+        query = "UPDATE files SET standing = ?, prior_use = ?, last_use = ? WHERE id = ?"
+        self._write(query, row.standing, row.prior_use, row.last_use, row.id)
+
+    def delete(self, file: int) -> None:
+        self._write("DELETE FROM files WHERE id = ?", file)
+
+    def move(self, old: bytes, new: bytes) -> None:
+        query = f"UPDATE files SET path = CAST(?4 || substr(path, ?5) AS BLOB) WHERE {_UNDER}"
+        self._write(query, *_under(old), new, len(old) + 1)
+
+    def set_standing(self, path: bytes, standing: int, only_from: int | None = None) -> None:
+        query = f"UPDATE files SET standing = ?4 WHERE {_UNDER} AND (?5 IS NULL OR +standing = ?5)"
+        self._write(query, *_under(path), standing, only_from)
+
+    def history(self, key: int) -> tuple[float, float]:
+        """The last two uses of a file that is no longer cached."""
+        rows = self._read("SELECT prior_use, last_use FROM history WHERE key = ?", key)
+        known = rows and all(isinstance(time, float) for time in rows[0])
+        return (rows[0][0], rows[0][1]) if known else (0.0, 0.0)
+
+    def remember(self, key: int, prior_use: float, last_use: float) -> None:
+        self._write("INSERT OR REPLACE INTO history VALUES (?, ?, ?)", key, prior_use, last_use)
+
+    def trim_history(self, most: int) -> None:
+        """Keep about the `most` latest. Keys are hashes, so the first are a fair sample."""
+        rows = self._read("SELECT count(*) FROM history")
+        if rows and rows[0][0] > most:
+            sample = "SELECT last_use FROM (SELECT last_use FROM history LIMIT 1000)"
+            skip = int(min(1000, rows[0][0]) * (1 - 0.9 * most / rows[0][0]))
+            cutoff = f"({sample} ORDER BY last_use LIMIT 1 OFFSET ?)"
+            self._write(f"DELETE FROM history WHERE last_use <= {cutoff}", skip)
+
+    def note(self, name: bytes) -> bytes | None:
+        rows = self._read("SELECT value FROM notes WHERE name = ?", name)
+        return rows[0][0] if rows and isinstance(rows[0][0], bytes) else None
+
+    def set_note(self, name: bytes, value: bytes) -> None:
+        self._write("INSERT OR REPLACE INTO notes VALUES (?, ?)", name, value)
+
+    def _rows(self, query: str, *values: object) -> list[Row]:
+        rows = self._read(query, *values)
+        if all(tuple(map(type, row)) == _TYPES[: len(row)] for row in rows):
+            return [Row(*row) for row in rows]
+        self._fail(sqlite3.DatabaseError("a row is damaged"))
+        return []
+
+    def _read(self, query: str, *values: object) -> Sequence[Any]:
+        try:
+            return self._db.execute(query, values).fetchall() if self._db else ()
+        except (sqlite3.Error, UnicodeError) as error:
+            self._fail(error)
+            return ()
+
+    def _write(self, query: str, *values: object) -> None:
+        if not self.failure:
+            self._read(query, *values)
+            self._pending += 1
+            if self._pending >= _COMMIT_EVERY:
+                self.commit()
+
+    def _measure(self) -> None:
+        with contextlib.suppress(OSError):
+            self.size = self.path.stat().st_size
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = self.failure or f"the ledger failed: {error}"
+        disk_faults = ("disk", "readonly", "unable to open", "locked")
+        of_the_disk = isinstance(error, OSError) or (
+            isinstance(error, sqlite3.OperationalError)
+            and any(word in str(error) for word in disk_faults)
+        )
+        self._corrupt |= not of_the_disk

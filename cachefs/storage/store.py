@@ -1,0 +1,260 @@
+"""The cache folder. Only files with our own names, in our own subfolder, are ever deleted."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from cachefs.errors import UserError, os_error
+from cachefs.system import syscalls
+
+FORMAT = 1
+FOLDER = "cachefs-store"
+SHARD_BITS = 12
+
+_LOCK_WAIT_SECONDS = 1.0  # a daemon needs a moment to notice a plain umount
+_FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_SHARD_NAME = re.compile(r"[0-9a-f]{1,12}")
+_FILE_NAME = re.compile(r"([0-9a-f]{1,15})\.chunks")
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _is_closing(folder: int) -> bool:
+    try:
+        data = os.open("data", _FOLDER_FLAGS, dir_fd=folder)
+    except FileNotFoundError:
+        return False
+    try:
+        return _try_lock(data)
+    finally:
+        os.close(data)
+
+
+def _name(file: int) -> str:
+    return f"{file >> SHARD_BITS:x}/{file:x}.chunks"
+
+
+class Store:
+    """Cache files by number. Each is a sparse copy of one version of a source file."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self.cache_dir = cache_dir
+        self.path = cache_dir / FOLDER
+        self._folder, self.data = self._claim(_LOCK_WAIT_SECONDS)
+
+    def close(self) -> None:
+        os.close(self._folder)
+        os.close(self.data)
+
+    def announce_closing(self) -> None:
+        """Let the next mount know that it is worth waiting for the folder."""
+        fcntl.flock(self.data, fcntl.LOCK_UN)
+
+    def is_intact(self) -> bool:
+        try:
+            same = os.path.samestat(os.lstat(self.path / "data"), os.fstat(self.data))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return same and (self.path / "format").exists()
+
+    def repair(self) -> None:
+        """Make again what a cleaner deleted. The fast path holds `data`, so it keeps its number."""
+        for fd in (self._folder, self.data):
+            fcntl.flock(fd, fcntl.LOCK_UN)
+        for new, old in zip(self._claim(0), (self._folder, self.data), strict=True):
+            os.dup2(new, old, inheritable=False)
+            os.close(new)
+
+    def space(self) -> os.statvfs_result:
+        return os.statvfs(self.data)
+
+    def create(self, file: int, size: int) -> None:
+        os.close(self._create(file, size))
+
+    def put(self, file: int, data: bytes) -> None:
+        """Create a file with all of its bytes."""
+        fd = self._create(file, 0)
+        try:
+            _write_fully(fd, data, 0)
+        finally:
+            os.close(fd)
+
+    def write(self, file: int, offset: int, data: bytes | memoryview) -> None:
+        with self._opened(file, os.O_WRONLY) as fd:
+            _write_fully(fd, data, offset)
+
+    def resize(self, file: int, size: int) -> None:
+        with self._opened(file, os.O_WRONLY) as fd:
+            os.ftruncate(fd, size)
+
+    def read(self, file: int, offset: int, size: int) -> bytes:
+        with self._opened(file, os.O_RDONLY) as fd:
+            data = os.pread(fd, size, offset)
+        if len(data) < size:
+            raise OSError(errno.EIO, "a cache file is too short")
+        return data
+
+    def read_if_in_memory(self, file: int, offset: int, size: int) -> bytearray | None:
+        buffer = bytearray(size)
+        with contextlib.suppress(OSError), self._opened(file, os.O_RDONLY) as fd:
+            if os.preadv(fd, [buffer], offset, os.RWF_NOWAIT) == size:
+                return buffer
+        return None
+
+    def hash(self, file: int, offset: int, size: int) -> int:
+        return xxhash.xxh3_64_intdigest(self.read(file, offset, size))
+
+    def stat(self, file: int) -> os.stat_result:
+        return os.stat(_name(file), dir_fd=self.data)
+
+    def extents(self, file: int, size: int) -> list[tuple[int, int]]:
+        with self._opened(file, os.O_RDONLY) as fd:
+            return list(syscalls.data_extents(fd, size))
+
+    def is_hole(self, file: int, offset: int, size: int) -> bool:
+        with self._opened(file, os.O_RDONLY) as fd:
+            return next(syscalls.data_extents(fd, offset + size, offset), None) is None
+
+    def is_mapped(self, file: int) -> bool:
+        """Whether the kernel still uses a file that was passed through.
+
+        A mapping outlives its handle and ends with no message, but it refuses us a lease.
+        """
+        try:
+            with self._opened(file, os.O_RDONLY) as fd:
+                fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        except OSError as error:
+            return error.errno == errno.EAGAIN
+        return False
+
+    def clear_from(self, file: int, offset: int, size: int) -> None:
+        """Free a file's tail. The lease proves that no mapping would see zeros there."""
+        with self._opened(file, os.O_WRONLY) as fd:
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            os.ftruncate(fd, offset)
+            os.ftruncate(fd, size)
+
+    def unlink(self, file: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(_name(file), dir_fd=self.data)
+
+    def detach(self, file: int) -> int:
+        """Unlink a file and return a descriptor whose close does the slow part: freeing it."""
+        fd = os.open(_name(file), os.O_PATH, dir_fd=self.data)
+        try:
+            self.unlink(file)
+        except OSError:
+            os.close(fd)
+            raise
+        return fd
+
+    def shards(self) -> dict[int, os.stat_result]:
+        found = {}
+        for name in filter(_SHARD_NAME.fullmatch, os.listdir(self.data)):
+            with contextlib.suppress(FileNotFoundError):
+                found[int(name, 16)] = os.stat(name, dir_fd=self.data)
+        return found
+
+    def files_in(self, shard: int) -> set[int]:
+        try:
+            names = os.listdir(self.path / "data" / f"{shard:x}")
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+        return {int(match[1], 16) for match in map(_FILE_NAME.fullmatch, names) if match}
+
+    def remove_shard(self, shard: int) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(f"{shard:x}", dir_fd=self.data)
+
+    @contextlib.contextmanager
+    def _opened(self, file: int, flags: int) -> Iterator[int]:
+        fd = os.open(_name(file), flags | os.O_NOATIME, dir_fd=self.data)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def _create(self, file: int, size: int) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            fd = os.open(_name(file), flags, 0o600, dir_fd=self.data)
+        except FileNotFoundError:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(f"{file >> SHARD_BITS:x}", 0o700, dir_fd=self.data)
+            fd = os.open(_name(file), flags, 0o600, dir_fd=self.data)
+        try:
+            if size:
+                os.ftruncate(fd, size)
+        except OSError:
+            os.close(fd)
+            raise
+        return fd
+
+    def _claim(self, patience: float) -> tuple[int, int]:
+        """Make the folders, lock them and check their format."""
+        self.cache_dir.mkdir(0o700, parents=True, exist_ok=True)
+        outer = self.cache_dir.stat()
+        is_ours = outer.st_uid == os.geteuid() and not outer.st_mode & stat.S_ISVTX
+        if is_ours and outer.st_mode & 0o077 and not os.listdir(self.cache_dir):
+            self.cache_dir.chmod(0o700)
+        self.path.mkdir(0o700, exist_ok=True)
+        folder = os.open(self.path, _FOLDER_FLAGS)
+        try:
+            if os.fstat(folder).st_uid != os.geteuid():
+                raise UserError(f"{self.path} belongs to another user; choose another --cache-dir")
+            self._lock(folder, patience)
+            self._check_format()
+            if os.fstat(folder).st_mode & 0o077:
+                os.fchmod(folder, 0o700)
+            (self.path / "data").mkdir(0o700, exist_ok=True)
+            data = os.open("data", _FOLDER_FLAGS, dir_fd=folder)
+        except BaseException:
+            os.close(folder)
+            raise
+        _try_lock(data)
+        return folder, data
+
+    def _lock(self, folder: int, patience: float) -> None:
+        started = time.monotonic()
+        while not _try_lock(folder):
+            waited = time.monotonic() - started
+            if waited >= patience and (waited >= 60 * patience or not _is_closing(folder)):
+                raise UserError(
+                    f"the cache folder {self.cache_dir} is in use by another mount; "
+                    "give this one its own --cache-dir"
+                )
+            time.sleep(0.02)
+
+    def _check_format(self) -> None:
+        marker = self.path / "format"
+        text = marker.read_bytes().strip() if marker.exists() else b""
+        found = int(text) if text.isdigit() and len(text) < 10 else 0
+        if found > FORMAT:
+            raise UserError(
+                f"the cache in {self.cache_dir} has format {found}, newer than this cachefs "
+                f"knows ({FORMAT}); upgrade cachefs or choose another --cache-dir"
+            )
+        if found != FORMAT:
+            marker.write_text(f"{FORMAT}\n")
+
+
+def _write_fully(fd: int, data: bytes | memoryview, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        if not (written := os.pwrite(fd, view, offset)):
+            raise os_error(errno.EIO)
+        view, offset = view[written:], offset + written

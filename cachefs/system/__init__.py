@@ -1,0 +1,1 @@
+"""What Linux offers beyond the standard library: system calls, mounts and processes."""

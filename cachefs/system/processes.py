@@ -1,0 +1,76 @@
+"""What /proc tells about other processes."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from cachefs.model import Identity, relative_to
+from cachefs.system import mounts
+
+
+class Use(NamedTuple):
+    pid: int
+    command: str
+    path: bytes
+    is_open: bool  # otherwise it is a working directory
+
+
+def _status(pid: int, *fields: bytes) -> list[list[bytes]]:
+    with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
+        text = file.readall()
+    return [text.partition(b"\n%b:" % field)[2].partition(b"\n")[0].split() for field in fields]
+
+
+def identity(pid: int, uid: int, gid: int) -> Identity:
+    """A caller's identity. FUSE names no supplementary groups, so /proc has to."""
+    try:
+        uids, groups = _status(pid, b"Uid", b"Groups")
+    except (FileNotFoundError, ProcessLookupError):
+        return Identity(uid, gid, ())
+    # overlayfs and others call with borrowed credentials, whose groups /proc does not show.
+    return Identity(uid, gid, tuple(map(int, groups)) if b"%d" % uid in uids else ())
+
+
+def is_killed(tid: int) -> bool:
+    """Whether a thread is gone or about to be. Any fatal signal shows as a pending SIGKILL."""
+    try:
+        state, *masks = _status(tid, b"State", b"SigPnd", b"ShdPnd")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    except OSError:
+        return False
+    killed = any(int(mask[0], 16) >> (signal.SIGKILL - 1) & 1 for mask in masks if mask)
+    return killed or state[:1] == [b"Z"]
+
+
+def holds_lock(device: str, inode: int) -> bool:
+    major, minor = map(int, device.split(":"))
+    return f" {major:02x}:{minor:02x}:{inode} " in Path("/proc/locks").read_text()
+
+
+def users_of(device: str) -> list[Use]:
+    """Who uses a file system, in any mount namespace, among the processes that we may see."""
+    uses: set[Use] = set()
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        with contextlib.suppress(OSError):
+            tops = [mount.path for mount in mounts.table(pid) if mount.device == device]
+            if tops:
+                command = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+                uses.update(Use(pid, command, *used) for used in _used_by(pid, tops))
+    return sorted(uses)
+
+
+def _used_by(pid: int, tops: list[bytes]) -> Iterator[tuple[bytes, bool]]:
+    process = b"/proc/%d/" % pid
+    for link in [b"cwd", b"root", *(b"fd/" + name for name in os.listdir(process + b"fd"))]:
+        with contextlib.suppress(OSError):
+            path = os.readlink(process + link)
+            if any(relative_to(path, top) is not None for top in tops):
+                yield path, link.startswith(b"fd/")
+    for line in Path(f"/proc/{pid}/maps").read_bytes().split(b"\n"):
+        fields = line.split(None, 5)
+        if len(fields) == 6 and any(relative_to(fields[5], top) for top in tops):
+            yield fields[5], True
