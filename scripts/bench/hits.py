@@ -7,11 +7,12 @@ from pathlib import Path
 
 from bench.results import Figure, Result
 from bench.stage import Stage, expect
-from cachefs.model import USE_GAP_SECONDS
 from rig.datasets import shuffled, write_large_files
 from rig.mounts import MIB, Mount
 
 FILES = 64
+# These epochs are far shorter than a job's, and opens within 2 s of each other count as one use.
+PAUSE = 2.0
 
 
 def _file_size(stage: Stage) -> int:
@@ -23,10 +24,9 @@ def prepare(stage: Stage) -> None:
     write_large_files(stage.data / "new", FILES * 3 // 8, _file_size(stage))
 
 
-def _epoch(stage: Stage, mount: Mount, names: list[Path]) -> float:
+def _epoch(stage: Stage, mount: Mount, names: list[Path], pause: float) -> float:
     """The percentage of the bytes that did not cross the link."""
-    # These epochs are far shorter than a job's, and opens in quick succession count as one use.
-    time.sleep(USE_GAP_SECONDS)
+    time.sleep(pause)
     stage.nas.reset()
     for name in names:
         with open(mount.path / name, "rb") as file:
@@ -40,23 +40,26 @@ def measure(stage: Stage) -> Iterator[Result]:
     old, new = stage.names("old"), stage.names("new")
     half = ("--cache-size", FILES * _file_size(stage) // 2)
     epochs = range(stage.pick(6, 3))
+    pause = stage.pick(PAUSE, 0)
     stage.nas.set_link(0, 0)
 
     stage.say("epochs in order")
     with stage.cachefs(*half) as mount:
-        rates = [_epoch(stage, mount, old) for _ in epochs]
+        rates = [_epoch(stage, mount, old, pause) for _ in epochs]
     yield Figure("in order, worst epoch from the third on", min(rates[2:]), "%", at_least=42)
 
     stage.say("shuffled epochs")
     with stage.cachefs(*half) as mount:
-        rates = [_epoch(stage, mount, [old[n] for n in shuffled(FILES, seed)]) for seed in epochs]
+        rates = [
+            _epoch(stage, mount, [old[n] for n in shuffled(FILES, seed)], pause) for seed in epochs
+        ]
         yield Figure("shuffled, worst epoch from the third on", min(rates[2:]), "%", at_least=42)
 
         stage.say("a new dataset")
-        rates = [_epoch(stage, mount, new) for _ in range(4)]
+        rates = [_epoch(stage, mount, new, PAUSE if n else 0) for n in range(4)]
         yield Figure("a new dataset that fits, fourth pass", rates[-1], "%", at_least=90)
 
-        _epoch(stage, mount, old)
-        rate = _epoch(stage, mount, new)
+        _epoch(stage, mount, old, pause)
+        rate = _epoch(stage, mount, new, pause)
         yield Figure("the same after one pass over other files", rate, "%", at_least=90)
     yield f"{FILES} files of {_file_size(stage) / MIB:g} MiB."
