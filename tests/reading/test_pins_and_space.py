@@ -28,10 +28,13 @@ def await_no_pins(at):
 
 
 def churn(at):
-    """Read more than the cache holds, often enough to win the room of any unpinned file."""
-    for _ in range(4):
-        at.warm(*SHARDS[10:18])
-        check_limit(at.mount, LIMIT)
+    """Hold more open than the cache has room for, which takes the room of any unpinned file."""
+    with contextlib.ExitStack() as stack:
+        for name in SHARDS[10:18]:
+            fd = stack.enter_context(opened(at.seen / name))
+            assert read_all(fd) == (at.real / name).read_bytes()
+            check_limit(at.mount, LIMIT)
+    at.warm(*SHARDS[18:22])
 
 
 def test_an_open_file_is_never_fetched_twice_while_it_fits(at):

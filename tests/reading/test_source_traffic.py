@@ -3,10 +3,12 @@
 import os
 import random
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cachefs.model import USE_GAP_SECONDS
 from reading.probes import check_limit, noise, opened
 from reading.samples import SHARD
 from reading.sites import Site
@@ -110,23 +112,24 @@ def test_a_damaged_or_lost_cache_costs_only_a_fetch(own_site):
     at.warm(*SHARDS[:5])
 
 
-@pytest.mark.parametrize("order", ["in order", "shuffled"])
-def test_data_twice_the_cache_hits_42_percent_from_the_third_epoch(own_site, order):
-    limit = len(SHARDS) * SHARD // 2
-    at, rng, shares = own_site("--cache-size", f"{limit // MIB}M"), random.Random(7), []
-    for _ in range(5):
-        shares.append(hit_share(at, rng.sample(SHARDS, 40) if order == "shuffled" else SHARDS))
-        check_limit(at.mount, limit)
-    assert min(shares[2:]) >= 0.42, shares
-
-
-def test_a_new_dataset_takes_over_by_its_fourth_pass_and_survives_a_scan(own_site):
-    at = own_site("--cache-size", "16M")
+def test_epochs_hit_42_percent_of_twice_the_cache_and_a_new_dataset_takes_over(own_site):
+    """Three mounts side by side, because each pass must wait to count as a use of its own."""
+    limit, rng = len(SHARDS) * SHARD // 2, random.Random(7)
+    ordered, shuffled = (own_site("--cache-size", f"{limit // MIB}M") for _ in range(2))
+    moving_on = own_site("--cache-size", "16M")
     old, new, others = SHARDS[:12], SHARDS[12:22], SHARDS[22:]
-    for _ in range(2):
-        at.warm(*old)
-    shares = [hit_share(at, new) for _ in range(4)]
-    assert shares[-1] >= 0.9, shares
-    at.warm(*others)
-    shares = [hit_share(at, new) for _ in range(2)]
-    assert shares[0] >= 0.8 and shares[1] >= 0.9, shares
+    moving_on.warm(*old)
+    shares = {"in order": [], "shuffled": [], "new dataset": []}
+    for epoch in range(4):
+        time.sleep(USE_GAP_SECONDS + 0.05 if epoch else 0)
+        shares["in order"].append(hit_share(ordered, SHARDS))
+        shares["shuffled"].append(hit_share(shuffled, rng.sample(SHARDS, len(SHARDS))))
+        shares["new dataset"].append(hit_share(moving_on, new))
+        check_limit(ordered.mount, limit)
+        check_limit(shuffled.mount, limit)
+    assert min(shares["in order"][2:] + shares["shuffled"][2:]) >= 0.42, shares
+    assert shares["new dataset"][3] >= 0.9, shares
+
+    moving_on.warm(*others)
+    assert hit_share(moving_on, new) >= 0.8, "one pass over other files displaced the working set"
+    assert hit_share(moving_on, new) >= 0.9

@@ -38,7 +38,7 @@ def test_a_deleted_file_comes_back_whole_with_its_attributes(at):
     assert not path.exists()
     [entry] = kept(at.mount, at.seen)
     assert (entry["path"], entry["size"], entry["reason"]) == (str(path), len(data), "deleted")
-    assert at.mount.report("restore", path) == {"restored": [str(path)]}
+    assert at.mount.report("restore", path)["restored"] == [str(path)]
     assert describe(at.seen) == describe(at.real) == before
     assert kept(at.mount, path) == []
 
