@@ -1,0 +1,80 @@
+"""The fast path under the address and thread sanitizers, in a real mount under mixed load."""
+
+import concurrent.futures
+import os
+import random
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import cachefs
+from rig.mounts import CACHEFS, MIB, Mount, drop_pages, settle, wait_until
+
+RUNTIMES = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
+
+
+def build(folder, sanitizer):
+    package = folder / "cachefs"
+    shutil.copytree(Path(cachefs.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
+    native = package / "fastpath"
+    flags = ["-shared", "-fPIC", "-g", "-O1", "-Wall", "-Wextra", "-Werror"]
+    flags += [f"-fsanitize={sanitizer}", f"-I{sysconfig.get_path('include')}"]
+    subprocess.run(["gcc", *flags, *native.glob("*.c"), "-o", native / "_native.so"], check=True)
+
+
+def work_on(mounted, files, seed):
+    rng = random.Random(seed)
+    for _ in range(150):
+        name, data = rng.choice(files)
+        offset = rng.randrange(len(data))
+        with open(mounted / name, rng.choice(["rb", "rb", "rb", "r+b"]), buffering=0) as file:
+            assert os.pread(file.fileno(), 200_000, offset) == data[offset : offset + 200_000]
+            assert os.fstat(file.fileno()).st_size == len(data)
+            if file.writable():
+                os.pwrite(file.fileno(), data[offset : offset + 9000], offset)
+        drop_pages(mounted / name)
+
+
+@pytest.mark.parametrize("sanitizer", RUNTIMES)
+def test_the_c_code_is_clean_under_load(work, source, sanitizer):
+    build(work / "build", sanitizer)
+    rng = random.Random(1)
+    sizes = [1000, 100_000, MIB, 3 * MIB] * 6
+    files = [(f"file{number}", rng.randbytes(size)) for number, size in enumerate(sizes)]
+    for name, data in files:
+        (source / name).write_bytes(data)
+    settle(source)
+    runtime = subprocess.check_output(["gcc", f"-print-file-name={RUNTIMES[sanitizer]}"], text=True)
+    # Python never frees everything, and its own threads are not built for the sanitizer.
+    options = f"log_path={work}/report:detect_leaks=0:ignore_noninstrumented_modules=1"
+    variables = [
+        f"LD_PRELOAD={runtime.strip()}",
+        *(f"{s}SAN_OPTIONS={options}" for s in ("A", "T", "UB")),
+    ]
+    mounted = Mount(source, work / "mount", work / "cache")
+    mounted.path.mkdir()
+    flags = ["--cache-dir", mounted.cache, "--log-file", mounted.log, "--cache-size", "16M"]
+    # The sanitizers cannot place their shadow memory under a widely randomised address space.
+    command = ["setarch", "-R", "env", *variables, *CACHEFS, "mount", source, mounted.path, *flags]
+    with subprocess.Popen([*command, "--foreground"], cwd=work / "build") as daemon:
+        try:
+            wait_until(lambda: os.path.ismount(mounted.path), "the mount", 60)
+            assert str(work / "build") in Path(f"/proc/{daemon.pid}/maps").read_text()
+            with concurrent.futures.ProcessPoolExecutor(4) as pool:
+                jobs = [pool.submit(work_on, mounted, files, seed) for seed in range(4)]
+                while not all(job.done() for job in jobs):
+                    mounted.run("flush", mounted.path)
+                for job in jobs:
+                    job.result()
+            status = mounted.status()
+            mounted.stop()
+            assert daemon.wait(30) == 0
+        finally:
+            daemon.kill()
+            mounted.destroy()
+    assert status["hits"] > 0
+    assert [report.read_text() for report in work.glob("report*")] == []
+    assert mounted.warnings() == []

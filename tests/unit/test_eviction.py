@@ -1,0 +1,135 @@
+"""The eviction policy on traces, in virtual time, with the real ledger and real reservations."""
+
+import operator
+import random
+
+import pytest
+
+from cachefs.cache.catalog import Catalog
+from cachefs.cache.entry import READY
+from cachefs.cache.eviction import Claim
+from cachefs.cache.leases import Leases
+from cachefs.cache.space import Space
+from cachefs.model import Attrs
+from cachefs.storage.store import Store
+from rig.mounts import MIB
+
+CAPACITY = 200 * MIB
+HOUR = 3600
+
+
+class Simulator:
+    """Reads whole files. Chunks get room and no bytes, so the cache files stay empty."""
+
+    def __init__(self, folder):
+        self.now = 1e9
+        self.catalog = Catalog(Store(folder), Leases(), operator.eq, lambda: self.now)
+        self.space = Space(self.catalog, CAPACITY, 0)
+
+    def read(self, name, size):
+        """Returns the bytes that were hits."""
+        self.now += 0.1
+        path, attrs = name.encode(), Attrs(1, size, *[0] * 10)
+        if entry := self.catalog.load(path, attrs):
+            self.catalog.note_use(entry)
+        else:
+            entry = self.catalog.create(path, attrs)
+        hits = entry.held()
+        for index in range(len(entry.states)):
+            if not entry.is_ready(index) and self.space.reserve(entry, index, Claim.OPEN):
+                entry.set(index, READY)
+        self.space.check_invariants()
+        self.catalog.close(entry)
+        return hits
+
+    def epoch(self, files):
+        return sum(self.read(*file) for file in files) / sum(size for _, size in files)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    simulator = Simulator(tmp_path)
+    yield simulator
+    simulator.catalog.ledger.close()
+    simulator.catalog.store.close()
+
+
+def dataset(name, total, mixed=False):
+    rng, files = random.Random(name), []
+    while total > 0:
+        size = min(total, int(MIB * 2 ** rng.uniform(-4, 3)) if mixed else 2 * MIB)
+        files.append((f"/{name}/{len(files)}", size))
+        total -= size
+    return files
+
+
+def shuffled(files, seed):
+    return random.Random(seed).sample(files, len(files))
+
+
+@pytest.mark.parametrize("mixed", [False, True], ids=["equal", "mixed"])
+@pytest.mark.parametrize("order", [lambda files, _: files, shuffled], ids=["in_order", "shuffled"])
+def test_data_twice_the_cache_hits_42_percent_from_the_third_epoch(cache, order, mixed):
+    files = dataset("train", 2 * CAPACITY, mixed)
+    rates = [cache.epoch(order(files, epoch)) for epoch in range(10)]
+    assert min(rates[2:]) >= 0.42, rates
+
+
+def test_two_jobs_at_once_share_a_stable_resident_set(cache):
+    one, other = dataset("one", CAPACITY, mixed=True), dataset("other", CAPACITY)
+    rates = [cache.epoch(shuffled(one + other, epoch)) for epoch in range(8)]
+    assert min(rates[2:]) >= 0.42, rates
+
+
+def test_epochs_that_last_hours_do_not_look_idle(cache):
+    files, rates = dataset("train", 2 * CAPACITY), []
+    for _ in range(6):
+        hits = 0
+        for file in files:
+            cache.now += 5 * HOUR / len(files)
+            hits += cache.read(*file)
+        rates.append(hits / (2 * CAPACITY))
+    assert min(rates[2:]) >= 0.42, rates
+
+
+@pytest.mark.parametrize("mixed", [False, True], ids=["equal", "mixed"])
+def test_a_new_dataset_that_fits_is_cached_by_its_fourth_pass(cache, mixed):
+    for _ in range(3):
+        cache.epoch(dataset("old", CAPACITY))
+    new = dataset("new", int(0.9 * CAPACITY), mixed)
+    rates = [cache.epoch(shuffled(new, epoch)) for epoch in range(4)]
+    assert rates[1] < 0.5
+    assert rates[3] >= 0.9, rates
+
+
+def test_a_new_dataset_replaces_yesterdays_data_in_one_pass(cache):
+    for _ in range(3):
+        cache.epoch(dataset("old", CAPACITY))
+    cache.now += 24 * HOUR
+    new = dataset("new", int(0.9 * CAPACITY), mixed=True)
+    assert [cache.epoch(shuffled(new, epoch)) for epoch in range(2)] == [0, 1]
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_one_pass_over_other_files_leaves_the_working_set(cache, passes):
+    working = dataset("train", int(0.9 * CAPACITY))
+    for _ in range(passes):
+        cache.epoch(working)
+    cache.epoch(dataset("scan", 3 * CAPACITY, mixed=True))
+    assert cache.epoch(working) >= 0.95
+
+
+def test_a_working_set_returns_after_one_huge_file_borrowed_its_room(cache):
+    working = dataset("train", int(0.9 * CAPACITY))
+    for _ in range(2):
+        cache.epoch(working)
+    cache.read("/huge", int(0.9 * CAPACITY))
+    rates = [cache.epoch(working) for _ in range(2)]
+    assert rates[0] < 0.5
+    assert rates[1] == 1
+
+
+def test_a_small_file_does_not_cost_a_huge_one_its_place(cache):
+    cache.read("/huge", CAPACITY)
+    cache.read("/small", MIB)
+    assert cache.read("/huge", CAPACITY) >= 0.9 * CAPACITY
