@@ -44,7 +44,6 @@ def run(
     config: Config, ready: Callable[[Message], None], failed: Callable[[str], None]
 ) -> NoReturn:
     """Serve until unmounted, and end the process. `ready` gets the first status."""
-    signal.signal(signal.SIGIO, signal.SIG_IGN)  # sent when another process meets a lease of ours
     syscalls.tune_allocator()
     try:
         trio.run(_Daemon(config, ready, failed).run)

@@ -88,7 +88,10 @@ class Catalog:
             self.discard_path(path)
             self._by_path[path] = entry
             if not written:
-                entry.third_last_use, entry.prior_use = self.ledger.history(_history_key(path))
+                history = self.ledger.history(_history_key(path))
+                # A file that only lent its room comes back with the standing it had.
+                standing, entry.third_last_use, entry.prior_use = history
+                entry.standing = eviction.PROVEN if standing > eviction.NEW else eviction.NEW
             if self.pins.covering(path):
                 entry.standing = PINNED
         return entry
@@ -132,7 +135,7 @@ class Catalog:
             return
         if entry.condemned or not entry.exists or entry.being_written or entry.count(WRITTEN):
             if not entry.condemned:
-                self.remember(entry.path, entry.prior_use, entry.last_use)
+                self._remember(entry, entry.standing)
             self.remove(entry)
             return
         if entry.slack or entry.count(RESERVED):
@@ -183,16 +186,13 @@ class Catalog:
         # Even with passthrough off: a mapping may date from an earlier run.
         return size >= PASSTHROUGH_MIN_SIZE and self.store.is_mapped(file)
 
-    def evict(self, row: Row) -> None:
+    def evict(self, row: Row, only_lent: bool = False) -> None:
         """Drop a file for which `why_kept` just found no reason."""
-        self.remember(row.path, row.prior_use, row.last_use)
+        self._remember(row, row.standing if only_lent else eviction.NEW)
         if entry := self.active.get(row.id):
             self.remove(entry)
         else:
             self.discard(row)
-
-    def remember(self, path: bytes, prior_use: float, last_use: float) -> None:
-        self.ledger.remember(_history_key(path), prior_use, last_use)
 
     def bury(self, file: int, charge: int) -> None:
         """Delete a file that has no row, or leave it to a later call while it is in use."""
@@ -257,6 +257,9 @@ class Catalog:
     def recount(self) -> None:
         unsaved = sum(e.charge - (e.row.charge if e.row else 0) for e in self.active.values())
         self.charged = self.ledger.totals().charge + unsaved + sum(self.doomed.values())
+
+    def _remember(self, file: Row | Entry, standing: int) -> None:
+        self.ledger.remember(_history_key(file.path), standing, file.prior_use, file.last_use)
 
     def _deactivate(self, entry: Entry) -> None:
         entry.gone = True

@@ -45,6 +45,7 @@ class Entry:
         self.row: Row | None = None  # as last saved
         self.unsaved = True
         self.exists = False  # its file has been made
+        self.admitted = False  # somebody has set out to make it
         self.is_open = True
         self.being_written = False  # the ledger must not describe it
         self.condemned = False  # it goes when its users do

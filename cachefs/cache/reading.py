@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+from collections.abc import Callable
 
 import trio
 
@@ -12,6 +13,7 @@ from cachefs.cache.entry import HOLE, READY, RESERVED, STORED, Entry, hash_of
 from cachefs.cache.eviction import Claim
 from cachefs.errors import SourceChanged
 from cachefs.model import CHUNK, chunk_count
+from cachefs.storage.source_file import SourceFile
 
 _FILLS_A_FILE = 4
 _FIRST_CREDIT = 2
@@ -54,7 +56,7 @@ class Reading:
     async def read(self, offset: int, size: int, cold: bool = False) -> bytes | bytearray:
         content = self._content
         if content.live:
-            return await self._read_live(offset, size)
+            return await self.read_live(offset, size, SourceFile.read)
         while True:
             changes, end = content.changes, min(offset + size, content.attrs.size)
             parts, position, waited = [], offset, False
@@ -75,6 +77,18 @@ class Reading:
             self._context.traffic.hits += 1
             self._context.traffic.hit_bytes += position - offset
         return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    async def read_live(
+        self, offset: int, size: int, read: Callable[[SourceFile, int, int], bytes]
+    ) -> bytes:
+        content = self._content
+        expected = max(0, min(size, content.attrs.size - offset))
+        with contextlib.closing((await content.open_reader()).share()) as reader:
+            data = await self._context.source.fetch(
+                content.who, lambda: read(reader, offset, size), content.key(), expected
+            )
+        self._context.count_miss(len(data))
+        return data
 
     def encourage(self, factor: int = 2) -> None:
         """Let the fill go further. It starts small, so that a look at a header stays cheap."""
@@ -107,16 +121,6 @@ class Reading:
             if load.error:
                 raise OSError(*load.error.args)
         return False
-
-    async def _read_live(self, offset: int, size: int) -> bytes:
-        content = self._content
-        expected = max(0, min(size, content.attrs.size - offset))
-        with contextlib.closing((await content.open_reader()).share()) as reader:
-            data = await self._context.source.fetch(
-                content.who, lambda: reader.read(offset, size), content.key(), expected
-            )
-        self._context.count_miss(len(data))
-        return data
 
     async def _read_in_chunk(self, offset: int, size: int) -> tuple[bytes | bytearray | None, bool]:
         """The bytes, or None to be asked again; and whether that meant waiting for the source."""

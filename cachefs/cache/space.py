@@ -75,16 +75,16 @@ class Space:
                 self.catalog.store.create(entry.id, entry.attrs.size)
                 entry.exists = True
             except OSError as error:
-                if error.errno == errno.EFBIG:
-                    self.catalog.remove(entry)
-                else:
+                if error.errno != errno.EFBIG:
                     self.catalog.report(error)
+                entry.admitted = error.errno == errno.EFBIG
         return entry.exists
 
     def admit_file(self, entry: Entry) -> bool:
-        if self._inodes_left <= 0 or self._is_failing() or entry.gone:
+        if self._inodes_left <= 0 or self._is_failing() or entry.gone or entry.admitted:
             return False
         self._inodes_left -= 1
+        entry.admitted = True
         return True
 
     def make_room(self, entry: Entry, size: int, claim: Claim) -> bool:
@@ -108,7 +108,7 @@ class Space:
                 entry.standing = eviction.PROVEN
             far_larger = row.held > 4 * max(entry.attrs.size, _TRIM_BYTES)
             if outranked or not far_larger or not self._trim(row):
-                self._evict(row)
+                self._evict(row, only_lent=not outranked)
         return True
 
     def shrink(self, seconds: float) -> bool:
@@ -158,8 +158,8 @@ class Space:
     def _may_go(self, row: Row, newcomer: Entry) -> bool:
         return row.id != newcomer.id and not self.catalog.why_kept(row.id, row.size)
 
-    def _evict(self, row: Row) -> None:
-        self.catalog.evict(row)
+    def _evict(self, row: Row, only_lent: bool = False) -> None:
+        self.catalog.evict(row, only_lent)
         self.evictions += 1
         self._inodes_left += 1
 

@@ -11,7 +11,7 @@ from cachefs.cache.leases import FH_NATIVE, FH_NUMBER, FH_READ_ONLY
 from cachefs.errors import SourceChanged, os_error
 from cachefs.fs import lmdb
 from cachefs.fs.metadata import Metadata
-from cachefs.fs.nodes import LIVE, TAINTED, Node
+from cachefs.fs.nodes import BYPASS, LIVE, TAINTED, Node
 from cachefs.fs.open_files import OpenFile, may_write
 from cachefs.model import Who
 from cachefs.storage.source_file import SourceFile
@@ -104,6 +104,8 @@ class Handles:
         with self._files.using(node) as file:
             if file.local is not None:
                 return file.local[offset : offset + size]
+            if node.flags & BYPASS:
+                return await file.reading.read_live(offset, size, SourceFile.read_present)
             if node.flags & LIVE and not file.followed and self._metadata.is_due_to_settle(node):
                 await self._metadata.refresh_live(node, file.content.who)
             handle = self.get(fh)

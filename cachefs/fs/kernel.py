@@ -2,6 +2,9 @@
 
 
 class Kernel:
+    # Whether a file that skips the page cache can still be mapped (Linux 6.6).
+    maps_direct_files = False
+
     def expire_attrs(self, node: int) -> None:
         """Make the kernel ask for a node's attributes again. This never blocks."""
 

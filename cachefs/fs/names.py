@@ -68,7 +68,7 @@ class Names:
             self._handles.attach(handle, descriptor)
             if may_write(flags):
                 file.unflushed.append(descriptor)
-            return node, Opened(self._handles.register(handle), keep_pages=False)
+            return node, self._opener.register(handle, keep_pages=False)
 
     async def make(
         self, at: Name, umask: int, who: Who, make: Callable[[int, bytes], None]

@@ -29,6 +29,7 @@ _VERIFY_AT_OPEN_BYTES = 64 * CHUNK
 class Opened(NamedTuple):
     fh: int
     keep_pages: bool
+    direct: bool = False  # every read and write comes to us
 
 
 class Opener:
@@ -53,6 +54,12 @@ class Opener:
             was_open = node.id in self._files.by_node
             with self._files.using(node) as file:
                 return await self._open(file, flags, who, is_lock, was_open)
+
+    def register(self, handle: Handle, keep_pages: bool) -> Opened:
+        file = handle.file
+        direct = file.node.flags & BYPASS and file.local is None
+        direct = bool(direct and self._files.kernel.maps_direct_files)
+        return Opened(self._handles.register(handle), keep_pages, direct)
 
     async def lock_in_memory(
         self, folder: Directory, name: bytes, flags: int, who: Who
@@ -123,7 +130,7 @@ class Opener:
             self._handles.end(handle)
             raise
         handle.cold = fetched
-        return Opened(self._handles.register(handle), keep_pages)
+        return self.register(handle, keep_pages)
 
     def _avoid_passthrough(self, file: OpenFile, flags: int) -> None:
         """The kernel cannot mix this handle with passed-through ones, so it needs another node."""

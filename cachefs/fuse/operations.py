@@ -292,4 +292,4 @@ class Operations(pyfuse3.Operations):
 
 
 def _info(opened: Opened) -> FileInfo:
-    return FileInfo(fh=opened.fh, keep_cache=opened.keep_pages)
+    return FileInfo(fh=opened.fh, keep_cache=opened.keep_pages, direct_io=opened.direct)

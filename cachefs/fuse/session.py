@@ -27,7 +27,7 @@ _PROTOCOL_MINOR = 40
 _ASYNC_READ, _ATOMIC_O_TRUNC, _BIG_WRITES, _DONT_MASK = 1, 1 << 3, 1 << 5, 1 << 6
 _AUTO_INVAL_DATA, _READDIRPLUS, _PARALLEL_DIROPS = 1 << 12, 1 << 13, 1 << 18
 _HANDLE_KILLPRIV, _POSIX_ACL, _MAX_PAGES, _INIT_EXT = 1 << 19, 1 << 20, 1 << 22, 1 << 30
-_PASSTHROUGH = 1 << 5  # in flags2
+_DIRECT_IO_ALLOW_MMAP, _PASSTHROUGH = 1 << 4, 1 << 5  # in flags2
 _WANTED = (
     _ASYNC_READ
     | _ATOMIC_O_TRUNC
@@ -148,7 +148,9 @@ class Session(Kernel):
         request = os.read(self._device, _MAX_WRITE + 4096).ljust(128, b"\0")
         unique = _IN_HEADER.unpack_from(request)[2]
         _, minor, readahead, offered, offered2 = _INIT_IN.unpack_from(request, _IN_HEADER.size)
-        self._kernel_has_passthrough = bool(offered & _INIT_EXT and offered2 & _PASSTHROUGH)
+        offered2 = offered2 if offered & _INIT_EXT else 0
+        self._kernel_has_passthrough = bool(offered2 & _PASSTHROUGH)
+        self.maps_direct_files = bool(offered2 & _DIRECT_IO_ALLOW_MMAP)
         passthrough = bool(
             self._kernel_has_passthrough and self._leases and self._config.passthrough
         )
@@ -157,6 +159,6 @@ class Session(Kernel):
         reply = _INIT_OUT.pack(
             *(7, min(minor, _PROTOCOL_MINOR), readahead, flags, _MAX_BACKGROUND, _MAX_BACKGROUND),
             *(_MAX_WRITE, 1, _MAX_WRITE // os.sysconf("SC_PAGESIZE"), 0),
-            *(_PASSTHROUGH * passthrough, passthrough),
+            *(_PASSTHROUGH * passthrough | offered2 & _DIRECT_IO_ALLOW_MMAP, passthrough),
         )
         os.write(self._device, _OUT_HEADER.pack(_OUT_HEADER.size + len(reply), 0, unique) + reply)

@@ -28,7 +28,8 @@ CREATE TABLE IF NOT EXISTS files (
 CREATE INDEX IF NOT EXISTS by_use ON files (last_use) WHERE standing < {PINNED};
 CREATE INDEX IF NOT EXISTS by_standing ON files (standing);
 CREATE TABLE IF NOT EXISTS history (
-    key INTEGER PRIMARY KEY, prior_use REAL NOT NULL, last_use REAL NOT NULL);
+    key INTEGER PRIMARY KEY, standing INTEGER NOT NULL,
+    prior_use REAL NOT NULL, last_use REAL NOT NULL);
 CREATE TABLE IF NOT EXISTS notes (name BLOB PRIMARY KEY, value BLOB) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS totals (id INTEGER PRIMARY KEY, files, charge, held, pinned);
 INSERT OR IGNORE INTO totals VALUES (0, 0, 0, 0, 0);
@@ -203,14 +204,15 @@ class Ledger:
         query = f"UPDATE files SET standing = ?4 WHERE {_UNDER} AND (?5 IS NULL OR +standing = ?5)"
         self._write(query, *_under(path), standing, only_from)
 
-    def history(self, key: int) -> tuple[float, float]:
-        """The last two uses of a file that is no longer cached."""
-        rows = self._read("SELECT prior_use, last_use FROM history WHERE key = ?", key)
-        known = rows and all(isinstance(time, float) for time in rows[0])
-        return (rows[0][0], rows[0][1]) if known else (0.0, 0.0)
+    def history(self, key: int) -> tuple[int, float, float]:
+        """The standing and the last two uses of a file that is no longer cached."""
+        rows = self._read("SELECT standing, prior_use, last_use FROM history WHERE key = ?", key)
+        known = rows and tuple(map(type, rows[0])) == (int, float, float)
+        return (rows[0][0], rows[0][1], rows[0][2]) if known else (0, 0.0, 0.0)
 
-    def remember(self, key: int, prior_use: float, last_use: float) -> None:
-        self._write("INSERT OR REPLACE INTO history VALUES (?, ?, ?)", key, prior_use, last_use)
+    def remember(self, key: int, standing: int, prior_use: float, last_use: float) -> None:
+        query = "INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?)"
+        self._write(query, key, standing, prior_use, last_use)
 
     def trim_history(self, most: int) -> None:
         """Keep about the `most` latest. Keys are hashes, so the first are a fair sample."""

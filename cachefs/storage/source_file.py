@@ -115,6 +115,13 @@ class SourceFile:
         with self.borrowed() as fd:
             return read_fully(fd, offset, size)
 
+    def read_present(self, offset: int, size: int) -> bytes:
+        """What the server holds now, not what its client remembers."""
+        self.stat(sync=True)
+        with self.borrowed() as fd:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return self.read(offset, size)
+
     def read_version(self, offset: int, size: int, expected: Attrs) -> bytes:
         """Exactly these bytes of exactly this version."""
         data = self.read(offset, size)

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import re
+import signal
 import stat
 import time
 from collections.abc import Iterator
@@ -31,6 +32,13 @@ def _try_lock(fd: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def _take_lease(fd: int) -> None:
+    """Fails with EAGAIN if the file is open or mapped anywhere else."""
+    # Whoever opens the file meanwhile has us signalled, and the default, SIGIO, would kill us.
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
 
 
 def _is_closing(folder: int) -> bool:
@@ -136,7 +144,7 @@ class Store:
         """
         try:
             with self._opened(file, os.O_RDONLY) as fd:
-                fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+                _take_lease(fd)
         except OSError as error:
             return error.errno == errno.EAGAIN
         return False
@@ -144,7 +152,7 @@ class Store:
     def clear_from(self, file: int, offset: int, size: int) -> None:
         """Free a file's tail. The lease proves that no mapping would see zeros there."""
         with self._opened(file, os.O_WRONLY) as fd:
-            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            _take_lease(fd)
             os.ftruncate(fd, offset)
             os.ftruncate(fd, size)
 
