@@ -8,13 +8,17 @@ import pytest
 from reading.probes import noise, opened
 from rig.mounts import wait_until
 
+FLAGS = ("--ttl", "inf", "--bypass", "*.log", "--bypass", "**/sub/")
+
 
 @pytest.fixture
 def at(site, kit):
-    return site(kit, "--ttl", "inf", "--bypass", "*.log", "--bypass", "**/sub/")
+    """On the disk itself: the slow source keeps pages while a file is open, as NFS does."""
+    return site(kit, *FLAGS, slow=False)
 
 
-def test_a_bypassed_file_is_never_cached_and_its_neighbours_are(at):
+def test_a_bypassed_file_is_never_cached_and_its_neighbours_are(site, kit):
+    at = site(kit, *FLAGS)
     for name, fetches in (("sub/inner", 2), ("big", 1)):
         at.warm(name, name)
         assert at.fetched() == fetches * (at.real / name).stat().st_size
