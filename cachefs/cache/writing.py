@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import trio
 
+from cachefs import logs
 from cachefs.cache import eviction
 from cachefs.cache.content import MAX_CACHED_SIZE, Content
 from cachefs.cache.entry import ABSENT, BLOCK, HOLE, READY, RESERVED, WRITTEN, Entry
@@ -220,7 +221,8 @@ class Writing:
             entry.standing = (
                 eviction.WRITTEN if entry.standing <= eviction.PROVEN else entry.standing
             )
-        claim = Claim.MODEST if entry.standing < eviction.NEW else Claim.OPEN
+        only_written = entry.standing < eviction.NEW and not self._is_passed_through()
+        claim = Claim.MODEST if only_written else Claim.OPEN
         old_size = entry.attrs.size
         if not space.materialize(entry):
             entry.resize(size)
@@ -233,6 +235,7 @@ class Writing:
         pieces, complete = self._plan(entry, old_size, offset, len(data), claim)
         if not complete and self._is_passed_through():
             # Its readers cannot be told of a gap, so they keep the file as it was before.
+            logs.fault(entry.path, "no room for a write: passed-through readers keep the old bytes")
             content.drop_entry(entry)
             return
         store, view = self._context.catalog.store, memoryview(data)
