@@ -9,12 +9,11 @@ import random
 
 import pytest
 
-from reading.probes import check_limit, forget, read_all
-from rig.mounts import MIB
+from reading.probes import check_limit, forget, opened, read_afresh, read_all
+from rig.mounts import MIB, wait_until
 
-SEEDS = range(int(os.environ.get("EXERCISER_SEEDS", "2")))
+SEEDS = range(int(os.environ.get("EXERCISER_SEEDS", "1")))
 LARGEST = 6 * MIB
-LIMIT = 4 * MIB
 
 
 class Exerciser:
@@ -104,18 +103,38 @@ class Exerciser:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_mixed_reads_writes_truncations_and_mappings_match_a_model(anywhere, kit, seed):
-    at = anywhere(kit, "--cache-size", "4M")
-    if seed % 2:
+@pytest.mark.parametrize("chunks", [4, 8], ids=["outgrows the cache", "fits"])
+def test_mixed_reads_writes_truncations_and_mappings_match_a_model(anywhere, kit, chunks, seed):
+    fits = chunks * MIB > LARGEST
+    # A passed-through reader sees only the cache file, so it cannot follow past the limit.
+    at = anywhere(kit, "--cache-size", f"{chunks}M", *([] if fits else ["--no-passthrough"]))
+    if fits:
         at.warm("big")
-    exerciser = Exerciser(at, seed)
+    exerciser = Exerciser(at, f"{chunks} {seed}")
     try:
         for _ in range(250):
             exerciser.step()
             assert (kit / "big").read_bytes() == exerciser.model
             if at.mount:
-                check_limit(at.mount, LIMIT)
+                check_limit(at.mount, chunks * MIB)
         assert read_all(exerciser.reader) == exerciser.model
     finally:
         exerciser.close()
     at.check("big")
+
+
+@pytest.mark.fast_only
+def test_a_passed_through_reader_stops_following_when_a_write_outgrows_the_cache(mount, kit):
+    mounted = mount("--cache-size", "4M", source=kit, expect="no room for a write")
+    old = read_afresh(mounted / "big")
+    wait_until(lambda: mounted.status()["open_handles"] == 0, "the first handle to close")
+    with opened(mounted / "big") as reader:
+        passed_through = mounted.status()["read_path"] == "passthrough"
+        with opened(mounted / "big", os.O_WRONLY) as writer:
+            os.pwrite(writer, b"x" * MIB, len(old))
+        assert read_afresh(mounted / "big") == (kit / "big").read_bytes() == old + b"x" * MIB
+        seen = read_all(reader)
+        # The kernel splits the write, and its first pieces may still have found room.
+        assert seen.startswith(old) and set(seen[len(old) :]) <= set(b"x")
+        assert (len(seen) < len(old) + MIB) == passed_through
+        check_limit(mounted, 4 * MIB)

@@ -10,7 +10,7 @@ import pytest
 
 from reading.probes import check_limit, describe, fails_with, noise, opened, read_all, run
 from reading.sites import ARRAY, RECORDS, Site
-from rig.mounts import MIB
+from rig.mounts import MIB, settle
 
 
 @pytest.fixture
@@ -163,6 +163,8 @@ def test_written_and_renamed_files_are_still_cached_after_a_remount(mount, slow,
         os.pwrite(fd, b"patched", MIB)
     (at.seen / "sub").rename(at.seen / "moved")
     mounted.remount()
+    # The new daemon cannot know that the recent changes were ours.
+    settle(kit)
     at.fetched()
     at.warm("moved/inner", "moved/new", "big")
     assert at.fetched() == 0
