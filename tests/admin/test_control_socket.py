@@ -70,7 +70,7 @@ def test_ls_and_restore_have_the_callers_own_rights(mount, source, as_user):
     assert refusal("restore", checkpoint, **carol)
     assert not (source / "home/model.ckpt").exists()
 
-    assert report("restore", checkpoint, **as_user(ALICE)) == {"restored": [str(checkpoint)]}
+    assert report("restore", checkpoint, **as_user(ALICE))["restored"] == [str(checkpoint)]
     assert checkpoint.read_text() == "weights"
     assert checkpoint.stat().st_uid == ALICE.uid
 

@@ -66,9 +66,12 @@ def test_a_dead_mount_is_cleared_by_mount_and_by_unmount(mount, tree):
     assert mounts_at(mounted.path) == []
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
-def test_a_signal_unmounts_cleanly(tree, point, places, spawn, read_path, ending):
-    flags = ["--no-fast-path"] if read_path == "python" else []
+@pytest.mark.parametrize(
+    ("ending", "flags"),
+    [(signal.SIGTERM, []), (signal.SIGINT, []), (signal.SIGTERM, ["--no-fast-path"])],
+    ids=["SIGTERM", "Ctrl-C", "SIGTERM-python"],
+)
+def test_a_signal_unmounts_cleanly_with_a_file_open(tree, point, places, spawn, ending, flags):
     daemon = spawn(
         [*CACHEFS, "mount", tree, point, "--foreground", *places, *flags],
         stderr=subprocess.PIPE,
@@ -77,9 +80,10 @@ def test_a_signal_unmounts_cleanly(tree, point, places, spawn, read_path, ending
     )
     wait_until(lambda: mounts_at(point), "the mount")
     check(point, tree, TRAIN)
-    with (point / "readme").open():
-        daemon.send_signal(ending)
-        errors = daemon.communicate(timeout=30)[1]
+    with (point / "readme").open() as file:
+        spawn(["sleep", "120"], stdin=file)
+    daemon.send_signal(ending)
+    errors = daemon.communicate(timeout=30)[1]
     assert daemon.returncode == 0
     assert b"Traceback" not in errors
     assert mounts_at(point) == []

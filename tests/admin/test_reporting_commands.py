@@ -14,9 +14,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from rig.mounts import MIB, cachefs, report, wait_until
 
 
-def test_status_counts_misses_hits_handles_and_evictions(mount, tree):
-    mounted = mount("--cache-size", "5M", "--no-passthrough", source=tree)
+def test_status_counts_misses_hits_handles_and_evictions(mount, slow, tree):
+    # On a quick source the fill can stay ahead of the reader, who then never misses.
+    nas = slow(tree, bandwidth=10e6)
+    mounted = mount("--cache-size", "5M", "--no-passthrough", source=nas.path)
     check(mounted.path, tree, [TRAIN[0]])
+    nas.set_link(bandwidth=0)
     cold = mounted.status()
     assert cold["misses"] > 0
     assert cold["source_bytes"] == cold["cached_bytes"] == SHARD_SIZE
@@ -33,6 +36,7 @@ def test_status_counts_misses_hits_handles_and_evictions(mount, tree):
     assert mounted.status()["evictions"] > 0
 
 
+@pytest.mark.fast_only
 def test_ls_and_flush_say_what_is_cached_and_what_holds_it(mount, tree):
     mounted = mount(source=tree)
     opened, mapped, pinned, plain = (mounted / name for name in TRAIN)

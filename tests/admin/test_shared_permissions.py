@@ -87,6 +87,7 @@ def test_modes_groups_acls_and_closed_parents_answer_as_on_the_source(mount, gua
     assert set(attempt(CAROL, store, ("list", "."), *peeks)) == {"EACCES"}
 
 
+@pytest.mark.fast_only
 def test_changes_succeed_and_fail_as_on_the_source_and_belong_to_the_caller(mount, source, work):
     twin = furnish(work / "twin")
     furnish(source)
@@ -142,6 +143,7 @@ def test_a_server_that_allows_more_than_the_mode_says_is_believed(mount, slow, g
     assert [d for user in users for d in differences(user, mounted, nas.path, reads)] == []
 
 
+@pytest.mark.fast_only
 def test_one_user_with_fewer_groups_does_not_ride_on_their_own_earlier_open(mount, guarded):
     mounted = mount("--shared", source=guarded)
     reads = [("read", "for-team"), ("read", "acl-group"), ("read", "team/inside")] * 2

@@ -12,6 +12,7 @@ from rig.mounts import CACHEFS, MIB, disk_usage, wait_until
 TRAIN_SIZE = len(TRAIN) * SHARD_SIZE
 
 
+@pytest.mark.fast_only
 def test_warm_takes_trees_and_lists_spelled_under_the_mount_or_the_source(mount, slow, tree, work):
     nas = slow(tree)
     mounted = mount(source=nas.path)

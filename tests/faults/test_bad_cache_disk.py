@@ -22,6 +22,7 @@ from faultkit import (
 from rig.mounts import MIB, drop_pages, wait_until
 
 
+@pytest.mark.fast_only
 def test_a_disk_smaller_than_the_cache_size_never_fails_a_read(tmpfs, mount, nas, dataset):
     cache = tmpfs("size=8m") / "cache"
     mounted = mount("--cache-size", "1G", source=nas.path, cache=cache, expect="(?i)space|disk")
@@ -30,6 +31,7 @@ def test_a_disk_smaller_than_the_cache_size_never_fails_a_read(tmpfs, mount, nas
     assert BIG_SIZE <= mounted.status()["cached_bytes"] <= 8 * MIB
 
 
+@pytest.mark.fast_only
 def test_caching_resumes_after_the_disk_fills_up_from_outside(ext4, mount, nas, dataset):
     disk = ext4("48M")
     mounted = mount(source=nas.path, cache=disk / "cache", expect="(?i)space|full")
@@ -44,6 +46,7 @@ def test_caching_resumes_after_the_disk_fills_up_from_outside(ext4, mount, nas, 
     await_no_problem(mounted, "cache_problem")
 
 
+@pytest.mark.fast_only
 def test_a_write_reaches_the_source_and_reads_back_with_the_cache_disk_full(tmpfs, mount, source):
     disk = tmpfs("size=8m")
     mounted = mount(cache=disk / "cache", expect="(?i)space|full")

@@ -28,10 +28,6 @@ def limited(soft, hard):
     return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-def open_file(stack, mounted, number):
-    return stack.enter_context((mounted / str(number)).open("rb", buffering=0))
-
-
 def assert_right(files):
     assert [file.read() for file in files] == [b"file %d" % n for n in range(len(files))]
 
@@ -42,23 +38,29 @@ def test_2000_handles_work_under_a_soft_limit_of_1024_descriptors(mount, many):
     daemon = psutil.Process(mounted.pid)
     idle = daemon.num_fds()
     with contextlib.ExitStack() as stack:
-        assert_right([open_file(stack, mounted, number) for number in range(FILES)])
+        paths = (mounted / str(number) for number in range(FILES))
+        assert_right([stack.enter_context(path.open("rb", buffering=0)) for path in paths])
         assert mounted.status()["open_handles"] == FILES
     wait_until(lambda: daemon.num_fds() <= idle + 10, "the daemon to close its descriptors")
 
 
-def test_at_the_hard_limit_open_fails_and_the_mount_lives(mount, many):
-    mounted = mount(source=many, preexec_fn=limited(256, 256), expect="(?i)open files|descriptor")
-    for _ in ("cold", "warm"):
-        files = []
-        with contextlib.ExitStack() as stack:
-            with pytest.raises(OSError) as refusal:
-                for number in range(FILES):
-                    files.append(open_file(stack, mounted, number))
-            assert refusal.value.errno in (errno.EMFILE, errno.ENFILE)
-            assert len(files) >= 50
-            assert_right(files)
-            assert mounted.status()["open_handles"] == len(files)
-        wait_until(lambda: mounted.status()["open_handles"] == 0, "the handles to close")
-        for number in range(300):
-            assert (mounted / str(number)).read_text() == f"file {number}"
+def test_at_the_hard_limit_open_fails_and_the_mount_lives(mount, source):
+    mounted = mount(preexec_fn=limited(256, 256), expect="(?i)open files|descriptor")
+    files = []
+    with contextlib.ExitStack() as stack:
+        # A reader of a cached file costs the daemon no descriptor, but each writer does.
+        with pytest.raises(OSError) as refusal:
+            for number in range(300):
+                files.append(stack.enter_context((mounted / str(number)).open("w+b", buffering=0)))
+        assert refusal.value.errno in (errno.EMFILE, errno.ENFILE)
+        assert len(files) >= 50
+        for number, file in enumerate(files):
+            file.write(b"file %d" % number)
+            file.seek(0)
+        assert_right(files)
+        assert mounted.status()["open_handles"] == len(files)
+
+    wait_until(lambda: mounted.status()["open_handles"] == 0, "the handles to close")
+    (mounted / "afterwards").write_text("alive")
+    assert (source / "afterwards").read_text() == "alive"
+    assert (mounted / "0").read_text() == "file 0"

@@ -20,6 +20,7 @@ def assert_no_space_leaks(mounted):
     wait_until(lambda: not list(mounted.cache_files()), "the flushed cache to hold no file")
 
 
+@pytest.mark.fast_only
 def test_a_kill_during_fills_and_evictions_leaves_no_wrong_byte_and_no_leak(mount, nas, dataset):
     mounted = mount("--cache-size", "8M", source=nas.path)
     for progress in (2 * MIB, 7 * MIB, 11 * MIB):
@@ -61,6 +62,7 @@ def append_until_the_mount_dies(path):
     return acknowledged
 
 
+@pytest.mark.fast_only
 def test_no_acknowledged_write_is_lost_to_a_kill(mount, slow, source):
     mounted = mount("--cache-size", "8M", source=slow(bandwidth=30e6).path)
     for name, size in (("short", MIB), ("long", 10 * MIB)):

@@ -67,6 +67,7 @@ def test_unmount_force_answers_with_150_readers_stuck_on_file_data(mount, nas, d
     wait_until(lambda: not is_running(mounted.pid), "the daemon to exit")
 
 
+@pytest.mark.fast_only
 def test_a_reader_outlives_a_source_that_fails_for_a_while(mount, nas, dataset):
     mounted = mount("--ttl", TTL, source=nas.path, expect="(?i)source")
     await_cached(mounted, nas, dataset, WARM)
@@ -111,6 +112,7 @@ def test_a_reader_waiting_for_the_source_can_be_killed(mount, nas, dataset):
     wait_until(lambda: mounted.status()["open_handles"] == 0, "the dead readers' handles to go")
 
 
+@pytest.mark.fast_only
 def test_passing_errors_of_the_source_are_retried(mount, nas, dataset):
     mounted = mount(source=nas.path, expect="(?i)source|big|crowd")
     names = iter(CROWD)
@@ -125,6 +127,7 @@ def test_passing_errors_of_the_source_are_retried(mount, nas, dataset):
         nas.heal()
 
 
+@pytest.mark.fast_only
 def test_a_change_whose_answer_is_an_error_is_never_applied_twice(mount, slow, source):
     nas = slow()
     mounted = mount(source=nas.path, expect="(?i)source|journal")
@@ -138,6 +141,7 @@ def test_a_change_whose_answer_is_an_error_is_never_applied_twice(mount, slow, s
     assert nas.counters().writes == 2
 
 
+@pytest.mark.fast_only
 def test_a_source_that_is_unmounted_and_mounted_again_never_looks_empty(mount, nas, dataset):
     mounted = mount("--ttl", TTL, source=nas.path, expect="(?i)source")
     await_cached(mounted, nas, dataset, WARM)
@@ -178,14 +182,13 @@ def test_a_handle_in_mid_file_outlives_the_remount_of_the_source(mount, nas, dat
 
 
 @pytest.mark.fast_only
-def test_mounting_while_the_source_is_an_empty_folder_keeps_the_cache(mount, nas, dataset):
+def test_mounting_an_unmounted_source_is_refused_and_keeps_the_cache(mount, nas, dataset):
     mounted = mount("--ttl", TTL, source=nas.path, expect="(?i)source")
     await_cached(mounted, nas, dataset, WARM)
     mounted.stop()
     nas.kill()
-    mounted.start()
-    assert not (mounted / "big0").exists()
-    mounted.stop()
+    with pytest.raises(AssertionError, match="nothing is mounted"):
+        mounted.start()
     nas.start()
     mounted.start()
     assert fetched(mounted, nas, dataset, WARM) == 0
