@@ -221,7 +221,7 @@ class _Warming:
     async def _fill(self, file: OpenFile, claim: Claim) -> None:
         content, counted = file.content, 0
         if self._who and (content.entry or content.reader):
-            await self._vfs.opener.check_rights(file.node, os.O_RDONLY, self._who)
+            await self._vfs.rights.check_open(file.node, os.O_RDONLY, self._who)
         content.who = content.who if file.handles else self._who
 
         def count() -> None:

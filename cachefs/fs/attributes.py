@@ -95,12 +95,6 @@ class Attributes:
             return []
         return list(map(os.fsencode, await self._ask(node, who, "xattrs", os.listxattr)))
 
-    async def check_access(self, node: Node, mask: int, who: Who) -> None:
-        if mask and not node.flags & VIRTUAL:
-            path, tree = self._tree.path(node), self._source.tree
-            key = "access", path, mask, node.packed
-            await self._metadata.answers.get(who, key, lambda: tree.check_access(path, mask), path)
-
     async def statvfs(self) -> os.statvfs_result:
         if trio.current_time() - self._statvfs_at > _STATFS_SECONDS:
             was_long_ago = trio.current_time() - self._statvfs_at > 10 * _STATFS_SECONDS

@@ -101,6 +101,8 @@ class Handles:
 
     async def read(self, fh: int, offset: int, size: int) -> bytes | bytearray:
         node = self.node_of(fh)
+        if node.id not in self._files.by_node and offset >= node.attrs.size:
+            return b""
         with self._files.using(node) as file:
             if file.local is not None:
                 return file.local[offset : offset + size]

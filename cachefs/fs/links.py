@@ -67,7 +67,8 @@ class Links:
             if (rest := _part_outside(depth, target)) is None:
                 return target
             absolute = os.path.join(os.path.dirname(source), rest)
-        resolved = mounts.resolve(absolute, [*self._sources, self._mountpoint])
+        # Links in /proc would lead to the daemon's own files, not to the caller's.
+        resolved = mounts.resolve(absolute, [*self._sources, self._mountpoint, b"/proc"])
         for root in self._sources:
             if (inner := relative_to(resolved, root)) is not None:
                 if (rest := _part_outside(0, inner)) is not None:

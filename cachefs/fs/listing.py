@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import itertools
-import os
 from collections.abc import Iterator
 
 import trio
@@ -11,6 +10,7 @@ import trio
 from cachefs.errors import os_error
 from cachefs.fs.metadata import LOOKUP, Metadata
 from cachefs.fs.nodes import NEVER, VIRTUAL, Directory, Node
+from cachefs.fs.rights import Rights
 from cachefs.model import Attrs, Who, join
 from cachefs.storage import kept
 
@@ -130,21 +130,16 @@ class _Usage:
 
 
 class Listings:
-    def __init__(self, metadata: Metadata) -> None:
-        self._metadata = metadata
+    def __init__(self, metadata: Metadata, rights: Rights) -> None:
+        self._metadata, self._rights = metadata, rights
         self._window = min(metadata.ttl, _LONGEST_WINDOW_SECONDS)
         self._entry_seconds = 30e-6  # what scanning one entry has cost lately
         self._scans = trio.CapacityLimiter(_MAX_SCANS)
 
     async def open(self, folder: Directory, who: Who) -> Listing:
-        metadata = self._metadata
-        if metadata.shared:
-            path, tree = metadata.tree.path(folder), metadata.source.tree
-            flags = os.O_RDONLY | os.O_DIRECTORY
-            await metadata.answers.get(
-                who, ("list", path), lambda: tree.check_open(path, flags), path
-            )
-        return Listing(metadata, folder, who)
+        if self._metadata.shared:
+            await self._rights.check_list(folder, who)
+        return Listing(self._metadata, folder, who)
 
     async def scan(self, folder: Directory, who: Who) -> Scan:
         scan = Scan(self._metadata, folder, who)

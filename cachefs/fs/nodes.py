@@ -127,6 +127,13 @@ class Tree:
             self._other_names.setdefault(node.id, []).append((folder, name))
             self._hard_linked[node.attrs.identity] = node
 
+    def prefer_name(self, node: Node, at: tuple[Directory, bytes]) -> None:
+        """Reach a hard-linked file by this one of its names from now on."""
+        names = self.names(node)
+        if at in names[1:]:
+            node.parent, node.name = at
+            self._other_names[node.id] = [other for other in names if other != at]
+
     def remove_name(self, folder: Directory, name: bytes) -> None:
         if node := folder.children.pop(name, None):
             self._take_name(node, folder, name)

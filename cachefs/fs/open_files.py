@@ -12,6 +12,7 @@ from cachefs.cache.context import Context
 from cachefs.cache.leases import HELD, MAY_OPEN, MAY_PASS
 from cachefs.cache.reading import Reading
 from cachefs.cache.writing import Writing
+from cachefs.errors import SourceChanged
 from cachefs.fs.kernel import Kernel
 from cachefs.fs.nodes import LIVE, NO_PASSTHROUGH, RETIRED, TAINTED, VIRTUAL, Node, Tree
 from cachefs.model import CHUNK, PASSTHROUGH_MIN_SIZE, USE_GAP_SECONDS, Attrs, Who
@@ -147,7 +148,7 @@ class OpenFiles:
             node.lookups += 1
             file.content.who = self.last_opener.get(node.id)
             if not node.flags & VIRTUAL:
-                file.content.load(self.context.catalog.leases.state(node.id).file)
+                file.content.load(self._cache_file_of(node))
         self._lingering.pop(file, None)
         self._set_users(file, file.users + 1)
         return file
@@ -239,6 +240,18 @@ class OpenFiles:
         finally:
             file.stamping = False
             self.release(file)
+
+    def _cache_file_of(self, node: Node) -> int:
+        """The file that it is leased, or that is cached under another of its names; else 0."""
+        catalog = self.context.catalog
+        if leased := catalog.leases.state(node.id).file:
+            return leased
+        for at in self.tree.names(node)[1:]:
+            with contextlib.suppress(SourceChanged):
+                row = catalog.ledger.by_path(self.context.key(self.tree.path(*at)))
+                if row and not catalog.why_kept(row.id, 0):
+                    return row.id
+        return 0
 
     def _set_users(self, file: OpenFile, count: int) -> None:
         file.users, content = count, file.content

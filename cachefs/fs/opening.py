@@ -18,9 +18,9 @@ from cachefs.fs.metadata import Metadata
 from cachefs.fs.nodes import BYPASS, LIVE, RETIRED, TAINTED, VIRTUAL, Directory, Node
 from cachefs.fs.open_files import OpenFile, may_write
 from cachefs.fs.prefetch import Prefetcher
+from cachefs.fs.rights import Rights
 from cachefs.model import CHUNK, Attrs, Who
 
-_EXECUTE = 0x20  # the kernel's own flag on the open behind execve
 # A file from an earlier mount is hashed during its open up to this size, which lets that very
 # handle be passed through. A larger one is hashed as it is read.
 _VERIFY_AT_OPEN_BYTES = 64 * CHUNK
@@ -33,7 +33,10 @@ class Opened(NamedTuple):
 
 
 class Opener:
-    def __init__(self, metadata: Metadata, handles: Handles, prefetcher: Prefetcher) -> None:
+    def __init__(
+        self, metadata: Metadata, handles: Handles, prefetcher: Prefetcher, rights: Rights
+    ) -> None:
+        self._rights = rights
         self._metadata, self._handles, self._prefetcher = metadata, handles, prefetcher
         self._files, self._tree, self._context = metadata.files, metadata.tree, metadata.context
         self._source, self._leases = metadata.source, metadata.context.catalog.leases
@@ -45,8 +48,8 @@ class Opener:
         self._check_current(node)
         with self._tree.holding(node):
             is_lock = await self._is_lmdb_lock(node, flags, who)
-            if self._metadata.shared and node.parent:
-                await self.check_rights(node, flags, who)
+            if self._metadata.shared:
+                await self._rights.check_open(node, flags, who)
                 self._files.last_opener[node.id] = who
             if node.flags & LIVE and not is_lock and self._metadata.is_due_to_settle(node):
                 await self._metadata.revalidate(node, who)
@@ -68,7 +71,7 @@ class Opener:
         if not lmdb.opens_lock(flags) or not await self._is_beside_database(folder, name, who):
             return None
         if self._metadata.shared:
-            await self._check_may_lock(folder, who)
+            await self._rights.check_may_lock(folder, who)
         now = time.time_ns()
         uid, gid = (who.uid, who.gid) if who else (os.geteuid(), os.getegid())
         mode = stat.S_IFREG | 0o664
@@ -194,50 +197,6 @@ class Opener:
                 raise
         if handle.reads:
             await self._prepare_to_read(file, recheck=False)
-
-    async def check_rights(self, node: Node, flags: int, who: Who) -> None:
-        """Only a real open by the caller shows every rule that the server has."""
-        tree, answers = self._source.tree, self._metadata.answers
-        path, mode = self._tree.path(node), flags & (os.O_ACCMODE | os.O_APPEND)
-        if node.flags & VIRTUAL:
-            assert node.parent
-            await self._check_may_lock(node.parent, who)
-            return
-
-        def check() -> None:
-            try:
-                if flags & _EXECUTE:
-                    tree.check_access(path, os.X_OK)
-                tree.check_open(path, mode)
-            except FileNotFoundError:
-                raise SourceChanged from None
-            except OSError as error:
-                if error.errno != errno.EROFS:
-                    raise
-                tree.check_open(path, os.O_RDONLY)
-            # The right to another file of this name is no right to the one that we hold.
-            if not tree.same_file(tree.stat(path), node.attrs):
-                raise SourceChanged
-
-        try:
-            await answers.get(
-                who, ("open", path, mode, flags & _EXECUTE, node.attrs.version), check, path
-            )
-        except SourceChanged:
-            self._metadata.retire(node)
-            raise
-
-    async def _check_may_lock(self, folder: Directory, who: Who) -> None:
-        path, tree = self._tree.path(folder), self._source.tree
-
-        def check() -> None:
-            try:
-                tree.check_access(path, os.W_OK)
-            except OSError as error:
-                if error.errno != errno.EROFS:
-                    raise
-
-        await self._metadata.answers.get(who, ("lock", path), check, path)
 
     async def _is_lmdb_lock(self, node: Node, flags: int, who: Who) -> bool:
         if node.flags & VIRTUAL:

@@ -21,6 +21,7 @@ from cachefs.fs.open_files import OpenFiles
 from cachefs.fs.opening import Opener
 from cachefs.fs.patterns import Patterns
 from cachefs.fs.prefetch import Prefetcher
+from cachefs.fs.rights import Rights
 from cachefs.storage.kept import Keeper
 from cachefs.system import syscalls
 
@@ -38,10 +39,11 @@ class Vfs:
         answers = Answers(source, config.ttl, config.source_timeout)
         bypass, protect = Patterns(config.bypass, roots), Patterns(config.protect, roots)
         self.metadata = Metadata(self.files, answers, bypass, config.ttl, config.shared)
-        self.listings = Listings(self.metadata)
+        self.rights = Rights(self.metadata)
+        self.listings = Listings(self.metadata, self.rights)
         self.prefetcher = Prefetcher(self.metadata, self.listings)
         self.handles = Handles(self.metadata)
-        self.opener = Opener(self.metadata, self.handles, self.prefetcher)
+        self.opener = Opener(self.metadata, self.handles, self.prefetcher, self.rights)
         self.attributes = Attributes(self.metadata, self.handles, self.opener)
         self.keeper = Keeper(source.tree, config.protect_count, config.protect_age)
         self.names = Names(self.metadata, self.handles, self.opener, protect, self.keeper)

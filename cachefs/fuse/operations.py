@@ -101,7 +101,7 @@ class Operations(pyfuse3.Operations):
 
     async def access(self, inode: int, mode: int, ctx: RequestContext) -> bool:
         with self._question(ctx.pid):
-            await self._vfs.attributes.check_access(self._tree.get(inode), mode, self._who(ctx))
+            await self._vfs.rights.check_access(self._tree.get(inode), mode, self._who(ctx))
             return True
 
     async def readlink(self, inode: int, ctx: RequestContext) -> pyfuse3.FileNameT:

@@ -9,10 +9,7 @@ from collections.abc import Callable, Iterator
 
 from cachefs.errors import SourceChanged, os_error
 from cachefs.model import Attrs
-from cachefs.storage.source_tree import SourceTree
-
-# A file may have been swapped for a FIFO or a terminal, whose open would hang or do harm.
-SAFE_OPEN = os.O_NONBLOCK | os.O_NOCTTY
+from cachefs.storage.source_tree import SAFE_OPEN, SourceTree
 
 
 class Descriptors:

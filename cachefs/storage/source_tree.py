@@ -13,6 +13,9 @@ from cachefs.system import mounts, syscalls
 
 T = TypeVar("T")
 
+# A file may have been swapped for a FIFO or a terminal, whose open would hang or do harm.
+SAFE_OPEN = os.O_NONBLOCK | os.O_NOCTTY
+
 _MAX_TIME = 2**63 - 1
 # These make up inode numbers as they go, so a file has another one after a remount.
 _UNSTABLE_INODES = ("fuse.sshfs", "fuse.rclone", "fuse.s3fs")
@@ -120,8 +123,9 @@ class SourceTree:
         with self.opened(path) as fd:
             syscalls.check_access(fd, mask)
 
-    def check_open(self, path: bytes, flags: int) -> None:
-        os.close(self.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY))
+    def check_open(self, path: bytes, flags: int) -> Attrs:
+        with self.opened(path, flags | SAFE_OPEN) as fd:
+            return self.fstat(fd)
 
     def readlink(self, path: bytes) -> bytes:
         with self.parent(path) as (folder, name):
