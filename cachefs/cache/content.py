@@ -224,24 +224,25 @@ class Content:
         return True
 
     async def _open_and_store(self, entry: Entry) -> SourceFile:
-        attrs, store = self.attrs, self.context.catalog.store
+        attrs, who, source = self.attrs, self.who, self.context.source
 
-        def call() -> tuple[SourceFile, int | OSError]:
+        def read() -> tuple[SourceFile, bytes]:
             with closed_on_error(self._open) as reader:
                 try:
-                    data = reader.read_version(0, attrs.size, attrs)
+                    return reader, reader.read_version(0, attrs.size, attrs)
                 except (IsADirectoryError, BlockingIOError):
                     raise SourceChanged from None
-                try:
-                    store.put(entry.id, data)
-                except OSError as error:
-                    return reader, error
-                return reader, hash_of(data)
+
+        def call() -> tuple[SourceFile, int | OSError]:
+            reader, data = source.tree.run_as(who, read)
+            try:
+                self.context.catalog.store.put(entry.id, data)
+            except OSError as error:
+                return reader, error
+            return reader, hash_of(data)
 
         try:
-            reader, outcome = await self.context.source.fetch(
-                self.who, call, entry.path, attrs.size
-            )
+            reader, outcome = await source.fetch(None, call, entry.path, attrs.size)
         except BaseException:
             # The thread may yet create the file. With no entry, the sweep will delete it.
             self.drop_entry(entry)

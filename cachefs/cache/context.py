@@ -49,10 +49,15 @@ class Context:
         root = self.source.tree.path
         return os.path.join(root, path) if path else root
 
-    def count_miss(self, size: int) -> None:
-        self.traffic.misses += 1
-        self.traffic.miss_bytes += size
-        self.last_miss = trio.current_time()
+    def count_read(self, size: int, waited: bool, was_fetched: bool = False) -> None:
+        if waited:
+            self.last_miss = trio.current_time()
+        if waited or was_fetched:
+            self.traffic.misses += 1
+            self.traffic.miss_bytes += size
+        else:
+            self.traffic.hits += 1
+            self.traffic.hit_bytes += size
 
     async def hash_chunk(self, entry: Entry, index: int) -> int:
         """The hash of what the cache file holds there."""

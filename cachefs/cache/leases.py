@@ -6,7 +6,7 @@ from cachefs.model import Attrs
 
 # A handle is a number and these tags, as in fastpath.h.
 FH_NUMBER = (1 << 36) - 1
-FH_NATIVE, FH_READ_ONLY, FH_PASSTHROUGH, FH_COLD = (1 << bit for bit in range(36, 40))
+FH_NATIVE, FH_READ_ONLY, FH_PASSTHROUGH = 1 << 36, 1 << 37, 1 << 38
 FH_PID_SHIFT = 40
 
 MAY_OPEN = 1  # answer read-only opens
@@ -23,7 +23,8 @@ class LeaseState(NamedTuple):
 class Counters(NamedTuple):
     hits: int = 0
     hit_bytes: int = 0
-    cold_bytes: int = 0
+    misses: int = 0
+    miss_bytes: int = 0
     passthrough_opens: int = 0
 
 
@@ -33,6 +34,9 @@ _NO_LEASE = LeaseState()
 class Leases:
     passthrough = False
 
+    def __init__(self) -> None:
+        self._debts: dict[int, int] = {}
+
     def grant(
         self, node: int, file: int, attrs: Attrs, flags: int, chunks: bytearray | None
     ) -> bool:
@@ -40,6 +44,10 @@ class Leases:
 
         A mode of 0 leaves GETATTR to Python. Returns whether the node is passed through now.
         """
+        if flags & HELD:
+            self._debts.setdefault(node, 0)
+        else:
+            self._debts.pop(node, None)
         return False
 
     def revoke(self, file: int) -> bool:
@@ -51,6 +59,16 @@ class Leases:
 
     def forget(self, node: int) -> None:
         """End a node's lease. If it has handles, they read on and only new opens stop."""
+        self._debts.pop(node, None)
+
+    def owe(self, node: int, size: int) -> int:
+        """Change the bytes that were fetched for a node's handles and not read yet.
+
+        Reading those is no hit, even if the fetch was ahead. Returns how many there were.
+        """
+        if (before := self._debts.get(node)) is not None:
+            self._debts[node] = max(0, before + size)
+        return before or 0
 
     def state(self, node: int) -> LeaseState:
         return _NO_LEASE

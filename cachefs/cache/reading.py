@@ -39,8 +39,9 @@ class _Load:
 
 
 class Reading:
-    def __init__(self, content: Content) -> None:
-        self._content, self._context = content, content.context
+    def __init__(self, content: Content, owe: Callable[[int], int]) -> None:
+        """`owe` is `Leases.owe` for its node."""
+        self._content, self._context, self._owe = content, content.context, owe
         self._loads: dict[int, _Load] = {}
         # Chunks with no room on the disk, held in memory for a reader that goes in order.
         self._spilled: dict[int, _Load] = {}
@@ -53,7 +54,7 @@ class Reading:
     def is_busy(self) -> bool:
         return bool(self._loads)
 
-    async def read(self, offset: int, size: int, cold: bool = False) -> bytes | bytearray:
+    async def read(self, offset: int, size: int) -> bytes | bytearray:
         content = self._content
         if content.live:
             return await self.read_live(offset, size, SourceFile.read)
@@ -69,13 +70,9 @@ class Reading:
                 waited |= missed
             if position >= end:
                 break
-        if waited:
-            self._context.count_miss(position - offset)
-        elif cold:
-            self._context.traffic.miss_bytes += position - offset
-        elif parts:
-            self._context.traffic.hits += 1
-            self._context.traffic.hit_bytes += position - offset
+        if parts:
+            was_fetched = self._owe(offset - position) > 0
+            self._context.count_read(position - offset, waited, was_fetched)
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     async def read_live(
@@ -87,7 +84,7 @@ class Reading:
             data = await self._context.source.fetch(
                 content.who, lambda: read(reader, offset, size), content.key(), expected
             )
-        self._context.count_miss(len(data))
+        self._context.count_read(len(data), waited=True)
         return data
 
     def encourage(self, factor: int = 2) -> None:
@@ -286,6 +283,7 @@ class Reading:
     async def _fetch(self, entry: Entry, index: int, load: _Load) -> None:
         content, store = self._content, self._context.catalog.store
         load.data = data = await content.read_source(index * CHUNK, entry.length(index))
+        self._owe(len(data))
         load.arrived.set()
         may_be_hole = content.is_sparse
 

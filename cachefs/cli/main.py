@@ -69,7 +69,9 @@ def main() -> None:
     is_helper_call = (
         arguments[2:3] == ["-o"] and os.path.isabs(arguments[1]) and os.sep in arguments[0]
     )
-    _run(["mount", *arguments] if is_helper_call else arguments)
+    if is_helper_call:
+        return mount_helper()
+    _run(arguments)
 
 
 def mount_helper() -> None:
@@ -79,4 +81,5 @@ def mount_helper() -> None:
         at = arguments.index("-t", 2)
         del arguments[at : at + 2]
     if "-f" not in arguments:
-        _run(["mount", *arguments])
+        withheld = mount_options.withheld_flags(arguments[1]) if arguments[1:] else []
+        _run(["mount", *arguments, *withheld])

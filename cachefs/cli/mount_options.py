@@ -1,8 +1,11 @@
 """The -o list of mount(8) and fstab, as flags of `cachefs mount`."""
 
+import argparse
 import re
+import subprocess
 
 from cachefs.errors import UserError
+from cachefs.system import processes
 
 _VALUED = {
     *("cache_dir", "cache_size", "min_free", "ttl", "bypass", "protect", "protect_count"),
@@ -48,10 +51,36 @@ def expand(arguments: list[str]) -> list[str]:
     return expanded
 
 
+def withheld_flags(mountpoint: str) -> list[str]:
+    """mount(8) takes `shared` for a propagation flag, and keeps it from its helpers.
+
+    So it is looked for where mount(8) found it: in its arguments, or in its fstab.
+    """
+    arguments = processes.arguments_of_ancestor("mount")
+    if arguments is None:
+        return []
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("-o", "--options", action="append", default=[])
+    parser.add_argument("-T", "--fstab")
+    parser.add_argument("-t", "--types")
+    known, rest = parser.parse_known_args(arguments)
+    lists = known.options
+    # Given both a source and a target, mount(8) reads no fstab.
+    if sum(not argument.startswith("-") for argument in rest) < 2:
+        query = ["findmnt", "--fstab", "--noheadings", "--output=OPTIONS", "--first-only"]
+        query += ["--mountpoint", mountpoint, *(["--tab-file", known.fstab] if known.fstab else [])]
+        lists.append(subprocess.run(query, capture_output=True, text=True).stdout.strip())
+    return ["--shared"] if any("shared" in _split(options) for options in lists) else []
+
+
+def _split(options: str) -> list[str]:
+    # A value that holds a comma is quoted, as in bypass="a,b".
+    return re.findall(r'(?:[^,"]|"[^"]*")+', options)
+
+
 def _flags(options: str) -> list[str]:
     flags = []
-    # A value that holds a comma is quoted, as in bypass="a,b".
-    for option in re.findall(r'(?:[^,"]|"[^"]*")+', options):
+    for option in _split(options):
         typed, has_value, value = option.strip().partition("=")
         name = typed.lower().replace("-", "_")
         if name in _VALUED and has_value:

@@ -24,7 +24,7 @@ _GAUGES = {
 _COUNTERS = {
     "hits": "Reads served from the cache, apart from passed-through ones.",
     "hit_bytes": "The bytes of those reads.",
-    "misses": "Reads that waited for the source.",
+    "misses": "Reads of data that had to be fetched.",
     "miss_bytes": "The bytes of those reads.",
     "passthrough_opens": "Opens whose reads the kernel serves uncounted.",
     "source_bytes": "File data read from the source.",

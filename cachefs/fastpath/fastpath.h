@@ -20,7 +20,6 @@ struct backing_map { int32_t fd; uint32_t flags; uint64_t padding; };
 #define FH_NATIVE (1ull << 36)
 #define FH_READ_ONLY (1ull << 37)
 #define FH_PASSTHROUGH (1ull << 38)
-#define FH_COLD (1ull << 39) /* its open fetched the file, so its reads count as misses */
 #define FH_PID_SHIFT 40
 
 #define MAY_OPEN 1 /* answer read-only opens */
@@ -39,7 +38,7 @@ struct attributes {
     uint32_t mode, nlink, uid, gid;
 };
 
-struct counters { uint64_t hits, hit_bytes, cold_bytes, passthrough_opens; };
+struct counters { uint64_t hits, hit_bytes, misses, miss_bytes, passthrough_opens; };
 struct use { uint64_t file; double time; };
 struct lease_state { uint64_t file; uint32_t opens; bool passthrough; };
 
@@ -60,7 +59,8 @@ void lease_describe(struct open_reply *);
 uint64_t lease_node(uint64_t fh);
 bool lease_attributes(uint64_t node, struct attributes *);
 struct descriptor *lease_begin_read(uint64_t node, uint64_t offset, uint32_t *size);
-void lease_end_read(struct descriptor *, uint64_t fh, uint32_t served);
+void lease_end_read(struct descriptor *, uint64_t node, uint32_t served);
+int64_t lease_owe(uint64_t node, int64_t bytes);
 double lease_take_use(uint64_t file);
 size_t leases_take_uses(struct use *, size_t most);
 void leases_each_open(void (*visit)(void *, uint64_t file, uint32_t opens), void *);

@@ -29,6 +29,7 @@ struct slot {
     struct descriptor *descriptor;
     uint8_t *chunks; /* NULL: all are ready */
     size_t count;
+    int64_t debt; /* bytes fetched for these opens and not read yet: reading them is no hit */
     uint32_t opens, next_free;
     int backing_id; /* set while the opens are passed through */
 };
@@ -117,7 +118,7 @@ static void vacate_if_idle(struct lease *lease) {
     struct slot *slot = &slots[lease->slot];
     if (slot->opens || lease->flags & HELD) return;
     unref(slot->descriptor);
-    slot->descriptor = NULL;
+    slot->descriptor = NULL, slot->debt = 0;
     if (slot->chunks) return;
     *slot = (struct slot){.next_free = first_free};
     first_free = lease->slot, lease->slot = 0;
@@ -305,11 +306,25 @@ struct descriptor *lease_begin_read(uint64_t node, uint64_t offset, uint32_t *si
     return opened;
 }
 
-void lease_end_read(struct descriptor *descriptor, uint64_t fh, uint32_t served) {
+static int64_t owe(uint64_t node, int64_t bytes) {
+    struct lease *lease = find(BY_NODE, node);
+    if (!lease || !lease->slot) return 0;
+    int64_t before = slots[lease->slot].debt;
+    slots[lease->slot].debt = before + bytes > 0 ? before + bytes : 0;
+    return before;
+}
+
+int64_t lease_owe(uint64_t node, int64_t bytes) {
+    LOCKED;
+    return owe(node, bytes);
+}
+
+void lease_end_read(struct descriptor *descriptor, uint64_t node, uint32_t served) {
     LOCKED;
     unref(descriptor);
-    if (fh & FH_COLD) counters.cold_bytes += served;
-    else if (served) counters.hits++, counters.hit_bytes += served;
+    if (!served) return;
+    if (owe(node, -(int64_t)served)) counters.misses++, counters.miss_bytes += served;
+    else counters.hits++, counters.hit_bytes += served;
 }
 
 double lease_take_use(uint64_t file) {

@@ -67,6 +67,13 @@ METHOD(open) {
     return PyLong_FromUnsignedLongLong(lease_open(node, true));
 }
 
+METHOD(owe) {
+    uint64_t node;
+    int64_t bytes;
+    PARSE("KL", &node, &bytes);
+    return PyLong_FromLongLong(lease_owe(node, bytes));
+}
+
 METHOD(node_of) {
     uint64_t fh;
     PARSE("K", &fh);
@@ -134,7 +141,7 @@ METHOD(take_passed) {
 METHOD(counters) {
     PARSE("");
     struct counters c = leases_counters();
-    return Py_BuildValue("KKKK", c.hits, c.hit_bytes, c.cold_bytes, c.passthrough_opens);
+    return Py_BuildValue("KKKKK", c.hits, c.hit_bytes, c.misses, c.miss_bytes, c.passthrough_opens);
 }
 
 METHOD(try_passthrough) {
@@ -148,7 +155,7 @@ static PyMethodDef methods[] = {
     ENTRY(start), ENTRY(stop), ENTRY(grant), ENTRY(revoke), ENTRY(forget), ENTRY(state),
     ENTRY(open), ENTRY(node_of), ENTRY(take_payload), ENTRY(take_use), ENTRY(take_uses),
     ENTRY(open_files), ENTRY(take_passed), ENTRY(counters), ENTRY(try_passthrough),
-    ENTRY(withdraw), {0},
+    ENTRY(withdraw), ENTRY(owe), {0},
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -49,6 +49,9 @@ class NativeLeases(Leases):
     def open(self, node: int) -> int:
         return _native.open(node)
 
+    def owe(self, node: int, size: int) -> int:
+        return _native.owe(node, size)
+
     def node_of(self, fh: int) -> int:
         return _native.node_of(fh)
 

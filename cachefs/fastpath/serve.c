@@ -25,7 +25,7 @@ static bool serve_read(int device, const struct fuse_in_header *in, char *scratc
     if (!file) return false;
     /* Python takes over after a short read or an error, and turns to the source. */
     bool whole = pread(file->fd, scratch, request.size, request.offset) == (ssize_t)request.size;
-    lease_end_read(file, request.fh, whole ? request.size : 0);
+    lease_end_read(file, in->nodeid, whole ? request.size : 0);
     return whole && reply(device, in->unique, 0, scratch, request.size);
 }
 

@@ -25,7 +25,6 @@ class Handle:
     # A writer's descriptor. It may be opened at the first write only.
     descriptor: SourceFile | None = None
     created: bool = False
-    cold: bool = False  # its open fetched the file, so its reads are no hits
 
     @property
     def reads(self) -> bool:
@@ -110,8 +109,7 @@ class Handles:
                 return await file.reading.read_live(offset, size, SourceFile.read_present)
             if node.flags & LIVE and not file.followed and self._metadata.is_due_to_settle(node):
                 await self._metadata.refresh_live(node, file.content.who)
-            handle = self.get(fh)
-            return await file.reading.read(offset, size, cold=bool(handle and handle.cold))
+            return await file.reading.read(offset, size)
 
     async def write(self, fh: int, offset: int, data: bytes) -> int:
         handle = self._open[fh & FH_NUMBER]

@@ -32,7 +32,7 @@ class OpenFile:
         self.twins: list[Node] = []
         live = bool(node.flags & LIVE)
         self.content = Content(files.context, node.attrs, self._locate, self.publish, live)
-        self.reading = Reading(self.content)
+        self.reading = Reading(self.content, self.owe)
         self.writing = Writing(self.content, self._is_passed_through)
         self.users = 0  # handles and calls under way
         self.handles = 0  # those that Python answers for
@@ -54,6 +54,9 @@ class OpenFile:
     @property
     def any_descriptor(self) -> SourceFile | None:
         return next(iter(self.descriptors), self.content.reader)
+
+    def owe(self, size: int) -> int:
+        return self._leases.owe(self.node.id, size)
 
     def native_opens(self) -> int:
         return sum(self._leases.state(node.id).opens for node in (self.node, *self.twins))

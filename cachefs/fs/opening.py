@@ -10,7 +10,7 @@ import trio
 
 from cachefs import logs
 from cachefs.cache.eviction import Claim
-from cachefs.cache.leases import FH_COLD
+from cachefs.cache.leases import FH_PASSTHROUGH
 from cachefs.errors import SourceChanged, os_error
 from cachefs.fs import lmdb
 from cachefs.fs.handles import Handle, Handles
@@ -109,7 +109,7 @@ class Opener:
         if is_lock and file.local is None:
             file.local = bytearray(min(content.attrs.size, lmdb.MAX_LOCK_BYTES))
             node.flags |= TAINTED
-        fetched = False
+        fetched = 0
         if file.local is None and not may_write(flags):
             fetched = await self._prepare_to_read(file, recheck=was_open)
             self._check_current(node)
@@ -120,7 +120,11 @@ class Opener:
             file.publish()
             self._check_current(node)
             if fh := self._leases.open(node.id):
-                return Opened(fh | FH_COLD * fetched, keep_pages)
+                if fetched and fh & FH_PASSTHROUGH:
+                    self._context.count_read(fetched, waited=True)
+                elif fetched:
+                    file.owe(fetched)
+                return Opened(fh, keep_pages)
         handle = self._handles.begin(file, flags, who)
         try:
             self._avoid_passthrough(file, flags)
@@ -132,7 +136,7 @@ class Opener:
             node.flags |= 0 if keep_pages else TAINTED
             self._handles.end(handle)
             raise
-        handle.cold = fetched
+        file.owe(fetched)
         return self.register(handle, keep_pages)
 
     def _avoid_passthrough(self, file: OpenFile, flags: int) -> None:
@@ -148,10 +152,10 @@ class Opener:
             self._files.make_twin(file)
         raise SourceChanged
 
-    async def _prepare_to_read(self, file: OpenFile, recheck: bool) -> bool:
-        """Returns whether the whole file came from the source."""
+    async def _prepare_to_read(self, file: OpenFile, recheck: bool) -> int:
+        """Returns the file's size if all of it came from the source just now, else 0."""
         content, catalog = file.content, self._context.catalog
-        entry, fetched = content.entry, False
+        entry, fetched = content.entry, 0
         file.opens += 1
         if entry and not entry.gone:
             catalog.note_use(entry)
@@ -164,8 +168,7 @@ class Opener:
         else:
             self._context.last_miss = trio.current_time()
             await content.open_reader(fetch=Claim.OPEN)
-            fetched = content.is_whole and content.attrs.size > 0
-            self._context.traffic.misses += fetched
+            fetched = content.attrs.size if content.is_whole else 0
             if fetched and file.node.parent:
                 self._prefetcher.note_miss(file.node.parent, content.who)
         if not content.is_whole and content.current_entry():

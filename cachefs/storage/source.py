@@ -76,7 +76,12 @@ class Source:
             start = max(now, self._link_free_at)
             self._link_free_at = start + size / self._bandwidth
             await trio.sleep_until(start)
-        result = await self._retry(who, call, about, self._data)
+        try:
+            result = await self._retry(who, call, about, self._data)
+        except OSError as error:
+            if not isinstance(error, SourceChanged | PermissionError):
+                logs.fault(os.path.join(self.tree.path, about), f"source: {cause(error)}")
+            raise
         self.bytes_read += size
         return result
 

@@ -46,6 +46,18 @@ def is_killed(tid: int) -> bool:
     return killed or state[:1] == [b"Z"]
 
 
+def arguments_of_ancestor(program: str) -> list[str] | None:
+    """The arguments of our parent, or of one of the two processes above it, if it is `program`."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        for _ in range(3):
+            name, *arguments = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+            if os.path.basename(name) == program:
+                return arguments[:-1]
+            pid = int(_status(pid, b"PPid")[0][0])
+    return None
+
+
 def holds_lock(device: str, inode: int) -> bool:
     major, minor = map(int, device.split(":"))
     return f" {major:02x}:{minor:02x}:{inode} " in Path("/proc/locks").read_text()
