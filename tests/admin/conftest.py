@@ -1,5 +1,6 @@
 """A settled dataset, an environment for other users, and mounts made by hand."""
 
+import compileall
 import contextlib
 import importlib.util
 import os
@@ -42,6 +43,7 @@ def as_user(public):
     """Call with a User to get subprocess options. The checkout may be closed to that user."""
     package = Path(importlib.util.find_spec("cachefs").origin).parent
     shutil.copytree(package, public / "lib/cachefs")
+    compileall.compile_dir(public / "lib", quiet=1)
     subprocess.run(["chmod", "-R", "a+rX", public / "lib"], check=True)
 
     def options(user, **variables):
