@@ -50,6 +50,7 @@ class Catalog:
         self._by_path: dict[bytes, Entry] = {}
         # Files that have left the ledger, but that the kernel still reads or maps.
         self.doomed: dict[int, int] = {}
+        self._seen_mapped: set[int] = set()
         self.charged = self.ledger.totals().charge
         self.problem: str | None = None
         # Each run starts a shard of its own, so it never meets a crashed run's leftovers.
@@ -184,7 +185,15 @@ class Catalog:
 
     def may_be_mapped(self, file: int, size: int) -> bool:
         # Even with passthrough off: a mapping may date from an earlier run.
-        return size >= PASSTHROUGH_MIN_SIZE and self.store.is_mapped(file)
+        mapped = size >= PASSTHROUGH_MIN_SIZE and self.store.is_mapped(file)
+        if mapped:
+            self._seen_mapped.add(file)
+        return mapped
+
+    def mapped_files(self) -> set[int]:
+        candidates = self._seen_mapped.union(self.leases.take_passed())
+        self._seen_mapped = set(filter(self.store.is_mapped, candidates))
+        return self._seen_mapped
 
     def evict(self, row: Row, only_lent: bool = False) -> None:
         """Drop a file for which `why_kept` just found no reason."""

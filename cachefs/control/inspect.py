@@ -22,7 +22,6 @@ class Inspector:
     def __init__(self, vfs: Vfs, read_path: Callable[[], tuple[str, str | None]]) -> None:
         self._vfs, self._read_path = vfs, read_path
         self._context, self._catalog = vfs.context, vfs.context.catalog
-        self._maybe_mapped: set[int] = set()
 
     async def status(self, request: Request) -> Message:
         report = self.totals()
@@ -140,11 +139,9 @@ class Inspector:
     def _bytes_in_use(self, open_natively: list[int]) -> int:
         """The bytes of open and mapped files, less those that a pin already counts."""
         catalog = self._catalog
-        self._maybe_mapped.update(catalog.leases.take_passed())
-        self._maybe_mapped = set(filter(catalog.store.is_mapped, self._maybe_mapped))
         open_here = (entry.id for entry in catalog.active.values() if entry.is_open)
         total = 0
-        for file in {*open_natively, *open_here, *self._maybe_mapped}:
+        for file in {*open_natively, *open_here, *catalog.mapped_files()}:
             if entry := catalog.active.get(file):
                 total += 0 if entry.row and entry.standing == PINNED else entry.held()
             elif (row := catalog.ledger.by_id(file)) and row.standing != PINNED:
