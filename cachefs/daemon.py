@@ -25,7 +25,7 @@ from cachefs.control.protocol import Message
 from cachefs.control.request import Request
 from cachefs.control.server import ADMINS, ANYONE, USERS, Command, Server
 from cachefs.errors import UserError, explain
-from cachefs.fastpath.native import NativeLeases
+from cachefs.fastpath.native import NativeLeases, NativeWholeFiles
 from cachefs.fs.vfs import Vfs
 from cachefs.fuse.guard import Guard
 from cachefs.fuse.operations import Operations
@@ -127,7 +127,12 @@ class _Daemon:
 
     async def _start(self, nursery: trio.Nursery) -> Vfs:
         config, session = self._config, self._session
-        vfs = Vfs(config, Context(self._source, self._catalog, self._space, nursery), session)
+        vfs = Vfs(
+            config,
+            Context(self._source, self._catalog, self._space, nursery),
+            session,
+            NativeWholeFiles() if self._native else None,
+        )
         inspector = Inspector(vfs, lambda: session.read_path)
         if config.metrics:
             from cachefs.control import metrics  # its import would slow every other mount

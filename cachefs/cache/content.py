@@ -10,7 +10,7 @@ import trio
 
 from cachefs import logs
 from cachefs.cache.context import Context
-from cachefs.cache.entry import READY, RESERVED, Entry, hash_of
+from cachefs.cache.entry import READY, Entry, hash_of
 from cachefs.cache.eviction import Claim
 from cachefs.cache.gate import Gate
 from cachefs.errors import SourceChanged, cause
@@ -118,7 +118,12 @@ class Content:
                 return self.reader
             entry = self.current_entry() if fetch is not None and self.attrs.size <= CHUNK else None
             with self._noting_change():
-                if fetch is not None and entry and self._admit_small(entry, fetch):
+                if (
+                    fetch is not None
+                    and entry
+                    and not self.unstamped
+                    and self.context.space.admit_whole(entry, fetch)
+                ):
                     reader = await self._open_and_store(entry)
                 else:
                     reader = await self._open_and_map()
@@ -210,18 +215,6 @@ class Content:
                 entry.mark_holes(extents)
                 self.publish()
         return reader
-
-    def _admit_small(self, entry: Entry, claim: Claim) -> bool:
-        space = self.context.space
-        if entry.exists or entry.charge or self.unstamped:
-            return False
-        needed = entry.room_needed(0) if entry.states else 0
-        if not space.make_room(entry, needed, claim) or not space.admit_file(entry):
-            return False
-        if entry.states:
-            entry.set(0, RESERVED)
-            self.context.catalog.recharge(entry)
-        return True
 
     async def _open_and_store(self, entry: Entry) -> SourceFile:
         attrs, who, source = self.attrs, self.who, self.context.source

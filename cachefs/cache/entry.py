@@ -46,6 +46,7 @@ class Entry:
         self.unsaved = True
         self.exists = False  # its file has been made
         self.admitted = False  # somebody has set out to make it
+        self.was_refused = False  # it has asked for room in vain
         self.is_open = True
         self.being_written = False  # the ledger must not describe it
         self.condemned = False  # it goes when its users do

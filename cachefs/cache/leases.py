@@ -98,3 +98,14 @@ class Leases:
 
     def counters(self) -> Counters:
         return Counters()
+
+    def offer_name(self, folder: int, name: bytes, node: int, seconds: float) -> None:
+        """Answer lookups of this name for so long, whenever its node's lease has MAY_OPEN."""
+
+    def take_back_name(self, folder: int, name: bytes) -> int:
+        """End the offer. Returns how many references it gave the kernel."""
+        return 0
+
+    def take_busy_folders(self) -> list[tuple[int, int]]:
+        """The folders in which lookups were answered since the last call, and about how many."""
+        return []

@@ -69,8 +69,20 @@ class Space:
         self.catalog.recharge(entry)
         return True
 
+    def admit_whole(self, entry: Entry, claim: Claim) -> bool:
+        """Get room for a new file of at most one chunk, which the caller then makes."""
+        if entry.exists or entry.charge:
+            return False
+        needed = entry.room_needed(0) if entry.states else 0
+        if not self.make_room(entry, needed, claim) or not self._admit_file(entry):
+            return False
+        if entry.states:
+            entry.set(0, RESERVED)
+            self.catalog.recharge(entry)
+        return True
+
     def materialize(self, entry: Entry) -> bool:
-        if not entry.exists and self.admit_file(entry):
+        if not entry.exists and self._admit_file(entry):
             try:
                 self.catalog.store.create(entry.id, entry.attrs.size)
                 entry.exists = True
@@ -80,7 +92,7 @@ class Space:
                 entry.admitted = error.errno == errno.EFBIG
         return entry.exists
 
-    def admit_file(self, entry: Entry) -> bool:
+    def _admit_file(self, entry: Entry) -> bool:
         if self._inodes_left <= 0 or self._is_failing() or entry.gone or entry.admitted:
             return False
         self._inodes_left -= 1
@@ -88,6 +100,11 @@ class Space:
         return True
 
     def make_room(self, entry: Entry, size: int, claim: Claim) -> bool:
+        made = self._make_room(entry, size, claim)
+        entry.was_refused |= not made and not entry.gone
+        return made
+
+    def _make_room(self, entry: Entry, size: int, claim: Claim) -> bool:
         if self._is_failing() or entry.gone:
             return False
         if not size or self.used + size <= self.limit:

@@ -101,7 +101,7 @@ async def _expire(vfs: Vfs, path: bytes) -> None:
     pending, names = [node], []
     while pending:
         node = pending.pop()
-        node.checked = NEVER
+        vfs.tree.expire(node)
         if isinstance(node, Directory):
             pending += node.children.values()
             node.attrs_checked = NEVER

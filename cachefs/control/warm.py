@@ -11,7 +11,7 @@ from typing import TypeVar
 import trio
 
 from cachefs.cache import eviction
-from cachefs.cache.entry import BLOCK
+from cachefs.cache.entry import BLOCK, Entry
 from cachefs.cache.eviction import Claim
 from cachefs.control.protocol import Message
 from cachefs.control.request import PathError, Request
@@ -19,6 +19,7 @@ from cachefs.errors import SourceChanged, UserError, cause
 from cachefs.fs.listing import Scan
 from cachefs.fs.nodes import BYPASS, LIVE, RETIRED, VIRTUAL, Directory, Node
 from cachefs.fs.open_files import OpenFile
+from cachefs.fs.prefetch import batches
 from cachefs.fs.vfs import Vfs
 from cachefs.model import CHUNK, join, relative_to
 from cachefs.units import show_size
@@ -109,7 +110,7 @@ class _Warming:
         self._context, self._progress = vfs.context, request.progress
         self._progress.update(done=0, total=0, files=0, planning=True)
         self._started = vfs.context.catalog.clock()
-        self._files: dict[Node, None] = {}
+        self._files: dict[Node, bool] = {}  # and whether a batch has dealt with it
         self._folders: dict[Directory, None] = {}
         self._unscanned: list[Directory] = []
         self.tops: set[bytes] = set()  # the paths without symlinks, and where links in them lead
@@ -141,7 +142,10 @@ class _Warming:
         return total
 
     async def fetch(self, claim: Claim) -> Message:
-        await _in_parallel(functools.partial(self._fetch, claim), self._files)
+        small = filter(self._vfs.prefetcher.fits_a_batch, self._files)
+        await _in_parallel(functools.partial(self._fetch_batch, claim), batches(small))
+        rest = (node for node, is_done in self._files.items() if not is_done)
+        await _in_parallel(functools.partial(self._fetch, claim), rest)
         self._context.catalog.ledger.commit()
         total, done = self._progress["total"], self._progress["done"]
         return {
@@ -173,7 +177,7 @@ class _Warming:
             self._folders[node] = None
             self._unscanned.append(node)
         elif stat.S_ISREG((attrs := node.attrs).mode):
-            self._files[node] = None
+            self._files[node] = False
             self._progress["total"] += attrs.size
             self._progress["files"] += 1
             # What is cached already must not make room for the rest.
@@ -200,6 +204,32 @@ class _Warming:
                 done = len(scan.names)
         except OSError as error:
             self.errors.append((path, cause(error)))
+
+    async def _fetch_batch(self, claim: Claim, nodes: list[Node]) -> None:
+        if self._who:
+            # Only a fetch shows that the caller may read a file.
+            ledger, key, path = self._context.catalog.ledger, self._context.key, self._vfs.tree.path
+            nodes = [node for node in nodes if node.parent and not ledger.by_path(key(path(node)))]
+        entries: list[Entry] = []
+
+        def prepare(entry: Entry) -> None:
+            entries.append(entry)
+            self._rank(entry)
+
+        allowed = None if self._out_of_room else claim
+        load = functools.partial(
+            self._vfs.prefetcher.load_batch, nodes, self._who, allowed, prepare
+        )
+        with contextlib.suppress(OSError):  # each file is tried again by itself
+            ready = await self._politely(load)
+            for node in ready:
+                self._files[node] = True
+                self._progress["done"] += node.attrs.size
+        self._out_of_room |= any(entry.was_refused for entry in entries)
+
+    def _rank(self, entry: Entry) -> None:
+        """Let it replace whatever has not been used since we started."""
+        entry.third_last_use, entry.standing = self._started, max(entry.standing, eviction.PROVEN)
 
     async def _fetch(self, claim: Claim, node: Node) -> None:
         vfs, path, size = self._vfs, node.name, node.attrs.size
@@ -240,12 +270,12 @@ class _Warming:
         entry = None if self._out_of_room or content.is_whole else content.current_entry()
         if not entry:
             return
-        entry.third_last_use, entry.standing = self._started, max(entry.standing, eviction.PROVEN)
+        self._rank(entry)
         if not entry.is_complete or not entry.exists:
             await self._politely(functools.partial(content.open_reader, claim))
         await self._vfs.prefetcher.load(file, claim, turn)
         count()
-        self._out_of_room |= not content.is_whole and self._context.space.free < CHUNK + BLOCK
+        self._out_of_room |= not content.is_whole and entry.was_refused
 
     async def _politely(self, fetch: Callable[[], Awaitable[T]]) -> T:
         if self._jobs_are_waiting():

@@ -3,6 +3,7 @@
 #pragma once
 #define _GNU_SOURCE
 #include <linux/fuse.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -45,6 +46,13 @@ struct lease_state { uint64_t file; uint32_t opens; bool passthrough; };
 /* An open cache file, kept alive by its readers. */
 struct descriptor { int fd; unsigned references; };
 
+/* Holds the file's `lock` until the function returns. */
+static inline void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held); }
+#define LOCKED \
+    __attribute__((cleanup(unlock))) pthread_mutex_t *held = (pthread_mutex_lock(&lock), &lock)
+
+static inline uint64_t spread(uint64_t key) { return key * 0x9E3779B97F4A7C15ull >> 32; }
+
 /* leases.c. Each function takes the one lock. */
 void leases_attach(int device, int data_folder, unsigned most_descriptors);
 int lease_grant(uint64_t node, uint64_t file, const struct attributes *, unsigned flags,
@@ -57,7 +65,7 @@ uint64_t lease_open(uint64_t node, bool for_python);
 void lease_release(uint64_t fh);
 void lease_describe(struct open_reply *);
 uint64_t lease_node(uint64_t fh);
-bool lease_attributes(uint64_t node, struct attributes *);
+bool lease_attributes(uint64_t node, unsigned flags, struct attributes *);
 struct descriptor *lease_begin_read(uint64_t node, uint64_t offset, uint32_t *size);
 void lease_end_read(struct descriptor *, uint64_t node, uint32_t served);
 int64_t lease_owe(uint64_t node, int64_t bytes);
@@ -67,6 +75,27 @@ void leases_each_open(void (*visit)(void *, uint64_t file, uint32_t opens), void
 void leases_take_passed(void (*visit)(void *, uint64_t file, uint32_t opens), void *);
 struct counters leases_counters(void);
 int try_passthrough(int device, int fd);
+
+/* names.c. Its lock comes before that of the leases. */
+#define MAX_BUSY_FOLDERS 4096
+struct folder_use { uint64_t folder, lookups; };
+void name_offer(uint64_t folder, const char *, uint64_t node, double until);
+uint64_t name_take_back(uint64_t folder, const char *);
+uint64_t name_look_up(uint64_t folder, const char *, struct attributes *, double *seconds);
+size_t names_take_busy(struct folder_use[MAX_BUSY_FOLDERS]);
+
+/* batch.c */
+#define MAX_BATCH 64
+struct whole_file {
+    const char *path;
+    char *data;
+    size_t size;
+    uint64_t ino;
+    int64_t mtime, ctime;
+    bool done;
+};
+void batch_read(int folder, struct whole_file *);
+void batch_write(int folder, struct whole_file *);
 
 /* serve.c. `scratch` holds MAX_REQUEST bytes. */
 bool serve(int device, const struct fuse_in_header *, char *scratch);

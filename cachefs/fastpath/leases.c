@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,12 +43,8 @@ static int device = -1, data_folder = -1;
 static unsigned descriptors, most_descriptors;
 static bool any_passed;
 
-static void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held); }
-#define LOCKED \
-    __attribute__((cleanup(unlock))) pthread_mutex_t *held = (pthread_mutex_lock(&lock), &lock)
-
 static struct lease **bucket(int index, uint64_t key) {
-    return &buckets[index][(key * 0x9E3779B97F4A7C15ull >> 32) & (bucket_count - 1)];
+    return &buckets[index][spread(key) & (bucket_count - 1)];
 }
 
 static struct lease *find_from(struct lease *lease, int index, uint64_t key) {
@@ -263,10 +258,11 @@ uint64_t lease_node(uint64_t fh) {
     return number < slot_count && slots[number].lease ? slots[number].lease->key[BY_NODE] : 0;
 }
 
-bool lease_attributes(uint64_t node, struct attributes *attributes) {
+/* False unless the lease has attributes, and these flags. */
+bool lease_attributes(uint64_t node, unsigned flags, struct attributes *attributes) {
     LOCKED;
     struct lease *lease = find(BY_NODE, node);
-    if (!lease || !lease->attributes.mode) return false;
+    if (!lease || !lease->attributes.mode || flags & ~lease->flags) return false;
     *attributes = lease->attributes;
     return true;
 }

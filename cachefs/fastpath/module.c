@@ -8,6 +8,12 @@
 #define PARSE(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
 #define MAX_USES 2048
 
+/* Sets a list's item, or drops the list if the item could not be made. */
+static void put(PyObject **list, size_t index, PyObject *item) {
+    if (item) PyList_SetItem(*list, index, item);
+    else Py_CLEAR(*list);
+}
+
 METHOD(start) {
     int device, socket, data_folder, threads, descriptors;
     PARSE("iiiii", &device, &socket, &data_folder, &threads, &descriptors);
@@ -103,11 +109,8 @@ METHOD(take_uses) {
     struct use uses[MAX_USES];
     size_t count = leases_take_uses(uses, MAX_USES);
     PyObject *list = PyList_New(count);
-    for (size_t i = 0; list && i < count; i++) {
-        PyObject *pair = Py_BuildValue("Kd", uses[i].file, uses[i].time);
-        if (pair) PyList_SET_ITEM(list, i, pair);
-        else Py_CLEAR(list);
-    }
+    for (size_t i = 0; list && i < count; i++)
+        put(&list, i, Py_BuildValue("Kd", uses[i].file, uses[i].time));
     return list;
 }
 
@@ -138,6 +141,66 @@ METHOD(take_passed) {
     return gather(leases_take_passed);
 }
 
+METHOD(offer_name) {
+    uint64_t folder, node;
+    const char *name;
+    double until;
+    PARSE("KyKd", &folder, &name, &node, &until);
+    name_offer(folder, name, node, until);
+    Py_RETURN_NONE;
+}
+
+METHOD(take_back_name) {
+    uint64_t folder;
+    const char *name;
+    PARSE("Ky", &folder, &name);
+    return PyLong_FromUnsignedLongLong(name_take_back(folder, name));
+}
+
+METHOD(take_busy_folders) {
+    PARSE("");
+    struct folder_use uses[MAX_BUSY_FOLDERS];
+    size_t count = names_take_busy(uses);
+    PyObject *list = PyList_New(count);
+    for (size_t i = 0; list && i < count; i++)
+        put(&list, i, Py_BuildValue("KK", uses[i].folder, uses[i].lookups));
+    return list;
+}
+
+/* Each item is (path, size) to read, or (path, bytes) to write. */
+static PyObject *run_batch(PyObject *args, bool writing) {
+    int folder;
+    PyObject *items;
+    PARSE("iO!", &folder, &PyTuple_Type, &items);
+    Py_ssize_t count = PyTuple_GET_SIZE(items);
+    if (count > MAX_BATCH) return PyErr_Format(PyExc_ValueError, "the batch is too long");
+    struct whole_file files[MAX_BATCH] = {0};
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyObject *second, *data = NULL;
+        if (PyArg_ParseTuple(PyTuple_GET_ITEM(items, i), "yO", &files[i].path, &second))
+            data = writing ? PyBytes_FromObject(second)
+                           : PyBytes_FromStringAndSize(NULL, PyLong_AsSsize_t(second));
+        if (data) files[i].data = PyBytes_AS_STRING(data), files[i].size = PyBytes_GET_SIZE(data);
+        put(&list, i, data);
+    }
+    if (!list) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count; i++) (writing ? batch_write : batch_read)(folder, &files[i]);
+    Py_END_ALLOW_THREADS
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        struct whole_file *f = &files[i];
+        PyObject *data = PyList_GET_ITEM(list, i);
+        put(&list, i, writing   ? PyBool_FromLong(f->done)
+                      : f->done ? Py_BuildValue("OKLL", data, f->ino, f->mtime, f->ctime)
+                                : Py_NewRef(Py_None));
+    }
+    return list;
+}
+
+METHOD(read_files) { return run_batch(args, false); }
+METHOD(write_files) { return run_batch(args, true); }
+
 METHOD(counters) {
     PARSE("");
     struct counters c = leases_counters();
@@ -155,7 +218,8 @@ static PyMethodDef methods[] = {
     ENTRY(start), ENTRY(stop), ENTRY(grant), ENTRY(revoke), ENTRY(forget), ENTRY(state),
     ENTRY(open), ENTRY(node_of), ENTRY(take_payload), ENTRY(take_use), ENTRY(take_uses),
     ENTRY(open_files), ENTRY(take_passed), ENTRY(counters), ENTRY(try_passthrough),
-    ENTRY(withdraw), ENTRY(owe), {0},
+    ENTRY(withdraw), ENTRY(owe), ENTRY(offer_name), ENTRY(take_back_name),
+    ENTRY(take_busy_folders), ENTRY(read_files), ENTRY(write_files), {0},
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

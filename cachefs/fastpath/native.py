@@ -1,7 +1,9 @@
-"""Leases, backed by the C threads."""
+"""The interfaces that the C code implements."""
 
 import os
+import time
 
+from cachefs.cache.batch import Read, WholeFiles
 from cachefs.cache.leases import Counters, Leases, LeaseState
 from cachefs.fastpath import _native
 from cachefs.model import Attrs
@@ -70,3 +72,20 @@ class NativeLeases(Leases):
 
     def counters(self) -> Counters:
         return Counters(*_native.counters())
+
+    def offer_name(self, folder: int, name: bytes, node: int, seconds: float) -> None:
+        _native.offer_name(folder, name, node, time.monotonic() + seconds)
+
+    def take_back_name(self, folder: int, name: bytes) -> int:
+        return _native.take_back_name(folder, name)
+
+    def take_busy_folders(self) -> list[tuple[int, int]]:
+        return _native.take_busy_folders()
+
+
+class NativeWholeFiles(WholeFiles):
+    def read_files(self, folder: int, files: list[tuple[bytes, int]]) -> list[Read | None]:
+        return _native.read_files(folder, tuple(files))
+
+    def write_files(self, folder: int, files: list[tuple[bytes, bytes]]) -> list[bool]:
+        return _native.write_files(folder, tuple(files))

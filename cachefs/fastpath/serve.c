@@ -43,17 +43,31 @@ static void split_time(int64_t time, uint64_t *seconds, uint32_t *nanos) {
     *seconds = time / NANOS - (time % NANOS < 0);
 }
 
+static struct fuse_attr describe(uint64_t node, struct attributes a) {
+    struct fuse_attr attr = {.ino = node, .size = a.size, .blocks = a.blocks, .mode = a.mode,
+                             .nlink = a.nlink, .uid = a.uid, .gid = a.gid, .blksize = BLOCK_SIZE};
+    split_time(a.atime, (uint64_t *)&attr.atime, &attr.atimensec);
+    split_time(a.mtime, (uint64_t *)&attr.mtime, &attr.mtimensec);
+    split_time(a.ctime, (uint64_t *)&attr.ctime, &attr.ctimensec);
+    return attr;
+}
+
 static bool serve_getattr(int device, const struct fuse_in_header *in) {
-    struct attributes a;
-    if (!lease_attributes(in->nodeid, &a)) return false;
-    struct fuse_attr_out out = {
-        .attr_valid = FOREVER,
-        .attr = {.ino = in->nodeid, .size = a.size, .blocks = a.blocks, .mode = a.mode,
-                 .nlink = a.nlink, .uid = a.uid, .gid = a.gid, .blksize = BLOCK_SIZE},
-    };
-    split_time(a.atime, (uint64_t *)&out.attr.atime, &out.attr.atimensec);
-    split_time(a.mtime, (uint64_t *)&out.attr.mtime, &out.attr.mtimensec);
-    split_time(a.ctime, (uint64_t *)&out.attr.ctime, &out.attr.ctimensec);
+    struct attributes attributes;
+    if (!lease_attributes(in->nodeid, 0, &attributes)) return false;
+    struct fuse_attr_out out = {.attr_valid = FOREVER, .attr = describe(in->nodeid, attributes)};
+    return reply(device, in->unique, 0, &out, sizeof out);
+}
+
+static bool serve_lookup(int device, const struct fuse_in_header *in) {
+    struct attributes attributes;
+    double seconds;
+    uint64_t node = name_look_up(in->nodeid, (const char *)(in + 1), &attributes, &seconds);
+    if (!node) return false;
+    struct fuse_entry_out out = {.nodeid = node, .attr_valid = FOREVER};
+    out.attr = describe(node, attributes);
+    split_time((seconds < FOREVER ? seconds : FOREVER) * NANOS, (uint64_t *)&out.entry_valid,
+               &out.entry_valid_nsec);
     return reply(device, in->unique, 0, &out, sizeof out);
 }
 
@@ -64,6 +78,8 @@ bool serve(int device, const struct fuse_in_header *in, char *scratch) {
         return serve_read(device, in, scratch);
     case FUSE_OPEN:
         return serve_open(device, in);
+    case FUSE_LOOKUP:
+        return serve_lookup(device, in);
     case FUSE_GETATTR:
         return serve_getattr(device, in);
     case FUSE_RELEASE: {

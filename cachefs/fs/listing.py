@@ -148,7 +148,7 @@ class Listings:
                 await scan.advance()
         return scan
 
-    def note_lookup(self, folder: Directory, who: Who) -> None:
+    def note_lookups(self, folder: Directory, who: Who, count: int = 1) -> None:
         """Scan a folder in the background if that is cheaper than its names' own stats.
 
         An epoch outlasts the TTL, so each small file would otherwise cost a trip to the source.
@@ -160,7 +160,7 @@ class Listings:
             metadata.tree.unclaimed[folder] = now
         if now - usage.since > self._window:
             usage.lookups, usage.since = 0, now
-        usage.lookups += 1
+        usage.lookups += count
         if usage.lookups < _MIN_LOOKUPS_TO_SCAN or usage.scanning:
             return
         # Starting early keeps the names fresh throughout.

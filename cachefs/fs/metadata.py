@@ -126,6 +126,7 @@ class Metadata:
         if old and type(old) is Node and not old.flags & LIVE:
             if attrs.pack()[:SIGNIFICANT_BYTES] == old.packed[:SIGNIFICANT_BYTES]:
                 old.checked = asked
+                self.offer(old)
                 return True
         node = old if old and self._is_same_file(old, attrs) else tree.hard_linked(attrs)
         if node and not self._update(node, attrs, asked):
@@ -141,6 +142,12 @@ class Metadata:
         tree.add_name(folder, name, node)
         node.checked = asked
         return True
+
+    def offer(self, node: Node) -> None:
+        """Let the fast path answer lookups of a file's name for what is left of its TTL."""
+        if node.parent and not self.shared and node.checked > NEVER:
+            seconds = node.checked + self.ttl - trio.current_time()
+            self.context.catalog.leases.offer_name(node.parent.id, node.name, node.id, seconds)
 
     def observe_missing(self, folder: Directory, name: bytes, asked: float) -> bool:
         if self.tree.touched_since((folder, name), asked):

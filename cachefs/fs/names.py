@@ -268,7 +268,7 @@ class Names:
                 ):
                     folder.listed = None
                     if node := folder.children.get(name):
-                        node.checked = NEVER
+                        tree.expire(node)
             if error.errno == errno.ENOENT and (tree.folders_moving or moves != tree.folder_moves):
                 # A folder above was renamed under our feet. The kernel will try again.
                 while tree.folders_moving:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 import trio
 import xxhash
 
+from cachefs.cache.leases import Leases
 from cachefs.errors import SourceChanged, os_error
 from cachefs.model import Attrs
 
@@ -58,11 +59,11 @@ class Directory(Node):
 
 
 class Tree:
-    def __init__(self, root: Attrs, on_drop: Callable[[Node], None]) -> None:
+    def __init__(self, root: Attrs, leases: Leases, on_drop: Callable[[Node], None]) -> None:
         self.root = Directory(ROOT, root.pack())
         self.root.lookups = 1
         self.nodes: dict[int, Node] = {ROOT: self.root}
-        self._on_drop = on_drop
+        self._leases, self._on_drop = leases, on_drop
         self._spare_ids = itertools.count(1 << 62)
         self._peak = 0
         self._hard_linked: dict[tuple[int, int], Node] = {}
@@ -138,6 +139,16 @@ class Tree:
         if node := folder.children.pop(name, None):
             self._take_name(node, folder, name)
 
+    def take_back(self, node: Node) -> None:
+        """Stop the fast path from answering for its names, and count the references it gave."""
+        for folder, name in self.names(node):
+            node.lookups += self._leases.take_back_name(folder.id, name)
+
+    def expire(self, node: Node) -> None:
+        """Have the source asked at the next lookup."""
+        node.checked = NEVER
+        self.take_back(node)
+
     def retire(self, node: Node) -> None:
         """No name leads to this node any more. They may well exist on the source."""
         node.flags |= RETIRED
@@ -206,6 +217,7 @@ class Tree:
             self._touched = {key: time for key, time in self._touched.items() if time >= cutoff}
 
     def _take_name(self, node: Node, folder: Directory, name: bytes) -> None:
+        node.lookups += self._leases.take_back_name(folder.id, name)
         names = self.names(node)
         names.remove((folder, name))
         node.parent, node.name = names[0] if names else (None, b"")
@@ -217,6 +229,7 @@ class Tree:
             self._drop_if_unused(node)
 
     def _unlist(self, node: Node) -> None:
+        self.take_back(node)
         for folder, name in self.names(node):
             del folder.children[name]
             folder.listed = None
@@ -228,6 +241,9 @@ class Tree:
 
     def _drop_if_unused(self, node: Node) -> None:
         if node.lookups > 0 or self.nodes.get(node.id) is not node:
+            return
+        self.take_back(node)
+        if node.lookups > 0:
             return
         if isinstance(node, Directory) and node.children:
             self.unclaimed.setdefault(node, NEVER)

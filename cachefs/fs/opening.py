@@ -169,8 +169,8 @@ class Opener:
             self._context.last_miss = trio.current_time()
             await content.open_reader(fetch=Claim.OPEN)
             fetched = content.attrs.size if content.is_whole else 0
-            if fetched and file.node.parent:
-                self._prefetcher.note_miss(file.node.parent, content.who)
+        if content.is_whole and content.attrs.size <= CHUNK and file.node.parent:
+            self._prefetcher.note_open(file.node.parent, content.who, bool(fetched))
         if not content.is_whole and content.current_entry():
             file.reading.encourage()
         return fetched

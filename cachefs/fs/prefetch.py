@@ -1,40 +1,62 @@
-"""Fetching files that nobody has open: for `cachefs warm`, and the siblings of small files."""
+"""Making files ready that nobody has open: for `cachefs warm`, and the siblings of small files."""
 
 import contextlib
 import functools
 import stat
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 import trio
 from cachetools import LRUCache
 
+from cachefs.cache import batch
+from cachefs.cache.batch import Batch, Item, WholeFiles
+from cachefs.cache.entry import Entry
 from cachefs.cache.eviction import Claim
+from cachefs.cache.leases import MAY_OPEN
 from cachefs.fs.listing import Listings
 from cachefs.fs.metadata import Metadata
-from cachefs.fs.nodes import LIVE, RETIRED, VIRTUAL, Directory, Node
+from cachefs.fs.nodes import Directory, Node
 from cachefs.fs.open_files import OpenFile
-from cachefs.model import CHUNK, Who
+from cachefs.model import CHUNK, PASSTHROUGH_MIN_SIZE, Who
 
 _CHUNKS_A_FILE = 4
-# A job that has opened this many cold small files of a folder will want the others too.
-_MISSES_TO_START = 32
-# Each further miss pays for this many siblings, which bounds what a wrong guess costs.
-_SIBLINGS_A_MISS = 8
-_SIBLING_WORKERS = 16
-_MAX_FOLDERS = 4096
+# A job that has opened this many small files of a folder will want the others too.
+_OPENS_TO_START = 16
+# Each further open that Python has to answer pays for this many, which bounds a wrong guess.
+_SIBLINGS_AN_OPEN = 32
+_SIBLING_WORKERS = 32
+_MAX_FOLDERS = 16384
 _SPARE_ROOM = 4 * CHUNK
 
 
 class _Streak:
     def __init__(self) -> None:
-        self.misses = self.credit = 0
+        self.opens = self.credit = 0
+        self.fetches = False  # the job has had to wait for the source here
         self.names: Iterator[bytes] | None = None
 
 
+def batches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
+    group: list[Node] = []
+    size = 0
+    for node in nodes:
+        group.append(node)
+        size += node.attrs.size
+        if len(group) == batch.MAX_FILES or size >= batch.MAX_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
 class Prefetcher:
-    def __init__(self, metadata: Metadata, listings: Listings) -> None:
-        self._metadata, self._listings = metadata, listings
+    def __init__(
+        self, metadata: Metadata, listings: Listings, whole_files: WholeFiles | None
+    ) -> None:
+        """Without `whole_files` there are no batches, and so no prefetch of siblings."""
+        self._metadata, self._listings, self._whole_files = metadata, listings, whole_files
         self._files, self._context = metadata.files, metadata.context
+        self._leases = metadata.context.catalog.leases
         self._streaks: LRUCache[Directory, _Streak] = LRUCache(_MAX_FOLDERS)
         self._due: dict[Directory, tuple[_Streak, Who]] = {}
         self._workers = 0
@@ -74,15 +96,57 @@ class Prefetcher:
         if errors:
             raise errors.pop()
 
-    def note_miss(self, folder: Directory, who: Who) -> None:
+    def fits_a_batch(self, node: Node) -> bool:
+        if not self._whole_files or node.flags or not node.parent or node.id in self._files.by_node:
+            return False
+        attrs = node.attrs
+        return stat.S_ISREG(attrs.mode) and 0 < attrs.size <= CHUNK
+
+    async def load_batch(
+        self,
+        nodes: list[Node],
+        who: Who,
+        claim: Claim | None,
+        prepare: Callable[[Entry], None] = lambda entry: None,
+    ) -> set[Node]:
+        """Returns those that are ready now. With no claim, only what is cached is made ready."""
+        assert self._whole_files
+        tree, ready = self._metadata.tree, set()
+
+        def item(node: Node) -> Item:
+            packed, path, attrs, moves = node.packed, tree.path(node), node.attrs, tree.folder_moves
+
+            def is_untouched() -> bool:
+                same = node.packed is packed and node.parent and moves == tree.folder_moves
+                return bool(same) and not node.flags and node.id not in self._files.by_node
+
+            def on_ready(file: int) -> None:
+                ready.add(node)
+                # A larger file may be passed through, which takes an ordinary open to decide.
+                if self._files.native_opens and attrs.size < PASSTHROUGH_MIN_SIZE:
+                    if not self._leases.state(node.id).opens:
+                        self._leases.grant(node.id, file, attrs, MAY_OPEN, None)
+                        self._metadata.offer(node)
+
+            return Item(path, attrs, is_untouched, on_ready)
+
+        loading = Batch(self._context, self._whole_files, who, claim or Claim.FREE, prepare)
+        await loading.load([item(n) for n in nodes if self.fits_a_batch(n)], claim is not None)
+        return ready
+
+    def note_open(self, folder: Directory, who: Who, fetched: bool) -> None:
+        """Python had to answer the open of a small file."""
+        if not self._whole_files or not (fetched or self._files.native_opens):
+            return
         if (streak := self._streaks.get(folder)) is None:
             streak = self._streaks[folder] = _Streak()
-        streak.misses += 1
-        if streak.misses < _MISSES_TO_START or self._context.space.free < _SPARE_ROOM:
+        streak.opens += 1
+        streak.fetches |= fetched
+        if streak.opens < _OPENS_TO_START:
             return
-        streak.credit += _SIBLINGS_A_MISS
+        streak.credit += _SIBLINGS_AN_OPEN
         self._due[folder] = streak, who
-        if self._workers < _SIBLING_WORKERS:
+        for _ in range(min(2, _SIBLING_WORKERS - self._workers)):
             self._workers += 1
             self._context.nursery.start_soon(self._work)
 
@@ -93,11 +157,12 @@ class Prefetcher:
 
     async def _work(self) -> None:
         try:
-            while self._due and self._context.space.free >= _SPARE_ROOM:
+            while self._due and not self._context.source.problem:
                 folder = next(iter(self._due))
                 streak, who = self._due.pop(folder)
                 with contextlib.suppress(OSError):
                     await self._take_turn(folder, streak, who)
+                await trio.lowlevel.checkpoint()
         finally:
             self._workers -= 1
 
@@ -108,23 +173,12 @@ class Prefetcher:
             if folder.listed is None:
                 names = (await self._listings.scan(folder, who)).names
             streak.names = iter(names)
-        for name in streak.names:
-            if (node := folder.children.get(name)) and self._is_wanted(node):
-                streak.credit -= 1
-                if streak.credit > 0:
-                    self._due[folder] = streak, who
-                with self._files.using(node) as file:
-                    if not file.content.entry:
-                        file.content.who = who
-                        await file.content.open_reader(fetch=Claim.FREE)
-                        return
-                await trio.lowlevel.checkpoint()
-                return
-
-    def _is_wanted(self, node: Node) -> bool:
-        if node.flags & (LIVE | RETIRED | VIRTUAL) or node.id in self._files.by_node:
-            return False
-        attrs = node.attrs
-        if not stat.S_ISREG(attrs.mode) or attrs.size > CHUNK:
-            return False
-        return not self._context.catalog.leases.state(node.id).file
+        nodes = filter(None, map(folder.children.get, streak.names))
+        wanted = (n for n in nodes if self.fits_a_batch(n) and not self._leases.state(n.id).file)
+        if group := next(batches(wanted), None):
+            streak.credit -= len(group)
+            if streak.credit > 0:
+                self._due[folder] = streak, who
+            space = self._context.space
+            fetch = streak.fetches and space.free >= _SPARE_ROOM and not space.problem
+            await self.load_batch(group, who, Claim.FREE if fetch else None)

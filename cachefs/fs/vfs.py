@@ -6,6 +6,7 @@ import itertools
 
 import trio
 
+from cachefs.cache.batch import WholeFiles
 from cachefs.cache.context import Context
 from cachefs.config import Config
 from cachefs.fs.answers import Answers
@@ -16,7 +17,7 @@ from cachefs.fs.links import Links
 from cachefs.fs.listing import Listings
 from cachefs.fs.metadata import Metadata
 from cachefs.fs.names import Names
-from cachefs.fs.nodes import Node, Tree
+from cachefs.fs.nodes import Directory, Node, Tree
 from cachefs.fs.open_files import OpenFiles
 from cachefs.fs.opening import Opener
 from cachefs.fs.patterns import Patterns
@@ -31,17 +32,23 @@ _PRUNE_KEPT_SECONDS = 3600.0
 
 
 class Vfs:
-    def __init__(self, config: Config, context: Context, kernel: Kernel) -> None:
+    def __init__(
+        self,
+        config: Config,
+        context: Context,
+        kernel: Kernel,
+        whole_files: WholeFiles | None = None,
+    ) -> None:
         self.config, self.context, self.kernel = config, context, kernel
         source, roots = context.source, [bytes(config.mountpoint), *config.source_spellings]
-        self.tree = Tree(source.tree.stat(b""), self._dropped)
+        self.tree = Tree(source.tree.stat(b""), context.catalog.leases, self._dropped)
         self.files = OpenFiles(context, self.tree, kernel, native_opens=not config.shared)
         answers = Answers(source, config.ttl, config.source_timeout)
         bypass, protect = Patterns(config.bypass, roots), Patterns(config.protect, roots)
         self.metadata = Metadata(self.files, answers, bypass, config.ttl, config.shared)
         self.rights = Rights(self.metadata)
         self.listings = Listings(self.metadata, self.rights)
-        self.prefetcher = Prefetcher(self.metadata, self.listings)
+        self.prefetcher = Prefetcher(self.metadata, self.listings, whole_files)
         self.handles = Handles(self.metadata)
         self.opener = Opener(self.metadata, self.handles, self.prefetcher, self.rights)
         self.attributes = Attributes(self.metadata, self.handles, self.opener)
@@ -56,6 +63,9 @@ class Vfs:
         for tick in itertools.count():
             await trio.sleep(_TICK_SECONDS)
             self.files.tick()
+            for number, lookups in self.context.catalog.leases.take_busy_folders():
+                if isinstance(folder := self.tree.nodes.get(number), Directory):
+                    self.listings.note_lookups(folder, None, lookups)
             if tick % 4 == 0:
                 await self._give_memory_back()
 

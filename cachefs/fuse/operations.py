@@ -45,7 +45,7 @@ class Operations(pyfuse3.Operations):
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         with self._change():
             folder, who = self._tree.directory(parent_inode), self._who(ctx)
-            self._vfs.listings.note_lookup(folder, who)
+            self._vfs.listings.note_lookups(folder, who)
             node = self._metadata.fresh(folder, name, who)
         if node is None:
             with self._question(ctx.pid):

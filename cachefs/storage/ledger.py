@@ -47,7 +47,7 @@ BEGIN UPDATE totals SET {_SUBTRACT}; UPDATE totals SET {_ADD}; END;
 """
 _BRIEF = "id, path, charge, held, size, standing, prior_use, last_use"
 _UNDER = "(path = ?1 OR (path > ?2 AND path < ?3))"
-_COMMIT_EVERY = 512
+_COMMIT_EVERY = 1024
 _TYPES = (int, bytes, int, int, int, int, float, float, bytes, int, bytes)
 
 
@@ -63,6 +63,10 @@ class Row(NamedTuple):
     attrs: bytes = b""
     checked_by: int = 0  # the run whose hash checks `chunks` reflects
     chunks: bytes = b""
+
+
+_SAVE = f"INSERT INTO files VALUES ({', '.join('?' * len(Row._fields))}) ON CONFLICT (id) DO UPDATE SET "
+_SAVE += ", ".join(f"{name} = excluded.{name}" for name in Row._fields[1:])
 
 
 class Totals(NamedTuple):
@@ -183,11 +187,7 @@ class Ledger:
             yield (shard := rows[0][0] >> SHARD_BITS)
 
     def save(self, row: Row) -> None:
-        fields = ", ".join(f"{name} = excluded.{name}" for name in Row._fields[1:])
-        marks = ", ".join("?" * len(row))
-        self._write(
-            f"INSERT INTO files VALUES ({marks}) ON CONFLICT (id) DO UPDATE SET {fields}", *row
-        )
+        self._write(_SAVE, *row)
 
     def set_use(self, row: Row) -> None:
         query = "UPDATE files SET standing = ?, prior_use = ?, last_use = ? WHERE id = ?"
@@ -232,7 +232,7 @@ class Ledger:
 
     def _rows(self, query: str, *values: object) -> list[Row]:
         rows = self._read(query, *values)
-        if all(tuple(map(type, row)) == _TYPES[: len(row)] for row in rows):
+        if not rows or all(tuple(map(type, row)) == _TYPES[: len(row)] for row in rows):
             return [Row(*row) for row in rows]
         self._fail(sqlite3.DatabaseError("a row is damaged"))
         return []

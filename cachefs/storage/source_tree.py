@@ -82,11 +82,14 @@ class SourceTree:
         rdev, blocks = stat.st_rdev, stat.st_blocks
         return Attrs(ino, size, mtime, ctime, device, mode, nlink, uid, gid, rdev, blocks, atime)
 
-    def open(self, path: bytes, flags: int, mode: int = 0) -> int:
+    def check_above(self) -> None:
+        """The descriptor skips the folders above the source, which may be closed to a caller."""
         if os.geteuid() != self._daemon.uid:
-            # The descriptor skips the folders above the source, which may be closed to a caller.
             with contextlib.suppress(FileNotFoundError):
                 os.stat(os.path.dirname(self.path) + b"/.")
+
+    def open(self, path: bytes, flags: int, mode: int = 0) -> int:
+        self.check_above()
         try:
             return syscalls.open_beneath(self.root, path, flags, mode)
         except OSError as error:

@@ -52,7 +52,7 @@ def _is_closing(folder: int) -> bool:
         os.close(data)
 
 
-def _name(file: int) -> str:
+def file_name(file: int) -> str:
     return f"{file >> SHARD_BITS:x}/{file:x}.chunks"
 
 
@@ -127,7 +127,7 @@ class Store:
         return xxhash.xxh3_64_intdigest(self.read(file, offset, size))
 
     def stat(self, file: int) -> os.stat_result:
-        return os.stat(_name(file), dir_fd=self.data)
+        return os.stat(file_name(file), dir_fd=self.data)
 
     def extents(self, file: int, size: int) -> list[tuple[int, int]]:
         with self._opened(file, os.O_RDONLY) as fd:
@@ -158,11 +158,11 @@ class Store:
 
     def unlink(self, file: int) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(_name(file), dir_fd=self.data)
+            os.unlink(file_name(file), dir_fd=self.data)
 
     def detach(self, file: int) -> int:
         """Unlink a file and return a descriptor whose close does the slow part: freeing it."""
-        fd = os.open(_name(file), os.O_PATH, dir_fd=self.data)
+        fd = os.open(file_name(file), os.O_PATH, dir_fd=self.data)
         try:
             self.unlink(file)
         except OSError:
@@ -184,13 +184,18 @@ class Store:
             return set()
         return {int(match[1], 16) for match in map(_FILE_NAME.fullmatch, names) if match}
 
+    def make_shards(self, files: list[int]) -> None:
+        for shard in {file >> SHARD_BITS for file in files}:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(f"{shard:x}", 0o700, dir_fd=self.data)
+
     def remove_shard(self, shard: int) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(f"{shard:x}", dir_fd=self.data)
 
     @contextlib.contextmanager
     def _opened(self, file: int, flags: int) -> Iterator[int]:
-        fd = os.open(_name(file), flags | os.O_NOATIME, dir_fd=self.data)
+        fd = os.open(file_name(file), flags | os.O_NOATIME, dir_fd=self.data)
         try:
             yield fd
         finally:
@@ -199,11 +204,10 @@ class Store:
     def _create(self, file: int, size: int) -> int:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
-            fd = os.open(_name(file), flags, 0o600, dir_fd=self.data)
+            fd = os.open(file_name(file), flags, 0o600, dir_fd=self.data)
         except FileNotFoundError:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(f"{file >> SHARD_BITS:x}", 0o700, dir_fd=self.data)
-            fd = os.open(_name(file), flags, 0o600, dir_fd=self.data)
+            self.make_shards([file])
+            fd = os.open(file_name(file), flags, 0o600, dir_fd=self.data)
         try:
             if size:
                 os.ftruncate(fd, size)

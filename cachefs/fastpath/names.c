@@ -1,0 +1,88 @@
+/* The names that Python has checked on the source, and until when the threads may vouch for them. */
+#include "fastpath.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+struct name {
+    struct name *next;
+    uint64_t folder, node;
+    double until;     /* on the monotonic clock */
+    uint64_t lookups; /* the kernel's references that Python has not heard of */
+    char text[];
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct name **buckets;
+static size_t bucket_count, name_count;
+/* Lookups by folder. A collision only costs a count, and these are hints. */
+static struct folder_use busy[MAX_BUSY_FOLDERS];
+
+static struct name **find(uint64_t folder, const char *text) {
+    uint64_t hash = folder;
+    for (const char *c = text; *c; c++) hash = (hash ^ (uint8_t)*c) * 0x100000001B3ull;
+    struct name **at = &buckets[spread(hash) & (bucket_count - 1)];
+    while (*at && ((*at)->folder != folder || strcmp((*at)->text, text))) at = &(*at)->next;
+    return at;
+}
+
+static void resize(size_t count) {
+    struct name **fresh = calloc(count, sizeof *fresh), **old = buckets;
+    size_t old_count = bucket_count;
+    if (!fresh) return;
+    buckets = fresh, bucket_count = count;
+    for (size_t i = 0; i < old_count; i++)
+        for (struct name *name = old[i], *next; name; name = next) {
+            next = name->next, name->next = NULL;
+            *find(name->folder, name->text) = name;
+        }
+    free(old);
+}
+
+/* Python takes a name back before it offers it for another node. */
+void name_offer(uint64_t folder, const char *text, uint64_t node, double until) {
+    LOCKED;
+    if (name_count >= bucket_count) resize(bucket_count ? 2 * bucket_count : 1024);
+    if (!bucket_count) return;
+    struct name **at = find(folder, text);
+    if (!*at && (*at = malloc(sizeof **at + strlen(text) + 1))) {
+        **at = (struct name){.folder = folder, .node = node};
+        strcpy((*at)->text, text), name_count++;
+    }
+    if (*at) (*at)->until = until;
+}
+
+/* Returns how many lookups were answered with it. */
+uint64_t name_take_back(uint64_t folder, const char *text) {
+    LOCKED;
+    struct name **at = name_count ? find(folder, text) : NULL, *name = at ? *at : NULL;
+    if (!name) return 0;
+    uint64_t lookups = name->lookups;
+    *at = name->next;
+    free(name);
+    if (--name_count < bucket_count / 8 && bucket_count > 1024) resize(bucket_count / 4);
+    return lookups;
+}
+
+/* Returns the node, or 0. Only a file that the threads may open is answered for. */
+uint64_t name_look_up(uint64_t folder, const char *text, struct attributes *attributes,
+                      double *seconds) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    LOCKED;
+    struct name *name = name_count ? *find(folder, text) : NULL;
+    if (!name || (*seconds = name->until - now.tv_sec - now.tv_nsec * 1e-9) <= 0) return 0;
+    if (!lease_attributes(name->node, MAY_OPEN, attributes)) return 0;
+    struct folder_use *use = &busy[spread(folder) % MAX_BUSY_FOLDERS];
+    *use = (struct folder_use){folder, use->folder == folder ? use->lookups + 1 : 1};
+    return name->lookups++, name->node;
+}
+
+size_t names_take_busy(struct folder_use uses[MAX_BUSY_FOLDERS]) {
+    LOCKED;
+    size_t count = 0;
+    for (size_t i = 0; i < MAX_BUSY_FOLDERS; i++)
+        if (busy[i].lookups) uses[count++] = busy[i], busy[i].lookups = 0;
+    return count;
+}
