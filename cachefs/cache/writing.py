@@ -51,10 +51,13 @@ class Writing:
                         fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_APPEND * append)
                 return os.pwrite(fd, data, offset)
 
-            count, after = await self._apply(file, who, write)
+            if offset >= content.attrs.size and not self._is_passed_through():
+                count, after = await self._extend(file, who, write, offset, data)
+            else:
+                count, after = await self._apply(file, who, write)
+                await self._mirror(max(content.attrs.size, offset + count), offset, data[:count])
             self._context.source.bytes_written += count
             size = max(content.attrs.size, offset + count)
-            await self._mirror(size, offset, data if count == len(data) else data[:count])
             self._finish(size, after)
             return count
 
@@ -161,6 +164,24 @@ class Writing:
         if before:
             self._compare(before[0])
         return outcome
+
+    async def _extend(
+        self, file: SourceFile, who: Who, write: Callable[[int], int], offset: int, data: bytes
+    ) -> tuple[int, Attrs | None]:
+        """Nobody sees bytes past the end, so the cache takes them while the source does."""
+        content, failure = self._content, None
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._mirror, offset + len(data), offset, data)
+            try:
+                count, after = await self._apply(file, who, write)
+            except OSError as error:
+                failure = error
+        content.diverged = content.stale
+        if content.entry and (failure or content.stale or count < len(data)):
+            content.drop_entry(content.entry)
+        if failure:
+            raise failure
+        return count, after
 
     async def _recover(self, file: SourceFile, who: Who) -> None:
         """A failed change may have been applied in part, so no cached byte can be trusted."""
