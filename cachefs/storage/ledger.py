@@ -65,7 +65,8 @@ class Row(NamedTuple):
     chunks: bytes = b""
 
 
-_SAVE = f"INSERT INTO files VALUES ({', '.join('?' * len(Row._fields))}) ON CONFLICT (id) DO UPDATE SET "
+_SAVE = f"INSERT INTO files VALUES ({', '.join('?' * len(Row._fields))})"
+_SAVE += " ON CONFLICT (id) DO UPDATE SET "
 _SAVE += ", ".join(f"{name} = excluded.{name}" for name in Row._fields[1:])
 
 
