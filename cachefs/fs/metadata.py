@@ -224,7 +224,8 @@ class Metadata:
             if isinstance(node, Directory):
                 node.attrs_checked = NEVER
             return True, node
-        return folder.listed is not None or lmdb.data_name(name) is not None, None
+        # Any other name may be new, and a job must not take a checkpoint for missing.
+        return lmdb.data_name(name) in folder.children, None
 
     async def _refresh_name(self, folder: Directory, name: bytes, who: Who) -> None:
         tree = self.tree

@@ -1,6 +1,7 @@
 """Shuffled epochs over small files"""
 
 import functools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,10 +28,10 @@ def measure(stage: Stage) -> Iterator[Result]:
     def paths(root: Path) -> list[str]:
         return [f"{root}/{tree.name(number)}" for number in order]
 
-    def together(root: Path) -> Lap:
+    def together(root: Path, limit: float = math.inf) -> Lap:
         every = paths(root)
         shares = [read_files(every[start::READERS], tree.size) for start in range(READERS)]
-        return timed_together(shares, stage.pick(4, 1))
+        return timed_together(shares, limit)
 
     def cold() -> Lap:
         with stage.cachefs() as mount:
@@ -42,8 +43,8 @@ def measure(stage: Stage) -> Iterator[Result]:
         # Longer than the default TTL, so that names expire during the run.
         return timed(read_files(paths(root), tree.size), 8)
 
-    contenders = {"source": lambda: together(stage.nas.path), "cachefs": cold}
-    race = stage.race(f"cold, {READERS} readers", "files/s", contenders)
+    contenders = {"source": lambda: together(stage.nas.path, stage.pick(10, 1)), "cachefs": cold}
+    race = stage.race(f"cold, {READERS} readers", "files/s", contenders, runs=2)
     yield race
     yield race.speed("cachefs", "source", 1)
 
