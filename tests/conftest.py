@@ -3,15 +3,19 @@
 import contextlib
 import re
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from rig.mounts import Mount, private_namespace
+from rig.slow import SlowSource
 
 # Threads cannot change namespace, so this comes before anything starts one.
 private_namespace()
+# A shell starts background jobs with SIGINT ignored, and what the tests run would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):
@@ -39,8 +43,6 @@ def source(work):
 @pytest.fixture
 def slow(work, source):
     """Call with SlowSource's options to serve `source` as a NAS would, at `.path`."""
-    from rig.slow import SlowSource
-
     with contextlib.ExitStack() as stack:
 
         def start(backing=source, **options):

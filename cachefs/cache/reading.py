@@ -149,6 +149,10 @@ class Reading:
             raise OSError(*load.error.args)
         if load.data is None or changes != content.changes:
             return None, is_fetch
+        if len(load.data) < start + size:  # it was fetched before the file grew
+            self.drop_spilled()
+            await load.finished.wait()
+            return None, is_fetch
         return load.data[start : start + size], is_fetch
 
     async def _read_cached(self, entry: Entry, offset: int, size: int) -> bytes | bytearray | None:
@@ -206,6 +210,7 @@ class Reading:
             del self._spilled[index]
             self._context.spilled -= 1
         load.arrived.set()
+        load.finished.set()
 
     def _pump(self) -> None:
         content, context = self._content, self._context

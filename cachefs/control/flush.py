@@ -9,7 +9,7 @@ import trio
 from cachefs.control.protocol import Message
 from cachefs.control.request import PathError, Request
 from cachefs.errors import cause
-from cachefs.fs.nodes import NEVER, Directory, Node
+from cachefs.fs.nodes import NEVER, Directory
 from cachefs.fs.vfs import Vfs
 from cachefs.model import relative_to
 from cachefs.storage.ledger import PINNED, Row
@@ -92,24 +92,19 @@ async def _real_path(vfs: Vfs, path: bytes, request: Request) -> bytes:
 
 async def _expire(vfs: Vfs, path: bytes) -> None:
     """Have the source asked again, which is how changes show under --ttl inf."""
-    node: Node | None = vfs.tree.root
-    for name in path.split(b"/") if path else []:
-        node = node.children.get(name) if isinstance(node, Directory) else None
-    if node is None or vfs.context.source.problem:
+    if (top := vfs.tree.find(path)) is None or vfs.context.source.problem:
         return
     vfs.metadata.answers.void()
-    pending, names = [node], []
-    while pending:
-        node = pending.pop()
+    names = []
+    for count, node in enumerate(vfs.tree.walk(top), 1):
         vfs.tree.expire(node)
         if isinstance(node, Directory):
-            pending += node.children.values()
             node.attrs_checked = NEVER
             node.listed = None if node.listed is None else NEVER
             vfs.kernel.expire_attrs(node.id)
         elif node.lookups:
             names += [(folder.id, name) for folder, name in vfs.tree.names(node)]
-        if len(pending) % _BATCH == _BATCH - 1:
+        if count % _BATCH == 0:
             await trio.lowlevel.checkpoint()
     for start in range(0, len(names), _BATCH):
         with trio.move_on_after(_NOTIFY_SECONDS) as scope:

@@ -74,6 +74,8 @@ def _drop(vfs: Vfs, before: Entry, bad: set[int]) -> int:
     catalog.recharge(entry)
     catalog.save(entry)
     catalog.leases.withdraw(entry.id)
+    if node := vfs.tree.find(relative_to(entry.path, vfs.context.key(b"")) or b""):
+        node.flags |= TAINTED
     for file in vfs.files.all():
         if file.content.entry is entry:
             file.node.flags |= TAINTED

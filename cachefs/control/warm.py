@@ -142,6 +142,7 @@ class _Warming:
         return total
 
     async def fetch(self, claim: Claim) -> Message:
+        await _in_parallel(self._settle, (node for node in self._files if node.flags & LIVE))
         small = filter(self._vfs.prefetcher.fits_a_batch, self._files)
         await _in_parallel(functools.partial(self._fetch_batch, claim), batches(small))
         rest = (node for node, is_done in self._files.items() if not is_done)
@@ -205,23 +206,25 @@ class _Warming:
         except OSError as error:
             self.errors.append((path, cause(error)))
 
+    async def _settle(self, node: Node) -> None:
+        await trio.sleep(self._vfs.metadata.seconds_to_settle(node))
+        with contextlib.suppress(OSError):  # its fetch reports it
+            await self._vfs.metadata.refresh_live(node, self._who)
+
     async def _fetch_batch(self, claim: Claim, nodes: list[Node]) -> None:
-        if self._who:
-            # Only a fetch shows that the caller may read a file.
-            ledger, key, path = self._context.catalog.ledger, self._context.key, self._vfs.tree.path
-            nodes = [node for node in nodes if node.parent and not ledger.by_path(key(path(node)))]
         entries: list[Entry] = []
 
         def prepare(entry: Entry) -> None:
             entries.append(entry)
             self._rank(entry)
 
-        allowed = None if self._out_of_room else claim
-        load = functools.partial(
-            self._vfs.prefetcher.load_batch, nodes, self._who, allowed, prepare
-        )
         with contextlib.suppress(OSError):  # each file is tried again by itself
-            ready = await self._politely(load)
+            if self._who:
+                # Only a fetch shows that the caller may read a file.
+                ledger, key = self._context.catalog.ledger, self._context.key
+                nodes = [n for n in nodes if not ledger.by_path(key(self._vfs.tree.path(n)))]
+            allowed, load = None if self._out_of_room else claim, self._vfs.prefetcher.load_batch
+            ready = await self._politely(lambda: load(nodes, self._who, allowed, prepare))
             for node in ready:
                 self._files[node] = True
                 self._progress["done"] += node.attrs.size
@@ -236,10 +239,7 @@ class _Warming:
         try:
             path = vfs.tree.path(node)
             if node.flags & LIVE:
-                await trio.sleep(vfs.metadata.seconds_to_settle(node))
-                await vfs.metadata.refresh_live(node, self._who)
-                if node.flags & LIVE:
-                    raise OSError(errno.EAGAIN, "it is still changing")
+                raise OSError(errno.EAGAIN, "it is still changing")
             if node.flags & RETIRED:
                 raise SourceChanged
             with vfs.files.using(node) as file:

@@ -107,7 +107,7 @@ class Metadata:
                 self.tree.retire(node)
                 raise SourceChanged
             attrs = found
-        if not self._is_ours_newer(node, attrs, asked):
+        if not self.is_ours_newer(node, attrs, asked):
             self._follow(node, attrs, asked)
 
     def is_due_to_settle(self, node: Node) -> bool:
@@ -162,7 +162,7 @@ class Metadata:
 
     def new_node(self, folder: Directory, name: bytes, attrs: Attrs) -> Node:
         node = self.tree.create(attrs)
-        if self.is_bypassed(folder, name, attrs):
+        if self._is_bypassed(folder, name, attrs):
             node.flags = LIVE | BYPASS
         self.tree.add_name(folder, name, node)
         self.tree.unclaimed[folder] = node.checked = trio.current_time()
@@ -170,10 +170,16 @@ class Metadata:
             node.attrs_checked = node.checked
         return node
 
-    def is_bypassed(self, folder: Directory, name: bytes, attrs: Attrs) -> bool:
+    def _is_bypassed(self, folder: Directory, name: bytes, attrs: Attrs) -> bool:
         if not self.bypass or not stat.S_ISREG(attrs.mode):
             return False
         return self.bypass.match(self.tree.path(folder, name))
+
+    def is_wrongly_bypassed(self, node: Node) -> bool:
+        """Whether a rename has moved a file into a --bypass pattern, or out of one."""
+        if not node.parent or node.flags & VIRTUAL:
+            return False
+        return self._is_bypassed(node.parent, node.name, node.attrs) != bool(node.flags & BYPASS)
 
     @contextlib.asynccontextmanager
     async def own_change(self, node: Node) -> AsyncIterator[Restamp]:
@@ -283,7 +289,7 @@ class Metadata:
             )
         return known.identity == attrs.identity
 
-    def _is_ours_newer(self, node: Node, attrs: Attrs, asked: float) -> bool:
+    def is_ours_newer(self, node: Node, attrs: Attrs, asked: float) -> bool:
         if file := self.files.by_node.get(node.id):
             content = file.content
             if content.unstamped or content.gate.changing or content.changed_at > asked:
@@ -294,7 +300,7 @@ class Metadata:
 
     def _update(self, node: Node, attrs: Attrs, asked: float) -> bool:
         """Give a node newer attributes. False if they are those of another version."""
-        if self._is_ours_newer(node, attrs, asked):
+        if self.is_ours_newer(node, attrs, asked):
             return True
         if isinstance(node, Directory):
             if asked >= node.attrs_checked:

@@ -12,7 +12,7 @@ import trio
 from cachefs.errors import SourceChanged, os_error
 from cachefs.fs.handles import Handles
 from cachefs.fs.metadata import Metadata, Restamp
-from cachefs.fs.nodes import BYPASS, NEVER, RETIRED, VIRTUAL, Directory, Node
+from cachefs.fs.nodes import NEVER, RETIRED, VIRTUAL, Directory, Node
 from cachefs.fs.open_files import may_write
 from cachefs.fs.opening import Opened, Opener
 from cachefs.fs.patterns import Patterns
@@ -139,6 +139,9 @@ class Names:
         node = await self._metadata.lookup(*old, who)
         if node is None:
             raise os_error(errno.ENOENT)
+        if node.flags & VIRTUAL:
+            # It is not on the source. On this error `mv` copies it instead.
+            raise os_error(errno.EXDEV)
         exchange = flags & syscalls.RENAME_EXCHANGE
         moves = [(node, old, new)]
         async with contextlib.AsyncExitStack() as stack:
@@ -156,8 +159,7 @@ class Names:
 
             def call() -> list[tuple[Attrs | None, Attrs | None]]:
                 before = [self._try_stat(path) for path in paths[: len(moves)]]
-                if not node.flags & VIRTUAL:
-                    self._rename_on_source(*paths, flags)
+                self._rename_on_source(*paths, flags)
                 return list(zip(before, map(self._try_stat, paths[::-1]), strict=False))
 
             if exchange or new[0].children.get(new[1]) is node:
@@ -166,10 +168,10 @@ class Names:
                 async with self._losing_name(new) as watching:
                     stamps = await self._source.change(who, lambda: watching(call))
             self._move(moves, paths)
-            for (moved, _, at), restamp, (before, after) in zip(
+            for (moved, _, _), restamp, (before, after) in zip(
                 moves, restamps, stamps, strict=True
             ):
-                self._after_move(moved, at, restamp, before, after)
+                self._after_move(moved, restamp, before, after)
 
     async def sync_folder(self, folder: Directory, who: Who) -> None:
         def call() -> None:
@@ -208,17 +210,18 @@ class Names:
             self._metadata.answers.void()
 
     def _after_move(
-        self, node: Node, at: Name, restamp: Restamp, before: Attrs | None, after: Attrs | None
+        self, node: Node, restamp: Restamp, before: Attrs | None, after: Attrs | None
     ) -> None:
-        if node.flags & VIRTUAL:
-            return
         if not (before and after and self._paths.same_file(after, node.attrs)):
             self._metadata.retire(node)
             return
         restamp(before, after)
-        if self._metadata.is_bypassed(*at, after) != bool(node.flags & BYPASS):
-            self._metadata.retire(node)
-            self._context.nursery.start_soon(self._files.kernel.expire_names, [(at[0].id, at[1])])
+        if self._metadata.bypass:
+            names = []
+            for moved in filter(self._metadata.is_wrongly_bypassed, self._tree.walk(node)):
+                names += [(folder.id, name) for folder, name in self._tree.names(moved)]
+                self._metadata.retire(moved)
+            self._context.nursery.start_soon(self._files.kernel.expire_names, names)
 
     def _try_stat(self, path: bytes) -> Attrs | None:
         try:
@@ -310,10 +313,10 @@ class Names:
                 file.content.close_reader()
             yield watching
             self._tree.remove_name(*at)
-            if stamps and node.parent:
-                catalog.move(key, self._context.key(self._tree.path(node)), False)
-            else:
+            if not (stamps and node.parent):
                 catalog.discard_path(key)
+            elif catalog.find(key) or catalog.ledger.by_path(key):
+                catalog.move(key, self._context.key(self._tree.path(node)), False)
             if stamps:
                 restamp(*stamps)
             else:

@@ -96,6 +96,21 @@ class Tree:
             node = parent
         return b"/".join(reversed(names))
 
+    def find(self, path: bytes) -> Node | None:
+        """The node that a path has in the table, however long ago that was checked."""
+        node: Node | None = self.root
+        for name in path.split(b"/") if path else []:
+            node = node.children.get(name) if isinstance(node, Directory) else None
+        return node
+
+    def walk(self, top: Node) -> Iterator[Node]:
+        """A node and all that the table has under it."""
+        pending = [top]
+        while pending:
+            yield (node := pending.pop())
+            if isinstance(node, Directory):
+                pending += node.children.values()
+
     def create(self, attrs: Attrs) -> Node:
         """A node with no name yet. It has the source's inode number if that is free."""
         number = attrs.ino
@@ -239,18 +254,19 @@ class Tree:
         if self._hard_linked and self._hard_linked.get(identity := node.attrs.identity) is node:
             del self._hard_linked[identity]
 
-    def _drop_if_unused(self, node: Node) -> None:
-        if node.lookups > 0 or self.nodes.get(node.id) is not node:
-            return
-        self.take_back(node)
-        if node.lookups > 0:
-            return
-        if isinstance(node, Directory) and node.children:
-            self.unclaimed.setdefault(node, NEVER)
-            return
-        folders = [folder for folder, _ in self.names(node)]
-        self._unlist(node)
-        del self.nodes[node.id]
-        self._on_drop(node)
-        for folder in folders:
-            self._drop_if_unused(folder)
+    def _drop_if_unused(self, first: Node) -> None:
+        pending = [first]
+        while pending:
+            node = pending.pop()
+            if node.lookups > 0 or self.nodes.get(node.id) is not node:
+                continue
+            self.take_back(node)
+            if node.lookups > 0:
+                continue
+            if isinstance(node, Directory) and node.children:
+                self.unclaimed.setdefault(node, NEVER)
+                continue
+            pending += [folder for folder, _ in self.names(node)]
+            self._unlist(node)
+            del self.nodes[node.id]
+            self._on_drop(node)

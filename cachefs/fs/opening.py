@@ -91,11 +91,6 @@ class Opener:
         return not handle.file.content.changes and (data is None or not data.attrs.size)
 
     def _check_current(self, node: Node) -> None:
-        if node.parent and self._metadata.bypass and not node.flags & VIRTUAL:
-            # A rename can move a file into or out of a pattern.
-            bypassed = self._metadata.is_bypassed(node.parent, node.name, node.attrs)
-            if bypassed != bool(node.flags & BYPASS):
-                self._metadata.retire(node)
         if node.flags & RETIRED:
             raise SourceChanged
 

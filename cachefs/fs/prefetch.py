@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import stat
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
@@ -15,7 +16,7 @@ from cachefs.cache.eviction import Claim
 from cachefs.cache.leases import MAY_OPEN
 from cachefs.fs.listing import Listings
 from cachefs.fs.metadata import Metadata
-from cachefs.fs.nodes import Directory, Node
+from cachefs.fs.nodes import LIVE, VIRTUAL, Directory, Node
 from cachefs.fs.open_files import OpenFile
 from cachefs.model import CHUNK, PASSTHROUGH_MIN_SIZE, Who
 
@@ -25,13 +26,15 @@ _OPENS_TO_START = 16
 # Each further open that Python has to answer pays for this many, which bounds a wrong guess.
 _SIBLINGS_AN_OPEN = 32
 _SIBLING_WORKERS = 32
+_NAMES_A_TURN = 1024
+_NAMES_A_CREDIT = 8  # passing over a name costs far less than loading a file
 _MAX_FOLDERS = 16384
 _SPARE_ROOM = 4 * CHUNK
 
 
 class _Streak:
     def __init__(self) -> None:
-        self.opens = self.credit = 0
+        self.opens = self.credit = self.left = 0
         self.fetches = False  # the job has had to wait for the source here
         self.names: Iterator[bytes] | None = None
 
@@ -97,7 +100,7 @@ class Prefetcher:
             raise errors.pop()
 
     def fits_a_batch(self, node: Node) -> bool:
-        if not self._whole_files or node.flags or not node.parent or node.id in self._files.by_node:
+        if not self._whole_files or not self._is_plain(node):
             return False
         attrs = node.attrs
         return stat.S_ISREG(attrs.mode) and 0 < attrs.size <= CHUNK
@@ -117,14 +120,13 @@ class Prefetcher:
             packed, path, attrs, moves = node.packed, tree.path(node), node.attrs, tree.folder_moves
 
             def is_untouched() -> bool:
-                same = node.packed is packed and node.parent and moves == tree.folder_moves
-                return bool(same) and not node.flags and node.id not in self._files.by_node
+                return node.packed is packed and moves == tree.folder_moves and self._is_plain(node)
 
             def on_ready(file: int) -> None:
                 ready.add(node)
                 # A larger file may be passed through, which takes an ordinary open to decide.
                 if self._files.native_opens and attrs.size < PASSTHROUGH_MIN_SIZE:
-                    if not self._leases.state(node.id).opens:
+                    if not node.flags and not self._leases.state(node.id).opens:
                         self._leases.grant(node.id, file, attrs, MAY_OPEN, None)
                         self._metadata.offer(node)
 
@@ -155,6 +157,10 @@ class Prefetcher:
             self._streaks.pop(node, None)
             self._due.pop(node, None)
 
+    def _is_plain(self, node: Node) -> bool:
+        named = node.parent is not None and not node.flags & (LIVE | VIRTUAL)
+        return named and node.id not in self._files.by_node
+
     async def _work(self) -> None:
         try:
             while self._due and not self._context.source.problem:
@@ -168,17 +174,30 @@ class Prefetcher:
 
     async def _take_turn(self, folder: Directory, streak: _Streak, who: Who) -> None:
         if streak.names is None:
-            streak.names = iter(())
-            names = list(folder.children)
-            if folder.listed is None:
-                names = (await self._listings.scan(folder, who)).names
-            streak.names = iter(names)
-        nodes = filter(None, map(folder.children.get, streak.names))
-        wanted = (n for n in nodes if self.fits_a_batch(n) and not self._leases.state(n.id).file)
-        if group := next(batches(wanted), None):
-            streak.credit -= len(group)
-            if streak.credit > 0:
-                self._due[folder] = streak, who
+            streak.names, names = iter(()), list(folder.children)
+            try:
+                if folder.listed is None:
+                    names = (await self._listings.scan(folder, who)).names
+            finally:
+                streak.names = iter(names)
+            streak.left = len(names)
+
+        def candidates(names: Iterator[bytes]) -> Iterator[Node]:
+            for name in itertools.islice(names, _NAMES_A_TURN):
+                streak.left -= 1
+                node = folder.children.get(name)
+                if node and self.fits_a_batch(node) and not self._leases.state(node.id).file:
+                    yield node
+
+        was_left = streak.left
+        group = next(batches(candidates(streak.names)), [])
+        streak.credit -= max(len(group), (was_left - streak.left) // _NAMES_A_CREDIT)
+        if was_left and not streak.left:
+            # What is flushed or evicted later starts a streak of its own.
+            self._streaks.pop(folder, None)
+        elif streak.left and streak.credit > 0:
+            self._due[folder] = streak, who
+        if group:
             space = self._context.space
             fetch = streak.fetches and space.free >= _SPARE_ROOM and not space.problem
             await self.load_batch(group, who, Claim.FREE if fetch else None)

@@ -7,9 +7,11 @@ import contextlib
 import errno
 import os
 
+import trio
+
 from cachefs.errors import SourceChanged
 from cachefs.fs.metadata import Metadata
-from cachefs.fs.nodes import VIRTUAL, Directory, Node
+from cachefs.fs.nodes import LIVE, VIRTUAL, Directory, Node
 from cachefs.model import Who
 from cachefs.storage.source_tree import descriptor_path
 
@@ -60,6 +62,7 @@ class Rights:
 
     async def _check_open_at(self, node: Node, path: bytes, flags: int, who: Who) -> None:
         mode, execute, attrs = flags & (os.O_ACCMODE | os.O_APPEND), flags & _EXECUTE, node.attrs
+        asked = trio.current_time()
 
         def check() -> None:
             try:
@@ -73,11 +76,18 @@ class Rights:
                 if error.errno != errno.EROFS:
                     raise
                 found = self._paths.check_open(path, os.O_RDONLY)
-            # The right to another file of this name is no right to the one that we hold.
-            if not self._paths.same_file(found, attrs):
+            # The right to another version is no right to the one that we hold.
+            if not self._paths.same_file(found, attrs) or (
+                not self._paths.same_version(found, node.attrs)
+                and not self._is_in_flux(node, asked)
+            ):
                 raise SourceChanged
 
         await self._answers.get(who, ("open", path, mode, execute, attrs.version), check, path)
+
+    def _is_in_flux(self, node: Node, asked: float) -> bool:
+        """Whether its stamps on the source may differ from ours, though it is the same version."""
+        return bool(node.flags & LIVE) or self._metadata.is_ours_newer(node, node.attrs, asked)
 
     async def _check_reopen(self, node: Node, flags: int, who: Who) -> None:
         """An unlinked file can be opened through /proc, by anybody who could look it up."""

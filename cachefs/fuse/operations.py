@@ -86,6 +86,8 @@ class Operations(pyfuse3.Operations):
             node, who = self._tree.get(inode), self._who(ctx)
             if fields.update_size:
                 handle = self._vfs.handles.get(fh)
+                if who and not handle:
+                    await self._vfs.rights.check_open(node, os.O_WRONLY, who)
                 await self._vfs.attributes.truncate(node, attr.st_size, handle, who)
             change = Change(
                 attr.st_mode if fields.update_mode else None,

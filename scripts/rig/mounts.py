@@ -30,10 +30,13 @@ def private_namespace() -> None:
 
 
 def cachefs(*args: object, check: bool = True, **options: Any) -> subprocess.CompletedProcess[str]:
-    """Run the command line. `options` go to subprocess.run: user, env, input, timeout."""
+    """Run the command line. `options` go to subprocess.run: user, env, input, timeout.
+
+    The option `python` names another interpreter.
+    """
     options.setdefault("timeout", 120)
     done = subprocess.run(
-        [*CACHEFS, *map(str, args)],
+        [options.pop("python", CACHEFS[0]), *CACHEFS[1:], *map(str, args)],
         capture_output=True,
         text=True,
         errors="surrogateescape",

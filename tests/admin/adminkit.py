@@ -14,6 +14,9 @@ from pathlib import Path
 
 from rig.mounts import CACHEFS, MIB, cachefs, drop_pages
 
+# The virtual environment may lie in a folder that is closed to other users.
+OPEN_PYTHON = os.path.realpath(sys.executable)
+
 TRAIN = [f"train/shard{number}" for number in range(4)]
 CLIPS = [f"clips/deep/clip {number}" for number in range(20)]
 SHARD_SIZE = 2 * MIB + 100
@@ -51,7 +54,7 @@ def attempt(user, folder, *steps):
     """Each step's outcome when the user takes it in the folder. See user_probe.py."""
     script = Path(__file__).with_name("user_probe.py").read_text()
     done = subprocess.run(
-        [sys.executable, "-IS", "-c", script, folder, json.dumps(steps)],
+        [OPEN_PYTHON, "-IS", "-c", script, folder, json.dumps(steps)],
         stdout=subprocess.PIPE,
         check=True,
         timeout=60,

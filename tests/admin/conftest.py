@@ -8,11 +8,12 @@ import random
 import shutil
 import stat
 import subprocess
+import sysconfig
 import tempfile
 from pathlib import Path
 
 import pytest
-from adminkit import SIZES, mount_table
+from adminkit import OPEN_PYTHON, SIZES, mount_table
 
 from rig.mounts import cachefs, settle
 
@@ -45,12 +46,19 @@ def as_user(public):
     shutil.copytree(package, public / "lib/cachefs")
     compileall.compile_dir(public / "lib", quiet=1)
     subprocess.run(["chmod", "-R", "a+rX", public / "lib"], check=True)
+    (site := public / "site").mkdir()
+    subprocess.run(["mount", "--bind", "-o", "ro", sysconfig.get_path("platlib"), site], check=True)
 
     def options(user, **variables):
-        env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(public / "lib"), "HOME": str(public)}
-        return user.options | {"env": env | variables, "cwd": public}
+        env = {
+            "PATH": os.environ["PATH"],
+            "PYTHONPATH": f"{public}/lib:{site}",
+            "HOME": str(public),
+        }
+        return user.options | {"env": env | variables, "cwd": public, "python": OPEN_PYTHON}
 
-    return options
+    yield options
+    subprocess.run(["umount", "--lazy", site], check=True)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import time
 
+import lmdb
 import pytest
 from adminkit import ALICE, BOB, CAROL, ROOT, TEAM, User, attempt, mounts_at
 
@@ -203,3 +204,25 @@ def test_a_mount_that_is_not_shared_is_closed_to_other_users(mount, guarded):
     mounted = mount(source=guarded)
     assert (mounted / "public").read_bytes() == (guarded / "public").read_bytes()
     assert attempt(ALICE, mounted.path, ("read", "public"), ("list", ".")) == ["EACCES"] * 2
+
+
+@pytest.mark.fast_only
+def test_the_right_to_a_new_version_is_no_right_to_the_cached_old_one(mount, source):
+    (source / "file").write_bytes(b"secret")
+    (source / "file").chmod(0o600)
+    settle(source)
+    mounted = mount("--shared", "--ttl", "inf")
+    assert (mounted / "file").read_bytes() == b"secret"
+    assert attempt(CAROL, mounted.path, ("stat", "file"), ("read", "file"))[1] == "EACCES"
+    (source / "file").write_bytes(b"public")
+    (source / "file").chmod(0o644)
+    assert attempt(CAROL, mounted.path, ("read", "file")) == attempt(
+        CAROL, source, ("read", "file")
+    )
+
+
+@pytest.mark.fast_only
+def test_nobody_may_truncate_the_lock_of_anothers_lmdb(mount):
+    mounted = mount("--shared")
+    with lmdb.open(str(mounted / "db")):
+        assert attempt(CAROL, mounted.path, ("truncate", "db/lock.mdb", 0)) == ["EACCES"]

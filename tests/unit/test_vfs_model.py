@@ -2,6 +2,7 @@
 
 import os
 import random
+import stat
 
 import pytest
 import trio
@@ -13,7 +14,9 @@ from cachefs.cache.space import Space
 from cachefs.config import Config
 from cachefs.fs import metadata
 from cachefs.fs.kernel import Kernel
+from cachefs.fs.nodes import Tree
 from cachefs.fs.vfs import Vfs
+from cachefs.model import Attrs
 from cachefs.storage.source import Source
 from cachefs.storage.source_tree import SourceTree
 from cachefs.storage.store import Store
@@ -115,3 +118,16 @@ def test_random_operations_keep_the_pin_and_space_invariants(tmp_path, monkeypat
         bytes(path.name, "ascii"): path.read_bytes() for path in config.source.iterdir()
     } == files
     assert space.evictions > 0
+
+
+def test_forgetting_the_bottom_of_a_deep_tree_drops_all_of_it():
+    def folder(number):
+        return Attrs(number, 0, 0, 0, 0, stat.S_IFDIR, 2, 0, 0, 0, 0, 0)
+
+    tree = Tree(folder(1), Leases(), lambda node: None)
+    node = tree.root
+    for number in range(2, 2000):
+        parent, node = node, tree.create(folder(number))
+        tree.add_name(parent, b"a", node)
+    tree.forget(node, 0)
+    assert list(tree.nodes) == [1]
