@@ -38,6 +38,7 @@ class Item:
     """A file of one chunk."""
 
     path: bytes
+    key: bytes  # its path in the ledger
     attrs: Attrs
     is_untouched: Callable[[], bool]  # it is still this version at this path, and not in use
     on_ready: Callable[[int], None]  # gets its cache file
@@ -59,8 +60,9 @@ class Batch:
     async def load(self, items: Sequence[Item], fetch: bool = True) -> None:
         stored, absent = [], []
         same_version = self._context.source.tree.same_version
+        rows = self._catalog.ledger.by_paths([item.key for item in items])
         for item in filter(lambda item: item.is_untouched(), items):
-            row = self._catalog.ledger.by_path(self._context.key(item.path))
+            row = rows.get(item.key)
             if row is None:
                 absent.append(item)
             elif (found := stored_attrs(row)) and same_version(found, item.attrs):
@@ -108,10 +110,10 @@ class Batch:
 
     async def _store(self, fetched: list[tuple[Item, bytes]]) -> None:
         catalog, placed = self._catalog, []
+        rows = catalog.ledger.by_paths([item.key for item, _ in fetched])
         for item, data in fetched:
-            key = self._context.key(item.path)
-            if item.is_untouched() and not catalog.find(key):
-                self._prepare(entry := catalog.create(key, item.attrs))
+            if item.is_untouched() and item.key not in rows and not catalog.find(item.key):
+                self._prepare(entry := catalog.create_first(item.key, item.attrs))
                 if self._context.space.admit_whole(entry, self._claim):
                     placed.append((item, data, entry))
                 else:

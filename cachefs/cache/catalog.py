@@ -80,21 +80,29 @@ class Catalog:
 
     def create(self, path: bytes, attrs: Attrs, written: bool = False) -> Entry:
         """An empty entry. With no path it serves only the handles that are open now."""
-        entry = Entry(self._next_id, path, attrs, eviction.WRITTEN if written else eviction.NEW)
-        self._next_id += 1
-        self.active[entry.id] = entry
-        entry.last_use = self.clock()
-        entry.condemned = not path
         if path:
             self.discard_path(path)
+        entry = self.create_first(path, attrs)
+        standing = eviction.WRITTEN if written else eviction.NEW
+        if path and not written:
+            history = self.ledger.history(_history_key(path))
+            standing, entry.third_last_use, entry.prior_use = history
+            # A file that only lent its room comes back with the standing it had.
+            standing = eviction.PROVEN if standing > eviction.NEW else eviction.NEW
+        if entry.standing != PINNED:
+            entry.standing = standing
+        return entry
+
+    def create_first(self, path: bytes, attrs: Attrs) -> Entry:
+        """Like `create`, for a path that is known to have no entry, and whose past is no matter."""
+        entry = Entry(
+            self._next_id, path, attrs, PINNED if self.pins.covering(path) else eviction.NEW
+        )
+        self._next_id += 1
+        self.active[entry.id] = entry
+        entry.last_use, entry.condemned = self.clock(), not path
+        if path:
             self._by_path[path] = entry
-            if not written:
-                history = self.ledger.history(_history_key(path))
-                # A file that only lent its room comes back with the standing it had.
-                standing, entry.third_last_use, entry.prior_use = history
-                entry.standing = eviction.PROVEN if standing > eviction.NEW else eviction.NEW
-            if self.pins.covering(path):
-                entry.standing = PINNED
         return entry
 
     def note_use(self, entry: Entry) -> None:

@@ -1,6 +1,5 @@
 """What all files in use share: the source, the cache, the budgets and the counters."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -47,7 +46,7 @@ class Context:
     def key(self, path: bytes) -> bytes:
         """What the ledger calls a path in the source."""
         root = self.source.tree.path
-        return os.path.join(root, path) if path else root
+        return root.rstrip(b"/") + b"/" + path if path else root
 
     def count_read(self, size: int, waited: bool, was_fetched: bool = False) -> None:
         if waited:

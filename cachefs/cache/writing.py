@@ -27,6 +27,7 @@ _STAT_SHARE = 0.03
 _STAT_ALLOWANCE_SECONDS = 0.01
 # After this long, the client's attribute cache is not trusted to show a change.
 _SYNC_AFTER_SECONDS = 1.0
+_LARGE_WRITE = 128 << 10
 
 
 class Writing:
@@ -34,6 +35,7 @@ class Writing:
         self._content, self._context = content, content.context
         self._is_passed_through = is_passed_through
         self._allowance = _STAT_ALLOWANCE_SECONDS
+        self._trip_seconds = 0.0
         self._last: tuple[SourceFile, Who] | None = None
 
     async def write(self, file: SourceFile, who: Who, offset: int, data: bytes) -> int:
@@ -49,7 +51,11 @@ class Writing:
                     flags = fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_APPEND
                     with contextlib.suppress(PermissionError):  # the file is append-only
                         fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_APPEND * append)
-                return os.pwrite(fd, data, offset)
+                count = os.pwrite(fd, data, offset)
+                if count >= _LARGE_WRITE:
+                    # The mount and the cache file hold these pages too.
+                    os.posix_fadvise(fd, offset, count, os.POSIX_FADV_DONTNEED)
+                return count
 
             if offset >= content.attrs.size and not self._is_passed_through():
                 count, after = await self._extend(file, who, write, offset, data)
@@ -170,12 +176,23 @@ class Writing:
     ) -> tuple[int, Attrs | None]:
         """Nobody sees bytes past the end, so the cache takes them while the source does."""
         content, failure = self._content, None
+        started = trio.current_time()
+        head_start = trio.move_on_after(self._trip_seconds / 4)
+
+        async def mirror() -> None:
+            # Until the bytes are on the wire, the source's write needs the processor more.
+            with head_start:
+                await trio.sleep_forever()
+            await self._mirror(offset + len(data), offset, data)
+
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._mirror, offset + len(data), offset, data)
+            nursery.start_soon(mirror)
             try:
                 count, after = await self._apply(file, who, write)
             except OSError as error:
                 failure = error
+            self._trip_seconds = trio.current_time() - started
+            head_start.cancel()
         content.diverged = content.stale
         if content.entry and (failure or content.stale or count < len(data)):
             content.drop_entry(content.entry)

@@ -129,7 +129,17 @@ class _Warming:
         while self._unscanned:
             folders, self._unscanned = self._unscanned, []
             await _in_parallel(self._add_children, folders)
+        await self._touch_what_is_cached()
         self._progress["planning"] = False
+
+    async def _touch_what_is_cached(self) -> None:
+        """It must not make room for the rest."""
+        catalog = self._context.catalog
+        for top in self.tops:
+            for count, row in enumerate(catalog.ledger.under(self._context.key(top))):
+                catalog.note_native_use(row.id, catalog.clock())
+                if count % 256 == 0:
+                    await trio.lowlevel.checkpoint()
 
     def room_for_unpinned(self) -> int:
         pins, total = self._context.catalog.pins, 0
@@ -181,10 +191,6 @@ class _Warming:
             self._files[node] = False
             self._progress["total"] += attrs.size
             self._progress["files"] += 1
-            # What is cached already must not make room for the rest.
-            catalog = self._context.catalog
-            if row := catalog.ledger.by_path(self._context.key(self._vfs.tree.path(node))):
-                catalog.note_native_use(row.id, catalog.clock())
         else:
             return
         node.lookups += 1
@@ -207,7 +213,7 @@ class _Warming:
             self.errors.append((path, cause(error)))
 
     async def _settle(self, node: Node) -> None:
-        await trio.sleep(self._vfs.metadata.seconds_to_settle(node))
+        await trio.sleep(self._vfs.metadata.live.seconds_left(node))
         with contextlib.suppress(OSError):  # its fetch reports it
             await self._vfs.metadata.refresh_live(node, self._who)
 

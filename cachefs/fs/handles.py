@@ -107,7 +107,7 @@ class Handles:
                 return file.local[offset : offset + size]
             if node.flags & BYPASS:
                 return await file.reading.read_live(offset, size, SourceFile.read_present)
-            if node.flags & LIVE and not file.followed and self._metadata.is_due_to_settle(node):
+            if node.flags & LIVE and not file.followed and self._metadata.live.is_due(node):
                 await self._metadata.refresh_live(node, file.content.who)
             return await file.reading.read(offset, size)
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import errno
-import math
 import stat
-import time
 from collections.abc import AsyncIterator, Callable
 
 import trio
@@ -13,10 +11,11 @@ from cachefs.cache.catalog import stored_attrs
 from cachefs.errors import SourceChanged, os_error
 from cachefs.fs import lmdb
 from cachefs.fs.answers import Answers
-from cachefs.fs.nodes import BYPASS, LIVE, NEVER, RETIRED, TAINTED, VIRTUAL, Directory, Node
+from cachefs.fs.live import LiveNodes
+from cachefs.fs.nodes import BYPASS, LIVE, NEVER, RETIRED, VIRTUAL, Directory, Node
 from cachefs.fs.open_files import OpenFiles
 from cachefs.fs.patterns import Patterns
-from cachefs.model import SETTLE_SECONDS, SIGNIFICANT_BYTES, Attrs, Who
+from cachefs.model import SIGNIFICANT_BYTES, Attrs, Who
 from cachefs.storage import kept
 
 FOREVER = float(1 << 30)
@@ -35,7 +34,7 @@ class Metadata:
         self.tree, self.context, self.source = files.tree, files.context, files.context.source
         self.ttl, self.shared = ttl, shared
         self.stat_seconds = 0.0  # what a single stat has cost lately
-        self._settles_at: dict[int, float] = {}
+        self.live = LiveNodes(files)
 
     def timeouts(self, node: Node) -> tuple[float, float]:
         """How long the kernel may keep the node's name, and its attributes."""
@@ -108,13 +107,7 @@ class Metadata:
                 raise SourceChanged
             attrs = found
         if not self.is_ours_newer(node, attrs, asked):
-            self._follow(node, attrs, asked)
-
-    def is_due_to_settle(self, node: Node) -> bool:
-        return trio.current_time() >= self._settles_at.get(node.id, math.inf)
-
-    def seconds_to_settle(self, node: Node) -> float:
-        return max(0, self._settles_at.get(node.id, NEVER) - trio.current_time())
+            self.live.follow(node, attrs, asked)
 
     def observe(self, folder: Directory, name: bytes, attrs: Attrs, asked: float) -> bool:
         """Take in what the source showed under a name. False if a change of ours outdated it."""
@@ -138,7 +131,7 @@ class Metadata:
             if old := folder.children.get(name):
                 self._supersede(old, attrs)
             node = self.new_node(folder, name, attrs)
-            self._mark_if_changing(node, attrs)
+            self.live.mark_if_changing(node, attrs)
         tree.add_name(folder, name, node)
         node.checked = asked
         return True
@@ -202,9 +195,6 @@ class Metadata:
                     await file.writing.stamp_locked()
                     yield file.writing.restamp
                 file.publish()
-
-    def dropped(self, node: Node) -> None:
-        self._settles_at.pop(node.id, None)
 
     def _time_left(self, checked: float) -> float:
         age = trio.current_time() - checked
@@ -306,40 +296,11 @@ class Metadata:
             if asked >= node.attrs_checked:
                 node.packed, node.attrs_checked = attrs.pack(), asked
         elif node.flags & LIVE:
-            self._follow(node, attrs, asked)
+            self.live.follow(node, attrs, asked)
         elif attrs.pack()[:SIGNIFICANT_BYTES] != node.packed[:SIGNIFICANT_BYTES]:
             # Some sources change a mode or an owner and keep the ctime. The cache outlives that.
             return False
         return True
-
-    def _follow(self, node: Node, attrs: Attrs, asked: float) -> None:
-        """A live node shows what the source shows, until it has been left alone for a while."""
-        file, changed = self.files.by_node.get(node.id), attrs.version != node.attrs.version
-        node.packed = attrs.pack()
-        if file:
-            file.content.attrs = attrs
-            file.followed |= changed and file.handles > 0
-        if changed:
-            self._settles_at[node.id] = asked
-            self._mark_if_changing(node, attrs)
-        settled = asked >= self._settles_at.get(node.id, NEVER) and not node.flags & BYPASS
-        if settled and not (file and (file.followed or file.content.changes)):
-            self.end_live(node)
-
-    def end_live(self, node: Node) -> None:
-        self._settles_at.pop(node.id, None)
-        node.flags = node.flags & ~LIVE | TAINTED
-        if file := self.files.by_node.get(node.id):
-            file.content.live = False
-            file.content.load(0)
-            file.publish()
-
-    def _mark_if_changing(self, node: Node, attrs: Attrs) -> None:
-        # A ctime in the future tells nothing, so such a file is watched for the whole time.
-        age = max(0, time.time() - attrs.ctime / 1e9)
-        if age < SETTLE_SECONDS and stat.S_ISREG(attrs.mode):
-            node.flags |= LIVE
-            self._settles_at[node.id] = trio.current_time() + SETTLE_SECONDS - age
 
     def _supersede(self, node: Node, attrs: Attrs) -> None:
         key = self.context.key(self.tree.path(node)) if node.parent else b""

@@ -51,7 +51,7 @@ class Opener:
             if self._metadata.shared:
                 await self._rights.check_open(node, flags, who)
                 self._files.last_opener[node.id] = who
-            if node.flags & LIVE and not is_lock and self._metadata.is_due_to_settle(node):
+            if node.flags & LIVE and not is_lock and self._metadata.live.is_due(node):
                 await self._metadata.revalidate(node, who)
             self._check_current(node)
             was_open = node.id in self._files.by_node
@@ -178,7 +178,7 @@ class Opener:
             if file.node.flags & LIVE and not file.node.flags & BYPASS and file.handles == 1:
                 # Every byte will be ours, so it does not matter who wrote it a moment ago.
                 await self._metadata.refresh_live(file.node, handle.who)
-                self._metadata.end_live(file.node)
+                self._metadata.live.end(file.node)
             with trio.CancelScope(shield=True):
                 await file.writing.truncate(descriptor, handle.who, 0)
             return

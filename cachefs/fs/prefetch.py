@@ -130,7 +130,7 @@ class Prefetcher:
                         self._leases.grant(node.id, file, attrs, MAY_OPEN, None)
                         self._metadata.offer(node)
 
-            return Item(path, attrs, is_untouched, on_ready)
+            return Item(path, self._context.key(path), attrs, is_untouched, on_ready)
 
         loading = Batch(self._context, self._whole_files, who, claim or Claim.FREE, prepare)
         await loading.load([item(n) for n in nodes if self.fits_a_batch(n)], claim is not None)

@@ -102,5 +102,5 @@ class Vfs:
         if (file := catalog.leases.state(node.id).file) and (when := catalog.leases.take_use(file)):
             catalog.note_native_use(file, when)
         catalog.leases.forget(node.id)
-        self.metadata.dropped(node)
+        self.metadata.live.dropped(node)
         self.prefetcher.dropped(node)

@@ -140,6 +140,10 @@ class Ledger:
     def by_path(self, path: bytes) -> Row | None:
         return next(iter(self._rows("SELECT * FROM files WHERE path = ?", path)), None)
 
+    def by_paths(self, paths: list[bytes]) -> dict[bytes, Row]:
+        query = f"SELECT * FROM files WHERE path IN ({', '.join('?' * len(paths))})"
+        return {row.path: row for row in self._rows(query, *paths)}
+
     def under(self, path: bytes) -> Iterator[Row]:
         """The rows at or under a path, without their chunks. They may be deleted meanwhile."""
         yield from self._rows(f"SELECT {_BRIEF} FROM files WHERE path = ?", path)

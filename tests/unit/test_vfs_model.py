@@ -12,7 +12,7 @@ from cachefs.cache.context import Context
 from cachefs.cache.leases import Leases
 from cachefs.cache.space import Space
 from cachefs.config import Config
-from cachefs.fs import metadata
+from cachefs.fs import live
 from cachefs.fs.kernel import Kernel
 from cachefs.fs.nodes import Tree
 from cachefs.fs.vfs import Vfs
@@ -91,7 +91,7 @@ class Model:
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_operations_keep_the_pin_and_space_invariants(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(metadata, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(live, "SETTLE_SECONDS", 0)
     config = Config(tmp_path / "source", tmp_path / "mount", tmp_path / "cache")
     config.source.mkdir()
     tree = SourceTree(bytes(config.source))
