@@ -69,10 +69,10 @@ class Batch:
                 if entry := Entry.from_row(row, item.attrs, self._catalog.run):
                     stored.append((item, entry))
         await self._verify([(item, entry) for item, entry in stored if entry.count(STORED)])
+        stored = [pair for pair in stored if pair[1].count(READY) and self._is_as_saved(*pair)]
+        self._catalog.save(*(entry for _, entry in stored))
         for item, entry in stored:
-            if entry.count(READY) and self._is_as_saved(item, entry):
-                self._catalog.save(entry)
-                item.on_ready(entry.id)
+            item.on_ready(entry.id)
         if absent and fetch:
             await self._store(await self._fetch(absent))
 
@@ -133,7 +133,10 @@ class Batch:
                 if done and item.is_untouched() and not (entry.gone or entry.condemned):
                     entry.exists = True
                     entry.set(0, READY, hash_of(data))
-                    catalog.close(entry)
-                    item.on_ready(entry.id)
                 else:
                     catalog.remove(entry)
+            catalog.save(*(entry for _, _, entry in placed))
+            for item, _, entry in placed:
+                if not entry.gone:
+                    catalog.close(entry)
+                    item.on_ready(entry.id)

@@ -124,11 +124,15 @@ class Catalog:
             self.charged += footprint - entry.charge
             entry.charge = footprint
 
-    def save(self, entry: Entry) -> None:
-        savable = entry.exists and not (entry.condemned or entry.gone or entry.being_written)
-        if entry.unsaved and savable and not entry.count(WRITTEN):
-            entry.row, entry.unsaved = entry.to_row(self.run), False
-            self.ledger.save(entry.row)
+    def save(self, *entries: Entry) -> None:
+        rows = []
+        for entry in entries:
+            savable = entry.exists and not (entry.condemned or entry.gone or entry.being_written)
+            if entry.unsaved and savable and not entry.count(WRITTEN):
+                entry.row, entry.unsaved = entry.to_row(self.run), False
+                rows.append(entry.row)
+        if rows:
+            self.ledger.save(*rows)
 
     def unsave(self, entry: Entry) -> None:
         """Take an entry out of the ledger for good, before a write makes its row untrue."""

@@ -1,5 +1,6 @@
 """The commands that steer the cache: flush, verify, warm, pin and unpin."""
 
+import codecs
 import contextlib
 import os
 from typing import Annotated
@@ -127,17 +128,14 @@ def _fetch(
 
 
 def _read_list(name: str) -> list[str]:
-    with open(
-        0 if name == "-" else os.path.expanduser(name),
-        encoding="utf-8-sig",
-        errors="surrogateescape",
-    ) as file:
-        text = file.read(protocol.MAX_PATH_BYTES + 1)
-    if "\0" in text:
+    # Paths are bytes, whatever the locale.
+    with open(0 if name == "-" else os.path.expanduser(name), "rb") as file:
+        data = file.read(protocol.MAX_PATH_BYTES + 1).removeprefix(codecs.BOM_UTF8)
+    if b"\0" in data:
         raise UserError(f"{name} is not a list of paths in UTF-8: it holds NUL bytes")
-    if len(text) > protocol.MAX_PATH_BYTES:
+    if len(data) > protocol.MAX_PATH_BYTES:
         raise UserError(f"{name} is too long: at most 256 MiB")
-    if not (paths := [line.strip() for line in text.split("\n") if line.strip()]):
+    if not (paths := [os.fsdecode(line.strip()) for line in data.splitlines() if line.strip()]):
         raise UserError(f"{name} lists no paths")
     return paths
 

@@ -5,6 +5,7 @@ is synced: whatever a crash loses or garbles, hashes and the sweep find.
 """
 
 import contextlib
+import itertools
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -65,9 +66,8 @@ class Row(NamedTuple):
     chunks: bytes = b""
 
 
-_SAVE = f"INSERT INTO files VALUES ({', '.join('?' * len(Row._fields))})"
-_SAVE += " ON CONFLICT (id) DO UPDATE SET "
-_SAVE += ", ".join(f"{name} = excluded.{name}" for name in Row._fields[1:])
+_ROW_MARKS = f"({', '.join('?' * len(Row._fields))})"
+_ROW_UPDATE = ", ".join(f"{name} = excluded.{name}" for name in Row._fields[1:])
 
 
 class Totals(NamedTuple):
@@ -191,8 +191,12 @@ class Ledger:
                 return
             yield (shard := rows[0][0] >> SHARD_BITS)
 
-    def save(self, row: Row) -> None:
-        self._write(_SAVE, *row)
+    def save(self, *rows: Row) -> None:
+        """A few at once cost less: each statement hands the interpreter lock around."""
+        marks = ", ".join([_ROW_MARKS] * len(rows))
+        query = f"INSERT INTO files VALUES {marks} ON CONFLICT (id) DO UPDATE SET {_ROW_UPDATE}"
+        self._pending += len(rows) - 1
+        self._write(query, *itertools.chain(*rows))
 
     def set_use(self, row: Row) -> None:
         query = "UPDATE files SET standing = ?, prior_use = ?, last_use = ? WHERE id = ?"
