@@ -29,7 +29,7 @@ class Config:
     source_timeout: float = math.inf
     shared: bool = False
     metrics: tuple[str, int] | None = None
-    bandwidth: int = 0
+    bandwidth: int | None = None
     log_file: Path | None = None
     noexec: bool = False
 

@@ -3,9 +3,10 @@
 import codecs
 import contextlib
 import os
-from typing import Annotated
+import sys
+from collections.abc import Sequence
 
-import typer
+import click
 
 from cachefs.cli import output
 from cachefs.control import client, protocol
@@ -16,17 +17,17 @@ from cachefs.units import show_size
 
 _MAX_SHOWN = 20
 
-Paths = Annotated[list[str], typer.Argument(metavar="PATH...", help="In a mount or its source.")]
-OptionalPaths = Annotated[
-    list[str] | None, typer.Argument(metavar="[PATH]...", help="In a mount or its source.")
-]
-FromFile = Annotated[
-    str | None,
-    typer.Option("--from-file", metavar="LIST", help="More paths, one a line; - for stdin."),
-]
+_paths = click.argument("paths", metavar="PATH...", type=output.PATH, nargs=-1, required=True)
+_optional_paths = click.argument("paths", metavar="[PATH]...", type=output.PATH, nargs=-1)
+_from_file = click.option(
+    "--from-file", metavar="LIST", type=output.PATH, help="More paths, one a line; - for stdin."
+)
 
 
-def flush(paths: Paths, as_json: output.AsJson = False) -> None:
+@click.command()
+@_paths
+@output.json_option
+def flush(paths: Sequence[str], as_json: bool) -> None:
     """Drop the cached data at or under these paths. Open and pinned files are spared.
 
     \b
@@ -43,9 +44,10 @@ def flush(paths: Paths, as_json: output.AsJson = False) -> None:
         output.say(f"  {spared['path']} ({spared['reason']})")
 
 
-def verify(
-    mountpoint: Annotated[str, typer.Argument(metavar="MOUNTPOINT")], as_json: output.AsJson = False
-) -> None:
+@click.command()
+@click.argument("mountpoint", type=output.PATH)
+@output.json_option
+def verify(mountpoint: str, as_json: bool) -> None:
     """Check every cached chunk against its hash, and drop the bad ones.
 
     \b
@@ -65,10 +67,14 @@ def verify(
         output.say(f"  {path}")
 
 
-def warm(
-    paths: OptionalPaths = None, from_file: FromFile = None, as_json: output.AsJson = False
-) -> None:
+@click.command()
+@_optional_paths
+@_from_file
+@output.json_option
+def warm(paths: Sequence[str], from_file: str | None, as_json: bool) -> None:
     """Fetch files and trees before a job needs them. Run it again to resume.
+
+    Paths may be under a mount or under its source.
 
     \b
     Examples:
@@ -78,9 +84,11 @@ def warm(
     _fetch("warm", "Warmed", paths, from_file, as_json)
 
 
-def pin(
-    paths: OptionalPaths = None, from_file: FromFile = None, as_json: output.AsJson = False
-) -> None:
+@click.command()
+@_optional_paths
+@_from_file
+@output.json_option
+def pin(paths: Sequence[str], from_file: str | None, as_json: bool) -> None:
     """Warm files and trees and keep them, across flushes and remounts.
 
     \b
@@ -90,7 +98,10 @@ def pin(
     _fetch("pin", "Pinned", paths, from_file, as_json)
 
 
-def unpin(paths: Paths, as_json: output.AsJson = False) -> None:
+@click.command()
+@_paths
+@output.json_option
+def unpin(paths: Sequence[str], as_json: bool) -> None:
     """Remove the pins at or under these paths. Their data stays until it is evicted.
 
     \b
@@ -104,12 +115,10 @@ def unpin(paths: Paths, as_json: output.AsJson = False) -> None:
         output.say(f"Unpinned {path}")
 
 
-def _fetch(
-    op: str, verb: str, paths: list[str] | None, from_file: str | None, as_json: bool
-) -> None:
+def _fetch(op: str, verb: str, paths: Sequence[str], from_file: str | None, as_json: bool) -> None:
     if not paths and not from_file:
-        raise typer.BadParameter("give a PATH or --from-file")
-    report = _call_each(op, (paths or []) + (_read_list(from_file) if from_file else []))
+        raise click.UsageError("give a PATH or --from-file")
+    report = _call_each(op, [*paths, *(_read_list(from_file) if from_file else [])])
     shortfall = report["shortfall_bytes"]
     if as_json:
         output.print_json(report)
@@ -124,7 +133,7 @@ def _fetch(
         undone = ", so nothing was pinned" * (op == "pin")
         output.complain(f"the data does not fit in the cache: {show_size(shortfall)} short{undone}")
     if shortfall or report["errors"]:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _read_list(name: str) -> list[str]:
@@ -140,7 +149,7 @@ def _read_list(name: str) -> list[str]:
     return paths
 
 
-def _call_each(op: str, paths: list[str]) -> Message:
+def _call_each(op: str, paths: Sequence[str]) -> Message:
     """Send each mount its paths, and add up the reports."""
     locator = client.Locator()
     by_mount: dict[MountInfo, list[bytes]] = {}

@@ -5,12 +5,13 @@ import os
 import re
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-import typer
+import click
 
 from cachefs.cli import output
 from cachefs.errors import cause
@@ -26,17 +27,16 @@ class Finding(NamedTuple):
     required: bool = True  # otherwise a mount works without it, only slower
 
 
-def doctor(
-    cache_dir: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DIR",
-            envvar="CACHEFS_CACHE_DIR",
-            help="Check this cache folder, not the default.",
-        ),
-    ] = None,
-    as_json: output.AsJson = False,
-) -> None:
+@click.command()
+@click.option(
+    "--cache-dir",
+    metavar="DIR",
+    type=output.PATH,
+    envvar="CACHEFS_CACHE_DIR",
+    help="Check this cache folder, not the default.",
+)
+@output.json_option
+def doctor(cache_dir: str | None, as_json: bool) -> None:
     """Check FUSE, permissions, passthrough and the cache disk.
 
     \b
@@ -54,7 +54,7 @@ def doctor(
     else:
         output.print_table(["", "", ""], map(_row, findings))
     if any(finding.required and not finding.ok for finding in findings):
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _row(finding: Finding) -> tuple[str, str, str]:

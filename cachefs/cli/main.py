@@ -2,46 +2,23 @@
 
 import os
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from cachefs.cli import caching, doctor, mount, mount_options, output, restore, status, top, unmount
 from cachefs.errors import UserError, explain
 
-_COMMANDS = (
-    *(mount.mount, unmount.unmount, status.status, status.ls, top.top),
-    *(caching.warm, caching.pin, caching.unpin, caching.flush, caching.verify),
-    *(restore.restore, doctor.doctor),
+
+@click.group(
+    commands=[
+        *(mount.mount, unmount.unmount, status.status, status.ls, top.top),
+        *(caching.warm, caching.pin, caching.unpin, caching.flush, caching.verify),
+        *(restore.restore, doctor.doctor),
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _command in _COMMANDS:
-    app.command()(_command)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print("cachefs", version("cachefs"))
-        raise typer.Exit
-
-
-@app.callback()
-def _cachefs(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", help="Print the version.", callback=_print_version, is_eager=True
-        ),
-    ] = False,
-) -> None:
+@click.version_option(package_name="cachefs", message="%(prog)s %(version)s")
+def app() -> None:
     """Mirror a NAS folder at a mount point, and cache it on a local SSD.
 
     \b

@@ -5,10 +5,10 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 from urllib.parse import urlsplit
 
-import typer
+import click
 
 from cachefs import units
 from cachefs.cli import output
@@ -17,7 +17,7 @@ from cachefs.control.protocol import Message
 from cachefs.errors import UserError, cause
 from cachefs.system import syscalls
 
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _READ_PATHS = {
     "passthrough": "kernel passthrough",
@@ -26,18 +26,18 @@ _READ_PATHS = {
 }
 
 
-def _option(name: str, metavar: str | None, meaning: str, **more: Any) -> Any:
+def _option(name: str, metavar: str | None, meaning: str, **more: Any) -> Callable[[F], F]:
+    """With no metavar it is a switch."""
     variable = "CACHEFS_" + name.upper().replace("-", "_")
-    return typer.Option(
-        f"--{name}", metavar=metavar, help=meaning, envvar=variable, show_envvar=False, **more
-    )
+    more |= {"metavar": metavar, "show_default": True} if metavar else {"is_flag": True}
+    return click.option(f"--{name}", help=meaning, envvar=variable, **more)
 
 
-def _parsed(flag: str, parse: Callable[[str], T], text: str) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=flag) from None
+def _cache_size(text: str) -> units.Size:
+    size = units.parse_size(text)
+    if not size.share and size.fixed < MIN_CACHE_BYTES:
+        raise ValueError("it must be at least 1M")
+    return size
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -61,82 +61,72 @@ def describe_read_path(status: Message) -> str:
     return _READ_PATHS[status["read_path"]] + (f", because {reason}" if reason else "")
 
 
+@click.command()
+@click.argument("source", type=output.PATH)
+@click.argument("mountpoint", type=output.PATH)
+@_option(
+    "cache-dir",
+    "DIR",
+    "A folder on a local disk. By default under /var/cache/cachefs (root) or /var/tmp.",
+    type=output.PATH,
+)
+@_option(
+    "cache-size",
+    "SIZE",
+    "The limit: 50G, or a share of the cache disk.",
+    type=_cache_size,
+    default="80%",
+)
+@_option(
+    "min-free", "SIZE", "Room to leave free on the cache disk.", type=units.parse_size, default="5%"
+)
+@_option(
+    "ttl",
+    "TIME",
+    "A change made elsewhere shows within this time; inf for never.",
+    type=units.parse_seconds,
+    default="5s",
+)
+@_option("read-only", None, "Refuse all changes.")
+@_option("bypass", "GLOB", "Never cache these files. Repeatable.", multiple=True)
+@_option(
+    "protect",
+    "GLOB",
+    "Keep these files when they are deleted or replaced. Repeatable.",
+    multiple=True,
+)
+@_option(
+    "protect-count", "N", "Kept versions of each path.", type=click.IntRange(1, 10_000), default=5
+)
+@_option("protect-age", "TIME", "How long they are kept.", type=_positive_seconds, default="7d")
+@_option(
+    "source-timeout",
+    "TIME",
+    "Fail a read that has waited this long for the source.",
+    type=_positive_seconds,
+    default="inf",
+)
+@_option("shared", None, "Open the mount to all users, each with their own rights. Needs root.")
+@_option("bandwidth", "RATE", "Fetch at most this many bytes a second: 50M.", type=units.parse_rate)
+@_option("metrics", "HOST:PORT", "Serve Prometheus metrics here.", type=_address)
+@_option(
+    "log-file", "FILE", "By default under /var/log/cachefs (root) or /var/tmp.", type=output.PATH
+)
+@_option("no-passthrough", None, "Serve warm reads from the C threads, not the kernel.")
+@_option("no-fast-path", None, "Serve everything from Python.")
+@_option("noexec", None, "Refuse to run programs from the mount.")
+@_option("foreground", None, "Stay in the foreground, and log to stderr too.")
 def mount(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="The folder on the NAS.")],
-    mountpoint: Annotated[
-        str, typer.Argument(metavar="MOUNTPOINT", help="Where to show it. It may be SOURCE itself.")
-    ],
-    cache_dir: Annotated[
-        str | None,
-        _option(
-            "cache-dir",
-            "DIR",
-            "A folder on a local disk. By default under /var/cache/cachefs (root) or /var/tmp.",
-        ),
-    ] = None,
-    cache_size: Annotated[
-        str, _option("cache-size", "SIZE", "The limit: 50G, or a share of the cache disk.")
-    ] = "80%",
-    min_free: Annotated[
-        str, _option("min-free", "SIZE", "Room to leave free on the cache disk.")
-    ] = "5%",
-    ttl: Annotated[
-        str,
-        _option("ttl", "TIME", "A change made elsewhere shows within this time; inf for never."),
-    ] = "5s",
-    read_only: Annotated[bool, _option("read-only", None, "Refuse all changes.")] = False,
-    bypass: Annotated[
-        list[str] | None, _option("bypass", "GLOB", "Never cache these files. Repeatable.")
-    ] = None,
-    protect: Annotated[
-        list[str] | None,
-        _option(
-            "protect", "GLOB", "Keep these files when they are deleted or replaced. Repeatable."
-        ),
-    ] = None,
-    protect_count: Annotated[
-        int, _option("protect-count", "N", "Kept versions of each path.", min=1, max=10_000)
-    ] = 5,
-    protect_age: Annotated[str, _option("protect-age", "TIME", "How long they are kept.")] = "7d",
-    source_timeout: Annotated[
-        str,
-        _option("source-timeout", "TIME", "Fail a read that has waited this long for the source."),
-    ] = "inf",
-    shared: Annotated[
-        bool,
-        _option(
-            "shared", None, "Open the mount to all users, each with their own rights. Needs root."
-        ),
-    ] = False,
-    bandwidth: Annotated[
-        str | None, _option("bandwidth", "RATE", "Fetch at most this many bytes a second: 50M.")
-    ] = None,
-    metrics: Annotated[
-        str | None, _option("metrics", "HOST:PORT", "Serve Prometheus metrics here.")
-    ] = None,
-    log_file: Annotated[
-        str | None,
-        _option(
-            "log-file",
-            "FILE",
-            "By default one under /var/log/cachefs, or /var/tmp for a plain user.",
-        ),
-    ] = None,
-    no_passthrough: Annotated[
-        bool,
-        _option("no-passthrough", None, "Serve warm reads from the C threads, not the kernel."),
-    ] = False,
-    no_fast_path: Annotated[
-        bool, _option("no-fast-path", None, "Serve everything from Python.")
-    ] = False,
-    noexec: Annotated[
-        bool, _option("noexec", None, "Refuse to run programs from the mount.")
-    ] = False,
-    foreground: Annotated[
-        bool, _option("foreground", None, "Stay in the foreground, and log to stderr too.")
-    ] = False,
+    source: str,
+    mountpoint: str,
+    cache_dir: str | None,
+    log_file: str | None,
+    no_passthrough: bool,
+    no_fast_path: bool,
+    foreground: bool,
+    **settings: Any,
 ) -> None:
-    """Mount SOURCE at MOUNTPOINT, cached on a local disk.
+    """Mount SOURCE at MOUNTPOINT, cached on a local disk. They may be the same path.
 
     Each flag can also come from a variable such as CACHEFS_CACHE_SIZE,
     or from a list such as -o cache_size=500G,shared.
@@ -149,40 +139,22 @@ def mount(
     """
     from cachefs.cli import places
 
-    settings: dict[str, Any] = {
-        "cache_size": _parsed("--cache-size", units.parse_size, cache_size),
-        "min_free": _parsed("--min-free", units.parse_size, min_free),
-        "ttl": _parsed("--ttl", units.parse_seconds, ttl),
-        "protect_age": _parsed("--protect-age", _positive_seconds, protect_age),
-        "source_timeout": _parsed("--source-timeout", _positive_seconds, source_timeout),
-        "bandwidth": _parsed("--bandwidth", units.parse_rate, bandwidth) if bandwidth else 0,
-        "metrics": _parsed("--metrics", _address, metrics) if metrics else None,
-    }
-    if not settings["cache_size"].share and settings["cache_size"].fixed < MIN_CACHE_BYTES:
-        raise typer.BadParameter("it must be at least 1M", param_hint="--cache-size")
-    if shared and (os.geteuid() != 0 or not syscalls.can_switch_identity()):
+    if settings["shared"] and (os.geteuid() != 0 or not syscalls.can_switch_identity()):
         raise UserError("--shared needs root, on x86-64, ARM64, RISC-V or POWER")
     target = places.resolved(mountpoint)
     places.clear_dead_mounts(target)
     origin = places.resolved(source)
     places.require_folder(origin, "source")
     places.require_folder(target, "mount point")
+    log_path = places.resolved(log_file) if log_file else places.default_log_file(target)
     config = Config(
         source=origin,
         mountpoint=target,
         cache_dir=places.resolved(cache_dir) if cache_dir else places.default_cache_dir(origin),
         source_as_typed=places.as_typed(source),
-        read_only=read_only,
         passthrough=not no_passthrough,
         fast_path=not no_fast_path,
-        bypass=tuple(bypass or ()),
-        protect=tuple(protect or ()),
-        protect_count=protect_count,
-        shared=shared,
-        log_file=(
-            log_path := places.resolved(log_file) if log_file else places.default_log_file(target)
-        ),
-        noexec=noexec,
+        log_file=log_path,
         **settings,
     )
     places.refuse_nesting(origin, target, config.cache_dir, log_path)

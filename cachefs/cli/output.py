@@ -4,16 +4,24 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from cachefs.control.protocol import Message
 
 if TYPE_CHECKING:
     from rich.table import Table
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+class _Unchecked(click.Path):
+    def convert(self, value: Any, param: object, ctx: object) -> Any:
+        return value
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+# For completion only: a check that the path exists would hang on a mount that is stuck.
+PATH = _Unchecked()
 
 
 def printable(text: object) -> str:

@@ -1,9 +1,8 @@
 """cachefs restore."""
 
 import time
-from typing import Annotated
 
-import typer
+import click
 
 from cachefs.cli import output
 from cachefs.control import client
@@ -11,17 +10,13 @@ from cachefs.control.protocol import Message
 from cachefs.units import show_size
 
 
-def restore(
-    path: Annotated[
-        str | None, typer.Argument(metavar="PATH", help="A file, or a folder for all under it.")
-    ] = None,
-    list_only: Annotated[bool, typer.Option("--list", help="Show what is kept.")] = False,
-    kept_id: Annotated[
-        str | None, typer.Option("--id", metavar="ID", help="This version, not the newest.")
-    ] = None,
-    as_json: output.AsJson = False,
-) -> None:
-    """Bring back a file that --protect kept. It never overwrites.
+@click.command()
+@click.argument("path", type=output.PATH, required=False)
+@click.option("--list", "list_only", is_flag=True, help="Show what is kept.")
+@click.option("--id", "kept_id", metavar="ID", help="This version, not the newest.")
+@output.json_option
+def restore(path: str | None, list_only: bool, kept_id: str | None, as_json: bool) -> None:
+    """Bring back a file that --protect kept, or all under a folder. It never overwrites.
 
     \b
     Examples:
@@ -42,7 +37,7 @@ def restore(
         ]
         return output.print_json(found) if as_json else _show(found)
     if not path:
-        raise typer.BadParameter("give a PATH or --list")
+        raise click.UsageError("give a PATH or --list")
     mount, inner = locator.locate(path, or_source=True)
     reply = client.call(mount, "restore", [inner], id=kept_id)
     report = {key: [client.shown(mount, path) for path in paths] for key, paths in reply.items()}

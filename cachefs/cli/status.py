@@ -1,9 +1,8 @@
 """cachefs status and cachefs ls."""
 
 import os
-from typing import Annotated
 
-import typer
+import click
 
 from cachefs.cli import output
 from cachefs.cli.mount import describe_read_path
@@ -32,12 +31,10 @@ def problems(report: Message) -> list[tuple[str, str]]:
     return [(label, report[key]) for key, label in names.items() if report[key]]
 
 
-def status(
-    mountpoint: Annotated[
-        str | None, typer.Argument(metavar="[MOUNTPOINT]", help="By default, all mounts.")
-    ] = None,
-    as_json: output.AsJson = False,
-) -> None:
+@click.command()
+@click.argument("mountpoint", type=output.PATH, required=False)
+@output.json_option
+def status(mountpoint: str | None, as_json: bool) -> None:
     """Show a mount's space, traffic and health, or list all mounts.
 
     \b
@@ -61,10 +58,10 @@ def status(
         output.say("No cachefs mounts.")
 
 
-def ls(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="In a mount or its source.")] = ".",
-    as_json: output.AsJson = False,
-) -> None:
+@click.command()
+@click.argument("path", type=output.PATH, default=".")
+@output.json_option
+def ls(path: str, as_json: bool) -> None:
     """Show how much of each entry is cached, and what pins it.
 
     \b

@@ -4,9 +4,9 @@ import contextlib
 import os
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from cachefs.cli import output
 from cachefs.cli.status import fetch_status, hit_rate, problems
@@ -31,13 +31,11 @@ _COUNTERS = (
 )
 
 
-def top(
-    mountpoint: Annotated[
-        str | None, typer.Argument(metavar="[MOUNTPOINT]", help="Needed if there are several.")
-    ] = None,
-    once: Annotated[bool, typer.Option("--once", help="Print one sample and exit.")] = False,
-    as_json: output.AsJson = False,
-) -> None:
+@click.command()
+@click.argument("mountpoint", type=output.PATH, required=False)
+@click.option("--once", is_flag=True, help="Print one sample and exit.")
+@output.json_option
+def top(mountpoint: str | None, once: bool, as_json: bool) -> None:
     """Watch throughput, hit rate, space and open files. Ctrl-C ends it.
 
     \b

@@ -6,9 +6,8 @@ import json
 import os
 import socket
 import time
-from typing import Annotated
 
-import typer
+import click
 
 from cachefs.cli import output
 from cachefs.control import client, protocol
@@ -21,12 +20,10 @@ _NOTICE_SECONDS = 2.0
 _STOP_SECONDS = 60.0
 
 
-def unmount(
-    mountpoint: Annotated[str, typer.Argument(metavar="MOUNTPOINT")],
-    force: Annotated[
-        bool, typer.Option("--force", help="Even if it is busy. Its users get errors.")
-    ] = False,
-) -> None:
+@click.command()
+@click.argument("mountpoint", type=output.PATH)
+@click.option("--force", is_flag=True, help="Even if it is busy. Its users get errors.")
+def unmount(mountpoint: str, force: bool) -> None:
     """Unmount. The cache stays, for the next mount.
 
     \b

@@ -42,7 +42,7 @@ _WATCH_SECONDS = 0.5
 
 
 class Source:
-    def __init__(self, tree: SourceTree, most_files: int, bandwidth: int = 0) -> None:
+    def __init__(self, tree: SourceTree, most_files: int, bandwidth: int | None = None) -> None:
         self.tree = tree
         self.descriptors = Descriptors(most_files)
         self.bytes_read = 0

@@ -102,7 +102,7 @@ def test_bash_completes_commands_and_flags(install):
 
     def offers(*words):
         script = """
-            eval "$(cachefs --show-completion)"
+            eval "$(_CACHEFS_COMPLETE=bash_source cachefs)"
             COMP_WORDS=(cachefs "$@") COMP_CWORD=$#
             "$(complete -p cachefs | sed 's/.*-F \\([^ ]*\\).*/\\1/')" cachefs
             echo "${COMPREPLY[@]}"

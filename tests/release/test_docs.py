@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import typer.main
-
 from cachefs.cli.main import app
 
 CHECKOUT = Path(__file__).parents[2]
@@ -20,7 +18,7 @@ def test_every_test_that_the_docs_cite_exists():
 
 def test_every_command_and_flag_is_documented():
     page = (CHECKOUT / "docs/commands.md").read_text()
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in app.commands.items():
         assert f"cachefs {name} " in page
         flags = [flag for parameter in command.params for flag in parameter.opts if flag[0] == "-"]
         assert [flag for flag in flags if flag not in page] == []
