@@ -71,6 +71,8 @@ class Content:
     def load(self, leased: int) -> None:
         if not self.live:
             self.entry = self.context.catalog.load(self.key(), self.attrs, leased)
+        if self.entry:
+            self.entry.is_open = self.in_use
 
     def current_entry(self, written: bool = False) -> Entry | None:
         """Its entry, a new one if it has none. None if it cannot be cached."""

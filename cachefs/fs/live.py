@@ -36,6 +36,8 @@ class LiveNodes:
 
     def follow(self, node: Node, attrs: Attrs, asked: float) -> None:
         """Take in a live node's attributes. One that changed under a handle stays live for it."""
+        if not node.flags & LIVE:
+            return  # it settled while this answer was on its way
         file, changed = self._files.by_node.get(node.id), attrs.version != node.attrs.version
         node.packed = attrs.pack()
         if file:
@@ -49,6 +51,8 @@ class LiveNodes:
             self.end(node)
 
     def end(self, node: Node) -> None:
+        if not node.flags & LIVE:
+            return
         self.dropped(node)
         node.flags = node.flags & ~LIVE | TAINTED
         if file := self._files.by_node.get(node.id):

@@ -26,6 +26,19 @@ CAPACITY = 6 * MIB
 SIZES = [0, 1, 5000, MIB - 1, MIB, MIB + 1, 2 * MIB + 77, 3 * MIB, 7 * MIB]
 
 
+def assemble(folder):
+    config = Config(folder / "source", folder / "mount", folder / "cache")
+    config.source.mkdir()
+    tree = SourceTree(bytes(config.source))
+    catalog = Catalog(Store(config.cache_dir), Leases(), tree.same_version)
+
+    def make_vfs(nursery):
+        context = Context(Source(tree, 1000), catalog, Space(catalog, CAPACITY, 0), nursery)
+        return Vfs(config, context, Kernel())
+
+    return config, catalog, make_vfs
+
+
 class Model:
     def __init__(self, vfs, rng):
         self.vfs, self.rng = vfs, rng
@@ -92,32 +105,28 @@ class Model:
 @pytest.mark.parametrize("seed", range(4))
 def test_random_operations_keep_the_pin_and_space_invariants(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(live, "SETTLE_SECONDS", 0)
-    config = Config(tmp_path / "source", tmp_path / "mount", tmp_path / "cache")
-    config.source.mkdir()
-    tree = SourceTree(bytes(config.source))
-    catalog = Catalog(Store(config.cache_dir), Leases(), tree.same_version)
-    space = Space(catalog, CAPACITY, 0)
+    config, _, make_vfs = assemble(tmp_path)
 
     async def run():
         async with trio.open_nursery() as nursery:
-            vfs = Vfs(config, Context(Source(tree, 1000), catalog, space, nursery), Kernel())
+            vfs = make_vfs(nursery)
             model = Model(vfs, random.Random(seed))
             for _ in range(600):
                 before = model.pinned()
                 await model.step()
                 vfs.files.tick()
-                space.check_invariants()
+                vfs.context.space.check_invariants()
                 assert not [fh for fh in before if fh in model.handles and before[fh].gone]
                 assert disk_usage(config.cache_dir) <= 1.05 * CAPACITY
             for fh in list(model.handles):
                 await model.close(fh)
+            assert vfs.context.space.evictions > 0
             return model.files
 
     files = trio.run(run)
     assert {
         bytes(path.name, "ascii"): path.read_bytes() for path in config.source.iterdir()
     } == files
-    assert space.evictions > 0
 
 
 def test_forgetting_the_bottom_of_a_deep_tree_drops_all_of_it():
@@ -131,3 +140,25 @@ def test_forgetting_the_bottom_of_a_deep_tree_drops_all_of_it():
         tree.add_name(parent, b"a", node)
     tree.forget(node, 0)
     assert list(tree.nodes) == [1]
+
+
+def test_two_callers_that_see_a_file_settle_leave_no_entry_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "SETTLE_SECONDS", 0.2)
+    config, catalog, make_vfs = assemble(tmp_path)
+    (config.source / "file").write_bytes(b"fresh")
+
+    async def run():
+        async with trio.open_nursery() as nursery:
+            vfs = make_vfs(nursery)
+            node = await vfs.metadata.lookup(vfs.tree.root, b"file", None)
+            fh = (await vfs.opener.open(node, os.O_RDONLY, None)).fh
+            await trio.sleep(0.25)
+            async with trio.open_nursery() as readers:
+                for _ in range(8):
+                    readers.start_soon(vfs.handles.read, fh, 0, 5)
+            assert await vfs.handles.read(fh, 0, 5) == b"fresh"
+            await trio.sleep(0.05)
+            vfs.handles.release(fh)
+
+    trio.run(run)
+    assert catalog.active == {}
