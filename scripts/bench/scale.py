@@ -46,6 +46,11 @@ def _settled_memory(stage: Stage, mount: Mount) -> int:
     return memory(mount)
 
 
+def _bytes_a_node(mount: Mount, idle: int) -> float:
+    """By the files that the kernel remembers now: short of memory, it forgets some."""
+    return (memory(mount) - idle) / mount.status()["nodes"]
+
+
 def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, dict[str, float]]:
     files = f"{tree.count:,} files"
     # A local source and no expiry: the link's delays would hide how the daemon's own costs grow.
@@ -65,7 +70,7 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, dic
         listing = timed(_list_with_stat(mount.path))
         expect(listing.amount == tree.count, "the listing")
         yield Figure(f"{files}: listing with stat", listing.seconds, "s")
-        each = (memory(mount) - idle) / tree.count
+        each = _bytes_a_node(mount, idle)
         yield Figure(f"{files}: memory once listed", each, "bytes a file", at_most=600)
 
         stage.check_tree(mount.path, tree, range(tree.count))
@@ -73,7 +78,7 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, dic
         paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)]
         epoch = timed(read_files(paths, tree.size))
         yield Figure(f"{files}: warm epoch", epoch.seconds, "s")
-        each = (memory(mount) - idle) / tree.count
+        each = _bytes_a_node(mount, idle)
         yield Figure(f"{files}: memory once read", each, "bytes a file", at_most=600)
         if fetched := mount.status()["source_bytes"]:
             raise AssertionError(f"the warm mount fetched {fetched} bytes")
