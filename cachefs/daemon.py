@@ -147,6 +147,7 @@ class _Daemon:
         assert session.mount
         commands = {
             "status": Command(inspector.status, ANYONE),
+            "ping": Command(self._is_mounted, ANYONE),
             "ls": Command(inspector.ls, USERS),
             "warm": Command(functools.partial(warm.warm, vfs), USERS),
             "kept": Command(functools.partial(restore.list_kept, vfs), USERS),
@@ -175,6 +176,9 @@ class _Daemon:
         await self._stop.wait()
         request.progress["stopping"] = True
         await trio.sleep_forever()
+
+    async def _is_mounted(self, request: Request) -> bool:
+        return self._session.is_mounted()
 
     async def _stop_now(self, request: Request) -> None:
         self._stop.set()

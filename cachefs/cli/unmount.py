@@ -34,14 +34,16 @@ def unmount(mountpoint: str, force: bool) -> None:
     if os.geteuid() not in (0, mount.owner):
         raise UserError("permission denied: only the mount's owner and root may unmount")
     with contextlib.ExitStack() as stack:
-        daemon = None
+        daemon = stopper = None
+        # Both connect first: once we detach, the device number may be another mount's.
         with contextlib.suppress(client.NoDaemon, OSError):
             daemon = stack.enter_context(client.connect(mount))
             daemon.sendall(protocol.encode({"op": "unmount"}))
+            stopper = stack.enter_context(client.connect(mount)) if force else None
         _detach(mount, force, is_dead=daemon is None)
-        if daemon and force:
-            with contextlib.suppress(UserError):
-                client.call(mount, "stop", timeout=_NOTICE_SECONDS)
+        if stopper:
+            with contextlib.suppress(OSError):
+                stopper.sendall(protocol.encode({"op": "stop"}))
         if daemon and not _await_end(daemon):
             output.complain(
                 "the daemon runs on while another mount namespace or bind has the mount"

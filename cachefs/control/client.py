@@ -17,6 +17,7 @@ from cachefs.system import mounts
 from cachefs.system.mounts import MountInfo
 
 _CONNECT_SECONDS = 2.0
+_PING_SECONDS = 10.0
 _PATHS_A_LINE_BYTES = protocol.MAX_LINE_BYTES // 8  # JSON makes up to six bytes of one
 
 
@@ -82,18 +83,36 @@ def shown(mount: MountInfo, inner: str) -> str:
     return os.fsdecode(whole)
 
 
+def _connect_to(name: bytes, owner: int) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(_CONNECT_SECONDS)
+    with contextlib.suppress(OSError):
+        connection.connect(b"\0" + name)
+        # Anybody can listen under such a name.
+        if protocol.parse_peer(connection.getsockopt(*protocol.PEER_OPTION)).uid == owner:
+            connection.settimeout(None)
+            return connection
+    connection.close()
+    return None
+
+
+def _is_mounted(name: bytes, owner: int) -> bool:
+    if connection := _connect_to(name, owner):
+        with connection, contextlib.suppress(OSError):
+            connection.settimeout(_PING_SECONDS)
+            connection.sendall(protocol.encode({"op": "ping"}))
+            return connection.recv(64) == protocol.encode({"result": True})
+    return False
+
+
 def connect(mount: MountInfo) -> socket.socket:
     pattern = b" @(%b[0-9a-f]+)$" % protocol.address_prefix(mount.device).encode()
-    for name in set(re.findall(pattern, Path("/proc/net/unix").read_bytes(), re.MULTILINE)):
-        connection = socket.socket(socket.AF_UNIX)
-        connection.settimeout(_CONNECT_SECONDS)
-        with contextlib.suppress(OSError):
-            connection.connect(b"\0" + name)
-            # Anybody can listen under such a name.
-            if protocol.parse_peer(connection.getsockopt(*protocol.PEER_OPTION)).uid == mount.owner:
-                connection.settimeout(None)
+    names = set(re.findall(pattern, Path("/proc/net/unix").read_bytes(), re.MULTILINE))
+    for name in names:
+        # A daemon that is still saving its ledger may have had the same device number.
+        if len(names) == 1 or _is_mounted(name, mount.owner):
+            if connection := _connect_to(name, mount.owner):
                 return connection
-        connection.close()
     raise NoDaemon(
         f"the daemon of {os.fsdecode(mount.path)} is not running (or is in another network "
         "namespace); `cachefs mount` or `cachefs unmount` clears a dead mount"

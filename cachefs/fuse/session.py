@@ -98,6 +98,11 @@ class Session(Kernel):
     async def serve(self) -> None:
         await pyfuse3.main(_IDLE_TASKS, _MAX_TASKS)
 
+    def is_mounted(self) -> bool:
+        watcher = select.poll()
+        watcher.register(self._device, 0)
+        return not watcher.poll(0)
+
     async def wait_until_unmounted(self) -> None:
         # The device reports an error once the connection has ended. Nothing else is asked for.
         with select.epoll() as watcher:

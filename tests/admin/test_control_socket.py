@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import socket
+import socketserver
+import threading
 
 import pytest
 from adminkit import ALICE, CAROL, SIZES, TRAIN, attempt, check, control_address, mounts_at, refusal
@@ -112,3 +114,22 @@ def test_a_malformed_or_oversized_request_gets_an_error_and_harms_nothing(mount,
             impatient.sendall(b'{"op": "verify"}\n')
         assert mounted.status()["cached_files"] == len(TRAIN)
     check(mounted.path, tree, TRAIN)
+
+
+@pytest.mark.fast_only
+def test_commands_pass_over_a_socket_left_by_an_earlier_daemon_of_the_same_device(mount):
+    mounted = mount()
+    device = mounted.path.stat().st_dev
+    prefix = f"\0cachefs/{os.major(device)}:{os.minor(device)}/"
+
+    class Leftover(socketserver.StreamRequestHandler):
+        def handle(self):
+            self.rfile.readline()
+            self.wfile.write(b'{"result": false}\n')
+
+    with socketserver.UnixStreamServer(prefix + "0", Leftover) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05]).start()
+        try:
+            assert [mounted.status()["pid"] for _ in range(6)] == [mounted.pid] * 6
+        finally:
+            server.shutdown()
