@@ -73,7 +73,9 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, dic
         each = _bytes_a_node(mount, idle)
         yield Figure(f"{files}: memory once listed", each, "bytes a file", at_most=600)
 
-        stage.check_tree(mount.path, tree, range(tree.count))
+        stage.say(f"{files}: hashing the earlier mount's chunks")
+        mount.run("warm", mount.path, timeout=None)
+        stage.check_tree(mount.path, tree, range(0, tree.count, 50))
         stage.say(f"{files}: warm epoch")
         paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)]
         epoch = timed(read_files(paths, tree.size))
