@@ -4,6 +4,7 @@ import contextlib
 import re
 import shutil
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -31,6 +32,22 @@ def work():
     path.chmod(0o755)
     yield path
     shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def attach(work):
+    """Call with mount(8)'s arguments to mount something for this test only. Returns the place."""
+    with contextlib.ExitStack() as stack:
+
+        def call(*args):
+            place = Path(args[-1])
+            if not place.exists():
+                place.mkdir()
+            subprocess.run(["mount", *args], check=True, timeout=30)
+            stack.callback(subprocess.run, ["umount", "--lazy", place], check=True, timeout=30)
+            return place
+
+        yield call
 
 
 @pytest.fixture

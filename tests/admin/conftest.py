@@ -62,35 +62,23 @@ def as_user(public):
 
 
 @pytest.fixture
-def cover():
-    """Call with mount(8)'s arguments to hide a path, in this namespace and for this test only."""
-    with contextlib.ExitStack() as stack:
-
-        def attach(*args):
-            subprocess.run(["mount", *args], check=True, timeout=30)
-            stack.callback(subprocess.run, ["umount", "--lazy", args[-1]], check=True, timeout=30)
-
-        yield attach
-
-
-@pytest.fixture
-def fresh_var(cover):
+def fresh_var(attach):
     """Empty default places for caches and logs."""
     for folder in ("/var/cache", "/var/log"):
-        cover("-t", "tmpfs", "-o", "mode=755,size=256m", "tmpfs", folder)
-    cover("-t", "tmpfs", "-o", "mode=1777,size=256m", "tmpfs", "/var/tmp")
+        attach("-t", "tmpfs", "-o", "mode=755,size=256m", "tmpfs", folder)
+    attach("-t", "tmpfs", "-o", "mode=1777,size=256m", "tmpfs", "/var/tmp")
 
 
 @pytest.fixture
-def fuse_device(cover, work):
+def fuse_device(attach, work):
     """Call with a mode to give /dev/fuse a node of this test's own."""
 
     def replace(mode):
         folder = Path(tempfile.mkdtemp(dir=work))
-        cover("-t", "tmpfs", "tmpfs", folder)
+        attach("-t", "tmpfs", "tmpfs", folder)
         os.mknod(folder / "fuse", stat.S_IFCHR, os.stat("/dev/fuse").st_rdev)
         (folder / "fuse").chmod(mode)
-        cover("--bind", folder / "fuse", "/dev/fuse")
+        attach("--bind", folder / "fuse", "/dev/fuse")
 
     return replace
 

@@ -72,9 +72,9 @@ def test_nested_paths_work_or_are_refused_with_the_reason(point, work, source, t
         ("80%", "0.5", 0.8 * 2048 * GIB),
     ],
 )
-def test_sizes_and_times_are_understood_as_typed(cover, tree, point, work, size, ttl, capacity):
+def test_sizes_and_times_are_understood_as_typed(attach, tree, point, work, size, ttl, capacity):
     (work / "disk").mkdir()
-    cover("-t", "tmpfs", "-o", "size=2048g", "tmpfs", work / "disk")
+    attach("-t", "tmpfs", "-o", "size=2048g", "tmpfs", work / "disk")
     places = ("--cache-dir", work / "disk/cache", "--log-file", work / "log")
     cachefs("mount", tree, point, *places, "--cache-size", size, "--ttl", ttl)
     assert report("status", point)["capacity_bytes"] == pytest.approx(capacity, abs=MIB)
@@ -115,8 +115,8 @@ def test_a_path_that_cannot_serve_is_named_in_the_error(tree, point, places, wor
         assert mounts_at(point) == []
 
 
-def test_commands_refuse_a_path_that_is_not_in_a_cachefs_mount(cover, point):
-    cover("-t", "tmpfs", "tmpfs", point)
+def test_commands_refuse_a_path_that_is_not_in_a_cachefs_mount(attach, point):
+    attach("-t", "tmpfs", "tmpfs", point)
     for command in ("unmount", "status", "flush", "warm"):
         assert str(point) in refusal(command, point)
     assert len(mounts_at(point)) == 1

@@ -25,7 +25,7 @@ def run(*command, **options):
 
 
 @pytest.fixture
-def install(cover, work):
+def install(attach, work):
     """Call with one of the package's programs and a system folder, to have it there for a while."""
 
     def link(name, folder):
@@ -38,7 +38,7 @@ def install(cover, work):
         )
         (layer / name).chmod(0o755)
         folder = os.path.realpath(folder)
-        cover("-t", "overlay", "-o", f"lowerdir={layer}:{folder}", "overlay", folder)
+        attach("-t", "overlay", "-o", f"lowerdir={layer}:{folder}", "overlay", folder)
 
     return link
 

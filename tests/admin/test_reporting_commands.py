@@ -84,14 +84,14 @@ def test_top_shows_open_files_with_their_processes_until_ctrl_c(mount, tree, spa
     assert str(mounted.path) in on_terminal("status", mounted.path)
 
 
-def test_doctor_checks_fuse_passthrough_and_the_cache_disk(cover, work):
+def test_doctor_checks_fuse_passthrough_and_the_cache_disk(attach, work):
     checks = report("doctor", "--cache-dir", work / "cache", check=False)
     subjects = " ".join(found["check"] for found in checks).lower()
     assert all(subject in subjects for subject in ("fuse", "passthrough", "cache"))
     assert all(found["ok"] for found in checks if "fuse" in found["check"].lower())
 
     (work / "disk").mkdir()
-    cover("-t", "tmpfs", "-o", "ro", "tmpfs", work / "disk")
+    attach("-t", "tmpfs", "-o", "ro", "tmpfs", work / "disk")
     bad = ("doctor", "--cache-dir", work / "disk/cache")
     failed = [found for found in report(*bad, check=False) if not found["ok"]]
     assert any("cache" in found["check"].lower() and found["fix"] for found in failed)

@@ -61,17 +61,18 @@ def test_a_write_reaches_the_source_and_reads_back_with_the_cache_disk_full(tmpf
 
 
 @pytest.mark.fast_only
-def test_caching_resumes_after_the_disk_runs_out_of_inodes(tmpfs, mount, nas, dataset):
+def test_caching_resumes_after_the_disk_runs_out_of_inodes(tmpfs, mount, slow, crowded):
+    nas = slow(crowded)
     disk = tmpfs("size=64m,nr_inodes=100")
     mounted = mount(source=nas.path, cache=disk / "cache", expect="(?i)space|inode")
     hogs = [disk / f"hog{number}" for number in range(os.statvfs(disk).f_ffree)]
     for hog in hogs:
         hog.touch()
-    check(mounted, dataset, BIG + CROWD)
+    check(mounted, crowded, BIG + CROWD)
     await_problem(mounted, "cache_problem")
 
     subprocess.run(["mount", "-o", "remount,nr_inodes=10000", disk], check=True)
-    await_cached(mounted, nas, dataset, BIG + SMALL)
+    await_cached(mounted, nas, crowded, BIG + SMALL)
     await_no_problem(mounted, "cache_problem")
 
 
@@ -105,6 +106,25 @@ def test_reads_go_on_from_the_source_while_the_cache_disk_fails(
     disk.heal()
     await_cached(mounted, nas, dataset, early + late)
     await_no_problem(mounted, "cache_problem")
+
+
+@pytest.mark.fast_only
+def test_a_passed_through_handle_gets_the_cache_disks_own_eio(mount, slow, nas, dataset, work):
+    (work / "platter").mkdir()
+    disk = slow(work / "platter")
+    mounted = mount(source=nas.path, cache=disk.path / "cache", expect=".")
+    await_cached(mounted, nas, dataset, ["big0"])
+    wait_until(lambda: not mounted.status()["open_handles"], "the cold handle to go")
+    passed = mounted.status()["passthrough_opens"]
+    with (mounted / "big0").open("rb", buffering=0) as file:
+        assert mounted.status()["passthrough_opens"] == passed + 1
+        drop_pages(*mounted.cache_files())
+        disk.fail(errno.EIO, ops="read", match=".chunks")
+        with pytest.raises(OSError) as failure:
+            file.read(MIB)
+        assert failure.value.errno == errno.EIO
+        disk.heal()
+    check(mounted, dataset, ["big0"])
 
 
 @pytest.mark.fast_only

@@ -33,15 +33,16 @@ def let_names_and_pages_go(mounted):
 
 
 def test_cached_files_and_commands_work_with_150_readers_stuck_on_a_hung_source(
-    mount, nas, dataset
+    mount, slow, crowded
 ):
+    nas = slow(crowded)
     mounted = mount("--ttl", TTL, source=nas.path, expect="(?i)source")
-    await_cached(mounted, nas, dataset, WARM)
+    await_cached(mounted, nas, crowded, WARM)
     let_names_and_pages_go(mounted)
     nas.hang()
-    crowd = Readers(mounted, dataset, CROWD).await_stuck()
+    crowd = Readers(mounted, crowded, CROWD).await_stuck()
 
-    assert read_apart(mounted, dataset, WARM) == {"right"}
+    assert read_apart(mounted, crowded, WARM) == {"right"}
     await_problem(mounted, "source_problem")
     assert mounted.report("flush", mounted / "small0", timeout=30)["freed_files"] == 1
     assert crowd.waiting
@@ -51,13 +52,14 @@ def test_cached_files_and_commands_work_with_150_readers_stuck_on_a_hung_source(
     await_no_problem(mounted, "source_problem")
 
 
-def test_unmount_force_answers_with_150_readers_stuck_on_file_data(mount, nas, dataset):
+def test_unmount_force_answers_with_150_readers_stuck_on_file_data(mount, slow, crowded):
+    nas = slow(crowded)
     mounted = mount(source=nas.path, expect="(?i)source")
-    await_cached(mounted, nas, dataset, WARM)
+    await_cached(mounted, nas, crowded, WARM)
     drop_pages(*(mounted / name for name in WARM))
     nas.hang(ops="read")
-    crowd = Readers(mounted, dataset, CROWD).await_stuck()
-    assert read_apart(mounted, dataset, WARM) == {"right"}
+    crowd = Readers(mounted, crowded, CROWD).await_stuck()
+    assert read_apart(mounted, crowded, WARM) == {"right"}
     assert mounted.status()["cached_bytes"] == total_size(WARM)
 
     mounted.run("unmount", "--force", mounted.path, timeout=30)
@@ -113,17 +115,18 @@ def test_a_reader_waiting_for_the_source_can_be_killed(mount, nas, dataset):
 
 
 @pytest.mark.fast_only
-def test_passing_errors_of_the_source_are_retried(mount, nas, dataset):
+def test_passing_errors_of_the_source_are_retried(mount, slow, crowded):
+    nas = slow(crowded)
     mounted = mount(source=nas.path, expect="(?i)source|big|crowd")
     names = iter(CROWD)
     for code, big in zip((errno.EIO, errno.ESTALE, errno.ETIMEDOUT), BIG, strict=False):
         for ops in ("lookup", "open", "read"):
             name = next(names)
             nas.fail(code, ops=ops, match=name, times=2)
-            assert read_apart(mounted, dataset, [name]) == {"right"}, (code, ops)
+            assert read_apart(mounted, crowded, [name]) == {"right"}, (code, ops)
             nas.heal()
         nas.fail(code, ops="read", match=big, times=3, offset=2 * MIB)
-        assert read_apart(mounted, dataset, [big]) == {"right"}, code
+        assert read_apart(mounted, crowded, [big]) == {"right"}, code
         nas.heal()
 
 

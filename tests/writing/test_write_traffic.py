@@ -2,13 +2,12 @@
 
 import errno
 import os
-import subprocess
 
 import lmdb
 import numpy as np
 import pytest
 
-from reading.probes import check_limit, describe, fails_with, noise, opened, read_all, run
+from reading.probes import check_limit, describe, fails_with, noise, opened, read_all
 from reading.sites import ARRAY, RECORDS, Site
 from rig.mounts import MIB, settle
 
@@ -16,20 +15,6 @@ from rig.mounts import MIB, settle
 @pytest.fixture
 def at(site, kit):
     return site(kit)
-
-
-@pytest.fixture
-def kernel_mount(work):
-    """Call with mount(8)'s arguments for a folder where that is mounted."""
-    path = work / "kernel-mount"
-    path.mkdir()
-
-    def start(*args):
-        run("mount", *args, path)
-        return path
-
-    yield start
-    subprocess.run(["umount", "--lazy", path], check=True)
 
 
 def read_lmdb(path, **options):
@@ -73,8 +58,8 @@ def test_a_file_that_is_only_named_like_an_lmdb_lock_reaches_the_source(at):
         assert (at.real / name).read_text() == "ordinary"
 
 
-def test_lmdb_with_default_flags_reads_a_read_only_source(kernel_mount, mount, kit):
-    mounted = mount(source=kernel_mount("--bind", "-o", "ro", kit))
+def test_lmdb_with_default_flags_reads_a_read_only_source(attach, mount, kit, work):
+    mounted = mount(source=attach("--bind", "-o", "ro", kit, work / "nas"))
     before = describe(kit)
     assert read_lmdb(mounted / "db") == RECORDS
     env = lmdb.open(str(mounted / "db"))
@@ -170,8 +155,8 @@ def test_written_and_renamed_files_are_still_cached_after_a_remount(mount, slow,
     assert at.fetched() == 0
 
 
-def test_a_full_source_gives_enospc_and_the_cache_keeps_no_refused_byte(kernel_mount, mount):
-    source = kernel_mount("-t", "tmpfs", "-o", "size=2500k", "tmpfs")
+def test_a_full_source_gives_enospc_and_the_cache_keeps_no_refused_byte(attach, mount, work):
+    source = attach("-t", "tmpfs", "-o", "size=2500k", "tmpfs", work / "nas")
     mounted = mount(source=source)
     with fails_with(errno.ENOSPC):
         (mounted / "model").write_bytes(noise("model", 4 * MIB))
