@@ -54,7 +54,7 @@ class Catalog:
         self.charged = self.ledger.totals().charge
         self.problem: str | None = None
         # Each run starts a shard of its own, so it never meets a crashed run's leftovers.
-        self._next_id = max([0, *store.shards(), *self.ledger.shards()]) + 1 << SHARD_BITS
+        self._next_id = max([self.ledger.last_id() >> SHARD_BITS, *store.shards()]) + 1 << SHARD_BITS
         self._closer = concurrent.futures.ThreadPoolExecutor(1, "cachefs-free")
 
     def load(self, path: bytes, attrs: Attrs, leased: int = 0) -> Entry | None:
@@ -110,12 +110,11 @@ class Catalog:
         entry.standing, entry.prior_use, entry.last_use = eviction.after_use(*use, self.clock())
         entry.unsaved = True
 
-    def note_native_use(self, file: int, when: float) -> None:
-        if file not in self.active and (row := self.ledger.by_id(file)):
-            standing, prior, last = eviction.after_use(
-                row.standing, row.prior_use, row.last_use, when
-            )
-            self.ledger.set_use(row._replace(standing=standing, prior_use=prior, last_use=last))
+    def note_past_uses(self, uses: dict[int, float]) -> None:
+        """When files were last used, for those that have no entry in memory."""
+        files = [file for file in uses if file not in self.active]
+        known = self.ledger.uses(files)
+        self.ledger.set_uses({f: eviction.after_use(*use, uses[f]) for f, use in known.items()})
 
     def recharge(self, entry: Entry) -> None:
         """Count the room that an entry's chunks take now."""
@@ -133,6 +132,11 @@ class Catalog:
                 rows.append(entry.row)
         if rows:
             self.ledger.save(*rows)
+
+    def save_active(self) -> None:
+        """Bring the ledger up to date with the files in use."""
+        for entry in self.active.values():
+            self.save(entry)
 
     def unsave(self, entry: Entry) -> None:
         """Take an entry out of the ledger for good, before a write makes its row untrue."""

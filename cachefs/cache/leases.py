@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from cachefs.model import Attrs
-
 # A handle is a number and these tags, as in fastpath.h.
 FH_NUMBER = (1 << 36) - 1
 FH_NATIVE, FH_READ_ONLY, FH_PASSTHROUGH = 1 << 36, 1 << 37, 1 << 38
@@ -12,6 +10,7 @@ FH_PID_SHIFT = 40
 MAY_OPEN = 1  # answer read-only opens
 MAY_PASS = 2  # pass opens through
 HELD = 4  # Python has handles, which rules out passthrough
+UNSTAMPED = 8  # only the size is sure, so Python answers for the attributes
 
 
 class LeaseState(NamedTuple):
@@ -38,11 +37,11 @@ class Leases:
         self._debts: dict[int, int] = {}
 
     def grant(
-        self, node: int, file: int, attrs: Attrs, flags: int, chunks: bytearray | None
+        self, node: int, file: int, packed: bytes, flags: int, chunks: bytearray | None
     ) -> bool:
         """Serve a node from a cache file: the ready `chunks`, or all if None.
 
-        A mode of 0 leaves GETATTR to Python. Returns whether the node is passed through now.
+        `packed` holds its attributes. Returns whether the node is passed through now.
         """
         if flags & HELD:
             self._debts.setdefault(node, 0)
@@ -84,12 +83,12 @@ class Leases:
         """When a native handle last closed, if that was not collected yet; else 0."""
         return 0
 
-    def take_uses(self) -> list[tuple[int, float]]:
-        """A bounded batch of such files and times."""
-        return []
+    def take_uses(self) -> list[tuple[int, float]] | None:
+        """A bounded batch of such files and times, which may be empty. None once all are taken."""
+        return None
 
-    def open_files(self) -> list[tuple[int, int]]:
-        """The cache files that have native handles, and how many."""
+    def open_files(self) -> list[int]:
+        """The cache file of each native handle."""
         return []
 
     def take_passed(self) -> list[int]:

@@ -161,7 +161,7 @@ class Space:
             if not hopeful or passed > _STALE_SEARCH:
                 break
             if when := catalog.leases.take_use(row.id):
-                catalog.note_native_use(row.id, when)
+                catalog.note_past_uses({row.id: when})
             elif eviction.outranks(entry.third_last_use, row, now) and self._may_go(row, entry):
                 yield row, True
             else:

@@ -20,7 +20,10 @@ _HISTORY_TICKS = 60
 _HISTORY_FACTOR = 4
 _HISTORY_MINIMUM = 256
 _PROBE_FILE = 0
-_MAX_CLOSING_BATCHES = 128
+# The uses that the fast path saw reach the ledger in this share of the time, since they compete
+# with the job for the processor. Eviction does not wait for that: it asks for its candidates' own.
+_USES_SHARE = 0.02
+_CLOSING_SECONDS = 3.0
 
 
 class Upkeep:
@@ -68,19 +71,14 @@ class Upkeep:
             self._restart_ledger()
         if catalog.pins.paths and not catalog.pins.file.exists():
             catalog.pins.replace(catalog.pins.paths)
-        self._collect_uses()
-        self.save()
+        self._collect_uses(_USES_SHARE * TICK_SECONDS)
+        catalog.save_active()
+        catalog.ledger.commit()
         if not catalog.ledger.failure:
             self._sweep_some(_SHARDS_A_TICK)
 
-    def save(self) -> None:
-        for entry in self._catalog.active.values():
-            self._catalog.save(entry)
-        self._catalog.ledger.commit()
-
     def close(self) -> None:
-        for _ in range(_MAX_CLOSING_BATCHES):
-            self._collect_uses()
+        self._collect_uses(_CLOSING_SECONDS)
         for entry in list(self._catalog.active.values()):
             self._catalog.close(entry)
         for file in self._catalog.doomed:
@@ -89,9 +87,12 @@ class Upkeep:
         self._catalog.ledger.close()
         self._catalog.store.close()
 
-    def _collect_uses(self) -> None:
-        for file, when in self._catalog.leases.take_uses():
-            self._catalog.note_native_use(file, when)
+    def _collect_uses(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (uses := self._catalog.leases.take_uses()) is not None:
+            self._catalog.note_past_uses(dict(uses))
+            if time.monotonic() > deadline:
+                return
 
     def _probe_disk(self) -> None:
         store = self._catalog.store

@@ -38,8 +38,7 @@ class Inspector:
     def totals(self) -> Message:
         """What any user may see."""
         config, context, catalog = self._vfs.config, self._context, self._catalog
-        for entry in catalog.active.values():
-            catalog.save(entry)
+        catalog.save_active()
         totals, native, traffic = (
             catalog.ledger.totals(),
             catalog.leases.counters(),
@@ -61,10 +60,8 @@ class Inspector:
             "cached_bytes": totals.held + unsaved + doomed,
             "used_bytes": context.space.used,
             "cached_files": totals.files + sum(not entry.row for entry in active),
-            "pinned_bytes": totals.pinned
-            + doomed
-            + self._bytes_in_use([file for file, _ in opens]),
-            "open_handles": len(self._vfs.handles) + sum(count for _, count in opens),
+            "pinned_bytes": totals.pinned + doomed + self._bytes_in_use(opens),
+            "open_handles": len(self._vfs.handles) + len(opens),
             "hits": traffic.hits + native.hits,
             "hit_bytes": traffic.hit_bytes + native.hit_bytes,
             "misses": traffic.misses + native.misses,
@@ -88,6 +85,7 @@ class Inspector:
 
     async def _list(self, folder: Directory, who: Who, is_admin: bool) -> list[Message]:
         listing = await self._vfs.listings.open(folder, who)
+        self._catalog.save_active()
         entries, offset, open_files = [], 0, self._open_natively()
         while batch := list(itertools.islice(await listing.entries(offset, False), 256)):
             offset = batch[-1][0]
@@ -103,7 +101,7 @@ class Inspector:
         return sorted(entries, key=lambda entry: entry["path"])
 
     def _open_natively(self) -> set[int]:
-        return {file for file, _ in self._catalog.leases.open_files()}
+        return set(self._catalog.leases.open_files())
 
     def _describe(
         self,

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import stat
 from collections.abc import Awaitable, Callable, Iterable
@@ -136,10 +137,10 @@ class _Warming:
         """It must not make room for the rest."""
         catalog = self._context.catalog
         for top in self.tops:
-            for count, row in enumerate(catalog.ledger.under(self._context.key(top))):
-                catalog.note_native_use(row.id, catalog.clock())
-                if count % 256 == 0:
-                    await trio.lowlevel.checkpoint()
+            files = (row.id for row in catalog.ledger.under(self._context.key(top)))
+            while some := list(itertools.islice(files, 256)):
+                catalog.note_past_uses(dict.fromkeys(some, catalog.clock()))
+                await trio.lowlevel.checkpoint()
 
     def room_for_unpinned(self) -> int:
         pins, total = self._context.catalog.pins, 0

@@ -26,18 +26,24 @@ struct backing_map { int32_t fd; uint32_t flags; uint64_t padding; };
 #define MAY_OPEN 1 /* answer read-only opens */
 #define MAY_PASS 2 /* pass opens through */
 #define HELD 4     /* Python has handles, which rules out passthrough */
-#define PASSED 8   /* was passed through since Python last asked */
-#define WITHDRAWN 16
+#define UNSTAMPED 8 /* only the size is sure, so Python answers for the attributes */
+#define PASSED 16   /* was passed through since Python last asked */
+#define WITHDRAWN 32
 
 #define CHUNK_SHIFT 20
 #define CHUNK_READY 4 /* the bit in a chunk's state that says it may be served */
 #define MAX_REQUEST ((1 << 20) + 4096)
 
-struct attributes {
-    uint64_t size, blocks;
-    int64_t atime, mtime, ctime;
-    uint32_t mode, nlink, uid, gid;
+/* Attrs.pack() in model.py. */
+struct __attribute__((packed)) attributes {
+    uint64_t ino, size;
+    int64_t mtime, ctime;
+    uint16_t dev, mode;
+    uint32_t nlink, uid, gid, rdev;
+    uint64_t blocks;
+    int64_t atime;
 };
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed attributes are little-endian");
 
 struct counters { uint64_t hits, hit_bytes, misses, miss_bytes, passthrough_opens; };
 struct use { uint64_t file; double time; };
@@ -53,9 +59,15 @@ static inline void unlock(pthread_mutex_t **held) { pthread_mutex_unlock(*held);
 
 static inline uint64_t spread(uint64_t key) { return key * 0x9E3779B97F4A7C15ull >> 32; }
 
+/* module.c. Attributes and names stay in Python's bytes objects, since a copy for each file would
+ * add a seventh to the daemon's memory. This points `place` at the content of one, or at NULL, and
+ * counts the references. So only calls that come from Python may reach it. */
+void share(const void **place, const void *content);
+
 /* leases.c. Each function takes the one lock. */
+#define MAX_USES 256
 void leases_attach(int device, int data_folder, unsigned most_descriptors);
-int lease_grant(uint64_t node, uint64_t file, const struct attributes *, unsigned flags,
+int lease_grant(uint64_t node, uint64_t file, const void *attributes, unsigned flags,
                 const uint8_t *chunks, size_t count);
 bool lease_revoke(uint64_t file);
 void lease_withdraw(uint64_t file);
@@ -70,9 +82,9 @@ struct descriptor *lease_begin_read(uint64_t node, uint64_t offset, uint32_t *si
 void lease_end_read(struct descriptor *, uint64_t node, uint32_t served);
 int64_t lease_owe(uint64_t node, int64_t bytes);
 double lease_take_use(uint64_t file);
-size_t leases_take_uses(struct use *, size_t most);
-void leases_each_open(void (*visit)(void *, uint64_t file, uint32_t opens), void *);
-void leases_take_passed(void (*visit)(void *, uint64_t file, uint32_t opens), void *);
+int leases_take_uses(struct use[MAX_USES]);
+void leases_each_open(void (*visit)(void *, uint64_t file), void *);
+void leases_take_passed(void (*visit)(void *, uint64_t file), void *);
 struct counters leases_counters(void);
 int try_passthrough(int device, int fd);
 
@@ -102,5 +114,5 @@ bool serve(int device, const struct fuse_in_header *, char *scratch);
 
 /* relay.c */
 struct payload { size_t size; char data[]; };
-int relay_start(int device, int socket, int threads);
+int relay_start(int device, int socket, int ended, int threads);
 void relay_stop(void);

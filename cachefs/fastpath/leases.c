@@ -17,7 +17,7 @@ enum { BY_NODE, BY_FILE };
 struct lease {
     uint64_t key[2];
     struct lease *next[2];
-    struct attributes attributes;
+    const void *attributes; /* shared */
     double used; /* the last close that Python has not collected */
     uint32_t slot, flags;
 };
@@ -35,7 +35,7 @@ struct slot {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct lease **buckets[2];
-static size_t bucket_count, lease_count, cursor;
+static size_t bucket_count, lease_count, used_count, cursor;
 static struct slot *slots;
 static uint32_t slot_count, first_free;
 static struct counters counters;
@@ -43,8 +43,9 @@ static int device = -1, data_folder = -1;
 static unsigned descriptors, most_descriptors;
 static bool any_passed;
 
+/* Files are numbered in sequence. They keep that order, which is the ledger's too. */
 static struct lease **bucket(int index, uint64_t key) {
-    return &buckets[index][spread(key) & (bucket_count - 1)];
+    return &buckets[index][(index == BY_FILE ? key : spread(key)) & (bucket_count - 1)];
 }
 
 static struct lease *find_from(struct lease *lease, int index, uint64_t key) {
@@ -123,8 +124,15 @@ static uint32_t opens_of(const struct lease *lease) {
     return lease->slot ? slots[lease->slot].opens : 0;
 }
 
+static double take_use(struct lease *lease) {
+    double used = lease->used;
+    used_count -= used != 0, lease->used = 0;
+    return used;
+}
+
 static void destroy(struct lease *lease) {
     lease->flags = 0;
+    take_use(lease), share(&lease->attributes, NULL);
     if (lease->slot) free(slots[lease->slot].chunks), slots[lease->slot].chunks = NULL;
     vacate_if_idle(lease);
     link_out(lease, BY_NODE), link_out(lease, BY_FILE);
@@ -153,7 +161,7 @@ void leases_attach(int fuse_device, int folder, unsigned most) {
 }
 
 /* Returns whether the node is passed through right now, or -1 when out of memory. */
-int lease_grant(uint64_t node, uint64_t file, const struct attributes *attributes, unsigned flags,
+int lease_grant(uint64_t node, uint64_t file, const void *attributes, unsigned flags,
                 const uint8_t *chunks, size_t count) {
     LOCKED;
     struct lease *lease = find(BY_NODE, node);
@@ -174,7 +182,8 @@ int lease_grant(uint64_t node, uint64_t file, const struct attributes *attribute
         link_out(lease, BY_FILE), lease->key[BY_FILE] = file, link_in(lease, BY_FILE);
         if (slot) unref(slot->descriptor), slot->descriptor = NULL;
     }
-    lease->attributes = *attributes, lease->flags = flags | (lease->flags & PASSED);
+    share(&lease->attributes, attributes);
+    lease->flags = flags | (lease->flags & PASSED);
     if (!slot) return 0;
     free(slot->chunks);
     slot->chunks = copy ? memcpy(copy, chunks, count) : NULL, slot->count = count;
@@ -201,7 +210,7 @@ void lease_withdraw(uint64_t file) {
 void lease_forget(uint64_t node) {
     LOCKED;
     struct lease *lease = find(BY_NODE, node);
-    if (lease && opens_of(lease)) lease->flags &= PASSED;
+    if (lease && opens_of(lease)) lease->flags &= PASSED | UNSTAMPED;
     else if (lease) destroy(lease);
 }
 
@@ -236,6 +245,7 @@ void lease_release(uint64_t fh) {
     clock_gettime(CLOCK_REALTIME, &now);
     LOCKED;
     struct slot *slot = &slots[fh & FH_NUMBER];
+    used_count += !slot->lease->used;
     slot->lease->used = now.tv_sec + now.tv_nsec * 1e-9;
     if (--slot->opens) return;
     if (slot->backing_id) ioctl(device, IOC_BACKING_CLOSE, &slot->backing_id);
@@ -262,8 +272,8 @@ uint64_t lease_node(uint64_t fh) {
 bool lease_attributes(uint64_t node, unsigned flags, struct attributes *attributes) {
     LOCKED;
     struct lease *lease = find(BY_NODE, node);
-    if (!lease || !lease->attributes.mode || flags & ~lease->flags) return false;
-    *attributes = lease->attributes;
+    if (!lease || lease->flags & UNSTAMPED || flags & ~lease->flags) return false;
+    *attributes = *(const struct attributes *)lease->attributes;
     return true;
 }
 
@@ -271,9 +281,10 @@ bool lease_attributes(uint64_t node, unsigned flags, struct attributes *attribut
 static struct slot *covering(uint64_t node, uint64_t offset, uint32_t *size) {
     struct lease *lease = find(BY_NODE, node);
     if (!lease || !lease->slot || lease->flags & WITHDRAWN) return NULL;
-    if (offset >= lease->attributes.size) return NULL;
+    uint64_t end = ((const struct attributes *)lease->attributes)->size;
+    if (offset >= end) return NULL;
     struct slot *slot = &slots[lease->slot];
-    if (*size > lease->attributes.size - offset) *size = lease->attributes.size - offset;
+    if (*size > end - offset) *size = end - offset;
     if (slot->chunks)
         for (uint64_t i = offset >> CHUNK_SHIFT; i << CHUNK_SHIFT < offset + *size; i++)
             if (i >= slot->count || !(slot->chunks[i] & CHUNK_READY)) return NULL;
@@ -327,37 +338,37 @@ double lease_take_use(uint64_t file) {
     LOCKED;
     double latest = 0;
     EACH_OF_FILE(lease, file) {
-        if (lease->used > latest) latest = lease->used;
-        lease->used = 0;
+        double used = take_use(lease);
+        if (used > latest) latest = used;
     }
     return latest;
 }
 
-/* Goes on where the last call stopped, and looks at a bounded part of the table. */
-size_t leases_take_uses(struct use *uses, size_t most) {
+/* Goes on where the last call stopped, through a bounded part of the table. -1: none is left. */
+int leases_take_uses(struct use uses[MAX_USES]) {
     LOCKED;
-    size_t count = 0;
-    for (size_t seen = 0; seen < bucket_count && seen < 16 * most && count < most; seen++) {
-        struct lease *lease = buckets[BY_NODE][cursor++ & (bucket_count - 1)];
-        for (; lease && count < most; lease = lease->next[BY_NODE])
-            if (lease->used)
-                uses[count++] = (struct use){lease->key[BY_FILE], lease->used}, lease->used = 0;
+    if (!used_count) return -1;
+    int count = 0;
+    for (int seen = 0; seen < 16 * MAX_USES && count < MAX_USES; seen++) {
+        struct lease *lease = buckets[BY_FILE][cursor++ & (bucket_count - 1)];
+        for (; lease && count < MAX_USES; lease = lease->next[BY_FILE])
+            if (lease->used) uses[count++] = (struct use){lease->key[BY_FILE], take_use(lease)};
     }
     return count;
 }
 
-void leases_each_open(void (*visit)(void *, uint64_t, uint32_t), void *context) {
+/* Visits a cache file once for each of its handles. */
+void leases_each_open(void (*visit)(void *, uint64_t), void *context) {
     LOCKED;
     for (uint32_t i = 1; i < slot_count; i++)
-        if (slots[i].opens) visit(context, slots[i].lease->key[BY_FILE], slots[i].opens);
+        for (uint32_t n = slots[i].opens; n; n--) visit(context, slots[i].lease->key[BY_FILE]);
 }
 
-void leases_take_passed(void (*visit)(void *, uint64_t, uint32_t), void *context) {
+void leases_take_passed(void (*visit)(void *, uint64_t), void *context) {
     LOCKED;
     for (size_t i = 0; any_passed && i < bucket_count; i++)
         for (struct lease *lease = buckets[BY_NODE][i]; lease; lease = lease->next[BY_NODE])
-            if (lease->flags & PASSED)
-                visit(context, lease->key[BY_FILE], opens_of(lease)), lease->flags &= ~PASSED;
+            if (lease->flags & PASSED) visit(context, lease->key[BY_FILE]), lease->flags &= ~PASSED;
     any_passed = false;
 }
 

@@ -6,7 +6,16 @@
 
 #define METHOD(name) static PyObject *py_##name(PyObject *Py_UNUSED(self), PyObject *args)
 #define PARSE(...) if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
-#define MAX_USES 2048
+
+static PyObject *owner(const void *content) {
+    return content ? (PyObject *)((char *)content - offsetof(PyBytesObject, ob_sval)) : NULL;
+}
+
+void share(const void **place, const void *content) {
+    Py_XINCREF(owner(content));
+    Py_XDECREF(owner(*place));
+    *place = content;
+}
 
 /* Sets a list's item, or drops the list if the item could not be made. */
 static void put(PyObject **list, size_t index, PyObject *item) {
@@ -15,10 +24,11 @@ static void put(PyObject **list, size_t index, PyObject *item) {
 }
 
 METHOD(start) {
-    int device, socket, data_folder, threads, descriptors;
-    PARSE("iiiii", &device, &socket, &data_folder, &threads, &descriptors);
+    int device, socket, ended, data_folder, threads, descriptors;
+    PARSE("iiiiii", &device, &socket, &ended, &data_folder, &threads, &descriptors);
     leases_attach(device, data_folder, descriptors);
-    if ((errno = relay_start(device, socket, threads))) return PyErr_SetFromErrno(PyExc_OSError);
+    errno = relay_start(device, socket, ended, threads);
+    if (errno) return PyErr_SetFromErrno(PyExc_OSError);
     Py_RETURN_NONE;
 }
 
@@ -30,12 +40,12 @@ METHOD(stop) {
 
 METHOD(grant) {
     uint64_t node, file;
-    struct attributes a;
+    PyObject *packed;
     unsigned flags;
     Py_buffer chunks;
-    PARSE("KK(KKLLLIIII)Iz*", &node, &file, &a.size, &a.blocks, &a.atime, &a.mtime, &a.ctime,
-          &a.mode, &a.nlink, &a.uid, &a.gid, &flags, &chunks);
-    int passthrough = lease_grant(node, file, &a, flags, chunks.buf, chunks.len);
+    PARSE("KKSIz*", &node, &file, &packed, &flags, &chunks);
+    const char *attributes = PyBytes_AS_STRING(packed);
+    int passthrough = lease_grant(node, file, attributes, flags, chunks.buf, chunks.len);
     PyBuffer_Release(&chunks);
     return passthrough < 0 ? PyErr_NoMemory() : PyBool_FromLong(passthrough);
 }
@@ -107,24 +117,22 @@ METHOD(take_use) {
 METHOD(take_uses) {
     PARSE("");
     struct use uses[MAX_USES];
-    size_t count = leases_take_uses(uses, MAX_USES);
+    int count = leases_take_uses(uses);
+    if (count < 0) Py_RETURN_NONE;
     PyObject *list = PyList_New(count);
-    for (size_t i = 0; list && i < count; i++)
+    for (int i = 0; list && i < count; i++)
         put(&list, i, Py_BuildValue("Kd", uses[i].file, uses[i].time));
     return list;
 }
 
 /* Runs under the table's lock, so it makes only integers, which never start the collector. */
-static void append(void *list, uint64_t file, uint32_t opens) {
-    uint64_t values[] = {file, opens};
-    for (int i = 0; i < 2 && !PyErr_Occurred(); i++) {
-        PyObject *number = PyLong_FromUnsignedLongLong(values[i]);
-        if (number) PyList_Append(list, number);
-        Py_XDECREF(number);
-    }
+static void append(void *list, uint64_t file) {
+    PyObject *number = PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(file);
+    if (number) PyList_Append(list, number);
+    Py_XDECREF(number);
 }
 
-static PyObject *gather(void (*each)(void (*)(void *, uint64_t, uint32_t), void *)) {
+static PyObject *gather(void (*each)(void (*)(void *, uint64_t), void *)) {
     PyObject *list = PyList_New(0);
     if (list) each(append, list);
     if (PyErr_Occurred()) Py_CLEAR(list);
@@ -143,10 +151,10 @@ METHOD(take_passed) {
 
 METHOD(offer_name) {
     uint64_t folder, node;
-    const char *name;
+    PyObject *name;
     double until;
-    PARSE("KyKd", &folder, &name, &node, &until);
-    name_offer(folder, name, node, until);
+    PARSE("KSKd", &folder, &name, &node, &until);
+    name_offer(folder, PyBytes_AS_STRING(name), node, until);
     Py_RETURN_NONE;
 }
 

@@ -5,12 +5,16 @@
 #include <string.h>
 #include <time.h>
 
+#define LATEST ((1ull << 40) - 1)
+#define MOST_LOOKUPS ((1u << 24) - 1)
+
+/* One for each cached file that the kernel remembers, so every byte counts. */
 struct name {
     struct name *next;
     uint64_t folder, node;
-    double until;     /* on the monotonic clock */
-    uint64_t lookups; /* the kernel's references that Python has not heard of */
-    char text[];
+    const void *text;      /* shared */
+    uint64_t until : 40;   /* milliseconds on the monotonic clock */
+    uint64_t lookups : 24; /* the kernel's references that Python has not heard of */
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -46,11 +50,11 @@ void name_offer(uint64_t folder, const char *text, uint64_t node, double until) 
     if (name_count >= bucket_count) resize(bucket_count ? 2 * bucket_count : 1024);
     if (!bucket_count) return;
     struct name **at = find(folder, text);
-    if (!*at && (*at = malloc(sizeof **at + strlen(text) + 1))) {
+    if (!*at && (*at = malloc(sizeof **at))) {
         **at = (struct name){.folder = folder, .node = node};
-        strcpy((*at)->text, text), name_count++;
+        share(&(*at)->text, text), name_count++;
     }
-    if (*at) (*at)->until = until;
+    if (*at) (*at)->until = until <= 0 ? 0 : until * 1e3 < LATEST ? until * 1e3 : LATEST;
 }
 
 /* Returns how many lookups were answered with it. */
@@ -60,7 +64,7 @@ uint64_t name_take_back(uint64_t folder, const char *text) {
     if (!name) return 0;
     uint64_t lookups = name->lookups;
     *at = name->next;
-    free(name);
+    share(&name->text, NULL), free(name);
     if (--name_count < bucket_count / 8 && bucket_count > 1024) resize(bucket_count / 4);
     return lookups;
 }
@@ -72,7 +76,8 @@ uint64_t name_look_up(uint64_t folder, const char *text, struct attributes *attr
     clock_gettime(CLOCK_MONOTONIC, &now);
     LOCKED;
     struct name *name = name_count ? *find(folder, text) : NULL;
-    if (!name || (*seconds = name->until - now.tv_sec - now.tv_nsec * 1e-9) <= 0) return 0;
+    if (!name || name->lookups == MOST_LOOKUPS) return 0;
+    if ((*seconds = name->until * 1e-3 - now.tv_sec - now.tv_nsec * 1e-9) <= 0) return 0;
     if (!lease_attributes(name->node, MAY_OPEN, attributes)) return 0;
     struct folder_use *use = &busy[spread(folder) % MAX_BUSY_FOLDERS];
     *use = (struct folder_use){folder, use->folder == folder ? use->lookups + 1 : 1};

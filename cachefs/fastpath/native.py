@@ -6,16 +6,19 @@ import time
 from cachefs.cache.batch import Read, WholeFiles
 from cachefs.cache.leases import Counters, Leases, LeaseState
 from cachefs.fastpath import _native
-from cachefs.model import Attrs
 
 
 class NativeLeases(Leases):
     refusal = 0  # the errno with which the kernel refused passthrough
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.ended = os.eventfd(0)  # turns readable when the kernel ends the connection
+
     def start(self, device: int, socket: int, data_folder: int, descriptors: int) -> None:
         # A thread waits while the cache disk reads, so there are more of them than cores.
         threads = min(32, max(4, 2 * len(os.sched_getaffinity(0))))
-        _native.start(device, socket, data_folder, threads, descriptors)
+        _native.start(device, socket, self.ended, data_folder, threads, descriptors)
 
     def stop(self) -> None:
         _native.stop()
@@ -30,11 +33,9 @@ class NativeLeases(Leases):
         return _native.take_payload(token)
 
     def grant(
-        self, node: int, file: int, attrs: Attrs, flags: int, chunks: bytearray | None
+        self, node: int, file: int, packed: bytes, flags: int, chunks: bytearray | None
     ) -> bool:
-        _, size, mtime, ctime, _, mode, nlink, uid, gid, _, blocks, atime = attrs
-        fields = size, blocks, atime, mtime, ctime, mode, nlink, uid, gid
-        return _native.grant(node, file, fields, flags, chunks)
+        return _native.grant(node, file, packed, flags, chunks)
 
     def revoke(self, file: int) -> bool:
         return _native.revoke(file)
@@ -60,15 +61,14 @@ class NativeLeases(Leases):
     def take_use(self, file: int) -> float:
         return _native.take_use(file)
 
-    def take_uses(self) -> list[tuple[int, float]]:
+    def take_uses(self) -> list[tuple[int, float]] | None:
         return _native.take_uses()
 
-    def open_files(self) -> list[tuple[int, int]]:
-        flat = _native.open_files()
-        return list(zip(flat[::2], flat[1::2], strict=True))
+    def open_files(self) -> list[int]:
+        return _native.open_files()
 
     def take_passed(self) -> list[int]:
-        return _native.take_passed()[::2]
+        return _native.take_passed()
 
     def counters(self) -> Counters:
         return Counters(*_native.counters())

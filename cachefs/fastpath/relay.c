@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -16,7 +17,7 @@
 
 struct queued { struct queued *next; size_t size; char data[]; };
 
-static int device, python, thread_count;
+static int device, python, ended, thread_count;
 static pthread_t threads[MAX_THREADS];
 static atomic_bool stopping;
 
@@ -89,6 +90,7 @@ static void *read_requests(void *buffer) {
             (void)!write(device, &out, sizeof out);
         }
     }
+    eventfd_write(ended, 1);
     free(buffer);
     return NULL;
 }
@@ -118,8 +120,8 @@ static int spawn(void *(*run)(void *), size_t buffer_size) {
 
 static void wake(int signal) { (void)signal; }
 
-int relay_start(int fuse_device, int socket, int readers) {
-    device = fuse_device, python = socket;
+int relay_start(int fuse_device, int socket, int event, int readers) {
+    device = fuse_device, python = socket, ended = event;
     sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = wake}, NULL);
     int error = spawn(drain_queue, 0);
     if (!error) error = spawn(carry_replies, MAX_REQUEST);

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 
 from cachefs.cache.content import Content
 from cachefs.cache.context import Context
-from cachefs.cache.leases import HELD, MAY_OPEN, MAY_PASS
+from cachefs.cache.leases import HELD, MAY_OPEN, MAY_PASS, UNSTAMPED
 from cachefs.cache.reading import Reading
 from cachefs.cache.writing import Writing
 from cachefs.errors import SourceChanged
@@ -73,9 +73,9 @@ class OpenFile:
         whole = content.is_whole and self.local is None
         chunks = None if whole else entry.states if entry and file else bytearray()
         packed = content.attrs.pack()
-        attrs = content.attrs
-        if content.unstamped or content.live or self.local is not None:
-            attrs, file = attrs._replace(mode=0), 0 if self.local is not None else file
+        unsure = UNSTAMPED if content.unstamped or content.live or self.local is not None else 0
+        if self.local is not None:
+            file = 0
 
         for twin in list(self.twins):
             state = self._leases.state(twin.id)
@@ -83,7 +83,7 @@ class OpenFile:
                 self.twins.remove(twin)
                 files.let_go(twin)
                 continue
-            self._leases.grant(twin.id, file, attrs, 0, chunks)
+            self._leases.grant(twin.id, file, packed, unsure, chunks)
             if twin.packed != packed:
                 twin.packed = packed
                 files.kernel.expire_attrs(twin.id)
@@ -96,7 +96,7 @@ class OpenFile:
             return
         node.packed = packed
         if whole or state.opens or (self.handles and not content.live):
-            self._leases.grant(node.id, file, attrs, self._lease_flags(whole), chunks)
+            self._leases.grant(node.id, file, packed, unsure | self._lease_flags(whole), chunks)
         else:
             self._leases.forget(node.id)
 

@@ -127,7 +127,7 @@ class Prefetcher:
                 # A larger file may be passed through, which takes an ordinary open to decide.
                 if self._files.native_opens and attrs.size < PASSTHROUGH_MIN_SIZE:
                     if not node.flags and not self._leases.state(node.id).opens:
-                        self._leases.grant(node.id, file, attrs, MAY_OPEN, None)
+                        self._leases.grant(node.id, file, packed, MAY_OPEN, None)
                         self._metadata.offer(node)
 
             return Item(path, self._context.key(path), attrs, is_untouched, on_ready)

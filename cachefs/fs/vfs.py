@@ -100,7 +100,7 @@ class Vfs:
     def _dropped(self, node: Node) -> None:
         catalog = self.context.catalog
         if (file := catalog.leases.state(node.id).file) and (when := catalog.leases.take_use(file)):
-            catalog.note_native_use(file, when)
+            catalog.note_past_uses({file: when})
         catalog.leases.forget(node.id)
         self.metadata.live.dropped(node)
         self.prefetcher.dropped(node)

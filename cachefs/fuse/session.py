@@ -104,6 +104,9 @@ class Session(Kernel):
         return not watcher.poll(0)
 
     async def wait_until_unmounted(self) -> None:
+        if self._leases:
+            # Watching the device would wake this thread for each request that the C threads take.
+            return await trio.lowlevel.wait_readable(self._leases.ended)
         # The device reports an error once the connection has ended. Nothing else is asked for.
         with select.epoll() as watcher:
             watcher.register(self._device, 0)

@@ -20,7 +20,7 @@ PRAGMA auto_vacuum = FULL;
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = TRUNCATE;
 PRAGMA synchronous = OFF;
-PRAGMA cache_size = -8000;
+PRAGMA cache_size = -2000;
 CREATE TABLE IF NOT EXISTS files (
     id INTEGER PRIMARY KEY, path BLOB NOT NULL UNIQUE, charge INTEGER NOT NULL,
     held INTEGER NOT NULL, size INTEGER NOT NULL, standing INTEGER NOT NULL,
@@ -52,6 +52,10 @@ _COMMIT_EVERY = 1024
 _TYPES = (int, bytes, int, int, int, int, float, float, bytes, int, bytes)
 
 
+# A file's standing, and the times of its last two uses.
+Use = tuple[int, float, float]
+
+
 class Row(NamedTuple):
     id: int
     path: bytes  # absolute, on the source
@@ -75,6 +79,10 @@ class Totals(NamedTuple):
     charge: int = 0
     held: int = 0
     pinned: int = 0
+
+
+def _is_use(values: tuple[object, ...]) -> bool:
+    return tuple(map(type, values)) == (int, float, float)
 
 
 def _under(path: bytes) -> tuple[bytes, bytes, bytes]:
@@ -182,6 +190,10 @@ class Ledger:
         query = "SELECT id, held < size FROM files WHERE id >= ? AND id < ?"
         return dict(self._read(query, first, end))
 
+    def last_id(self) -> int:
+        rows = self._read("SELECT max(id) FROM files WHERE id < 1 << 60")
+        return max(0, rows[0][0] or 0) if rows else 0
+
     def shards(self) -> Iterator[int]:
         shard = -1
         query = "SELECT id FROM files WHERE id >= ? ORDER BY id LIMIT 1"
@@ -198,9 +210,19 @@ class Ledger:
         self._pending += len(rows) - 1
         self._write(query, *itertools.chain(*rows))
 
-    def set_use(self, row: Row) -> None:
+    def uses(self, files: list[int]) -> dict[int, Use]:
+        marks = ", ".join("?" * len(files))
+        query = f"SELECT id, standing, prior_use, last_use FROM files WHERE id IN ({marks})"
+        return {row[0]: row[1:] for row in self._read(query, *files) if _is_use(row[1:])}
+
+    def set_uses(self, uses: dict[int, Use]) -> None:
         query = "UPDATE files SET standing = ?, prior_use = ?, last_use = ? WHERE id = ?"
-        self._write(query, row.standing, row.prior_use, row.last_use, row.id)
+        if self._db and uses and not self.failure:
+            try:
+                self._db.executemany(query, [(*use, file) for file, use in uses.items()])
+            except sqlite3.Error as error:
+                self._fail(error)
+            self._pending += 1
 
     def delete(self, file: int) -> None:
         self._write("DELETE FROM files WHERE id = ?", file)
@@ -213,11 +235,10 @@ class Ledger:
         query = f"UPDATE files SET standing = ?4 WHERE {_UNDER} AND (?5 IS NULL OR +standing = ?5)"
         self._write(query, *_under(path), standing, only_from)
 
-    def history(self, key: int) -> tuple[int, float, float]:
+    def history(self, key: int) -> Use:
         """The standing and the last two uses of a file that is no longer cached."""
         rows = self._read("SELECT standing, prior_use, last_use FROM history WHERE key = ?", key)
-        known = rows and tuple(map(type, rows[0])) == (int, float, float)
-        return (rows[0][0], rows[0][1], rows[0][2]) if known else (0, 0.0, 0.0)
+        return rows[0] if rows and _is_use(rows[0]) else (0, 0.0, 0.0)
 
     def remember(self, key: int, standing: int, prior_use: float, last_use: float) -> None:
         query = "INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?)"
