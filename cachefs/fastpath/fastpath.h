@@ -112,6 +112,12 @@ void batch_write(int folder, struct whole_file *);
 /* serve.c. `scratch` holds MAX_REQUEST bytes. */
 bool serve(int device, const struct fuse_in_header *, char *scratch);
 
+/* turns.c. A thread awaits its turn before it reads a request, and steps aside before it does
+ * anything that may take long. */
+void turn_await(int device, bool after_a_hit);
+void turn_step_aside(void);
+void turns_end(void);
+
 /* relay.c */
 struct payload { size_t size; char data[]; };
 int relay_start(int device, int socket, int ended, int threads);

@@ -61,6 +61,7 @@ static void *drain_queue(void *unused) {
 
 /* A write of 1 MB does not fit a plain user's socket, so Python gets a pointer in its place. */
 static bool relay_write(struct fuse_in_header *in) {
+    turn_step_aside();
     struct fuse_write_in *request = (void *)(in + 1);
     struct payload *payload = malloc(sizeof *payload + request->size);
     if (!payload) return false;
@@ -82,10 +83,11 @@ static bool relay(struct fuse_in_header *in) {
 
 static void *read_requests(void *buffer) {
     struct fuse_in_header *in = buffer;
-    while (!stopping) {
+    for (bool hit = false; turn_await(device, hit), !stopping;) {
+        hit = false;
         if (read(device, buffer, MAX_REQUEST) < 0) {
             if (errno == ENODEV || errno == ECONNABORTED) break;
-        } else if (!serve(device, in, (char *)buffer + 4096) && !relay(in)) {
+        } else if (!(hit = serve(device, in, (char *)buffer + 4096)) && !relay(in)) {
             struct fuse_out_header out = {sizeof out, -ENOMEM, in->unique & ~OPEN_MARK};
             (void)!write(device, &out, sizeof out);
         }
@@ -135,6 +137,7 @@ void relay_stop(void) {
     stopping = true;
     pthread_cond_signal(&queue_changed);
     pthread_mutex_unlock(&queue_lock);
+    turns_end();
     /* A thread may be about to block when the signal comes, so send it until the thread ends. */
     for (; thread_count; thread_count--)
         while (pthread_tryjoin_np(threads[thread_count - 1], NULL))

@@ -20,6 +20,7 @@ static bool reply(int device, uint64_t unique, int error, const void *body, size
 }
 
 static bool serve_read(int device, const struct fuse_in_header *in, char *scratch) {
+    turn_step_aside();
     struct fuse_read_in request = *(const struct fuse_read_in *)(in + 1);
     struct descriptor *file = lease_begin_read(in->nodeid, request.offset, &request.size);
     if (!file) return false;
