@@ -25,7 +25,7 @@ from cachefs.control.protocol import Message
 from cachefs.control.request import Request
 from cachefs.control.server import ADMINS, ANYONE, USERS, Command, Server
 from cachefs.errors import UserError, explain
-from cachefs.fastpath.native import NativeLeases, NativeWholeFiles
+from cachefs.fastpath.native import NativeLeases, NativeWholeFiles, list_folder
 from cachefs.fs.vfs import Vfs
 from cachefs.fuse.guard import Guard
 from cachefs.fuse.operations import Operations
@@ -93,7 +93,7 @@ class _Daemon:
         descriptors = _raise_descriptor_limit()
         spare = min(descriptors // 4, 512) + 32
         self._native_descriptors = (descriptors - spare) // 8
-        tree = SourceTree(bytes(config.source))
+        tree = SourceTree(bytes(config.source), list_folder if config.fast_path else None)
         self._source = Source(
             tree, descriptors - spare - self._native_descriptors, config.bandwidth
         )

@@ -1,5 +1,6 @@
 """Plain values that every layer shares."""
 
+import stat
 import struct
 from typing import NamedTuple
 
@@ -56,6 +57,18 @@ class Identity(NamedTuple):
 
 # Whose rights a call to the source has. None means the daemon's own.
 Who = Identity | None
+
+
+def unexamined(ino: int, kind: int) -> bytes:
+    """The packed attributes of an entry that was only listed."""
+    return Attrs(ino, 0, 0, 0, 0, kind, 0, 0, 0, 0, 0, 0).pack()
+
+
+_UNEXAMINED = tuple(unexamined(0, kind)[8:] for kind in (stat.S_IFREG, stat.S_IFDIR))
+
+
+def is_examined(packed: bytes) -> bool:
+    return not packed.endswith(_UNEXAMINED)
 
 
 def chunk_count(size: int) -> int:

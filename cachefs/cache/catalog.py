@@ -54,7 +54,8 @@ class Catalog:
         self.charged = self.ledger.totals().charge
         self.problem: str | None = None
         # Each run starts a shard of its own, so it never meets a crashed run's leftovers.
-        self._next_id = max([self.ledger.last_id() >> SHARD_BITS, *store.shards()]) + 1 << SHARD_BITS
+        last_shard = max([self.ledger.last_id() >> SHARD_BITS, *store.shards()])
+        self._next_id = last_shard + 1 << SHARD_BITS
         self._closer = concurrent.futures.ThreadPoolExecutor(1, "cachefs-free")
 
     def load(self, path: bytes, attrs: Attrs, leased: int = 0) -> Entry | None:

@@ -98,8 +98,8 @@ class Leases:
     def counters(self) -> Counters:
         return Counters()
 
-    def offer_name(self, folder: int, name: bytes, node: int, seconds: float) -> None:
-        """Answer lookups of this name for so long, whenever its node's lease has MAY_OPEN."""
+    def offer_names(self, folder: int, names: list[tuple[bytes, int]], seconds: float) -> None:
+        """Answer lookups of these names for so long, whenever their nodes' leases have MAY_OPEN."""
 
     def take_back_name(self, folder: int, name: bytes) -> int:
         """End the offer. Returns how many references it gave the kernel."""

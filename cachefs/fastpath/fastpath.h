@@ -108,6 +108,10 @@ struct whole_file {
 };
 void batch_read(int folder, struct whole_file *);
 void batch_write(int folder, struct whole_file *);
+#define LIST_BYTES (16 << 10)
+struct listed { const char *name; struct attributes attributes; };
+struct page { _Alignas(8) char raw[LIST_BYTES]; struct listed entries[LIST_BYTES / 24]; };
+int batch_list(int folder, uint64_t device, uint16_t number, struct page *);
 
 /* serve.c. `scratch` holds MAX_REQUEST bytes. */
 bool serve(int device, const struct fuse_in_header *, char *scratch);

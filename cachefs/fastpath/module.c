@@ -149,12 +149,15 @@ METHOD(take_passed) {
     return gather(leases_take_passed);
 }
 
-METHOD(offer_name) {
+METHOD(offer_names) {
     uint64_t folder, node;
-    PyObject *name;
+    PyObject *names, *name;
     double until;
-    PARSE("KSKd", &folder, &name, &node, &until);
-    name_offer(folder, PyBytes_AS_STRING(name), node, until);
+    PARSE("KO!d", &folder, &PyList_Type, &names, &until);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(names); i++) {
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(names, i), "SK", &name, &node)) return NULL;
+        name_offer(folder, PyBytes_AS_STRING(name), node, until);
+    }
     Py_RETURN_NONE;
 }
 
@@ -209,6 +212,26 @@ static PyObject *run_batch(PyObject *args, bool writing) {
 METHOD(read_files) { return run_batch(args, false); }
 METHOD(write_files) { return run_batch(args, true); }
 
+METHOD(list_folder) {
+    int folder, count;
+    uint64_t device;
+    uint16_t number;
+    PARSE("iKH", &folder, &device, &number);
+    struct page *page = malloc(sizeof *page);
+    if (!page) return PyErr_NoMemory();
+    Py_BEGIN_ALLOW_THREADS
+    count = batch_list(folder, device, number, page);
+    Py_END_ALLOW_THREADS
+    PyObject *list = count < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyList_New(count);
+    for (int i = 0; list && i < count; i++) {
+        struct listed *entry = &page->entries[i];
+        Py_ssize_t size = sizeof entry->attributes;
+        put(&list, i, Py_BuildValue("yy#", entry->name, &entry->attributes, size));
+    }
+    free(page);
+    return list;
+}
+
 METHOD(counters) {
     PARSE("");
     struct counters c = leases_counters();
@@ -226,8 +249,8 @@ static PyMethodDef methods[] = {
     ENTRY(start), ENTRY(stop), ENTRY(grant), ENTRY(revoke), ENTRY(forget), ENTRY(state),
     ENTRY(open), ENTRY(node_of), ENTRY(take_payload), ENTRY(take_use), ENTRY(take_uses),
     ENTRY(open_files), ENTRY(take_passed), ENTRY(counters), ENTRY(try_passthrough),
-    ENTRY(withdraw), ENTRY(owe), ENTRY(offer_name), ENTRY(take_back_name),
-    ENTRY(take_busy_folders), ENTRY(read_files), ENTRY(write_files), {0},
+    ENTRY(withdraw), ENTRY(owe), ENTRY(offer_names), ENTRY(take_back_name),
+    ENTRY(take_busy_folders), ENTRY(read_files), ENTRY(write_files), ENTRY(list_folder), {0},
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -2,10 +2,12 @@
 
 import os
 import time
+from collections.abc import Iterator
 
 from cachefs.cache.batch import Read, WholeFiles
 from cachefs.cache.leases import Counters, Leases, LeaseState
 from cachefs.fastpath import _native
+from cachefs.storage.source_tree import Page
 
 
 class NativeLeases(Leases):
@@ -73,8 +75,8 @@ class NativeLeases(Leases):
     def counters(self) -> Counters:
         return Counters(*_native.counters())
 
-    def offer_name(self, folder: int, name: bytes, node: int, seconds: float) -> None:
-        _native.offer_name(folder, name, node, time.monotonic() + seconds)
+    def offer_names(self, folder: int, names: list[tuple[bytes, int]], seconds: float) -> None:
+        _native.offer_names(folder, names, time.monotonic() + seconds)
 
     def take_back_name(self, folder: int, name: bytes) -> int:
         return _native.take_back_name(folder, name)
@@ -89,3 +91,9 @@ class NativeWholeFiles(WholeFiles):
 
     def write_files(self, folder: int, files: list[tuple[bytes, bytes]]) -> list[bool]:
         return _native.write_files(folder, tuple(files))
+
+
+def list_folder(folder: int, device: int, number: int) -> Iterator[Page]:
+    """A `Lister` that examines every entry on the folder's own device."""
+    while page := _native.list_folder(folder, device, number):
+        yield page

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import itertools
 from collections.abc import Iterator
 
 import trio
@@ -11,8 +10,9 @@ from cachefs.errors import os_error
 from cachefs.fs.metadata import LOOKUP, Metadata
 from cachefs.fs.nodes import NEVER, VIRTUAL, Directory, Node
 from cachefs.fs.rights import Rights
-from cachefs.model import Attrs, Who, join
+from cachefs.model import Attrs, Who, is_examined, join
 from cachefs.storage import kept
+from cachefs.storage.source_tree import Page
 
 _BATCH = 512
 _MIN_LOOKUPS_TO_SCAN = 16
@@ -30,36 +30,41 @@ class Scan:
         # Entries that this caller may list but not examine.
         self.closed: dict[bytes, Attrs] = {}
         self.done = False
-        self._entries: Iterator[tuple[bytes, Attrs]] | None = None
+        self._pages: Iterator[Page] | None = None
         self._started, self._losses = trio.current_time(), folder.losses
 
     async def advance(self) -> None:
         metadata, folder = self._metadata, self._folder
         path, asked = metadata.tree.path(folder), trio.current_time()
         # A thread that we leave behind keeps the iterator, and the next call starts anew.
-        spare, self._entries = [self._entries], None
+        spare, self._pages = [self._pages], None
 
-        def call() -> tuple[Iterator[tuple[bytes, Attrs]], list[tuple[bytes, Attrs]]]:
-            entries = spare.pop() if spare else None
-            if entries is None:
-                seen = set(self.names)
-                entries = (
-                    entry for entry in metadata.source.tree.scan(path) if entry[0] not in seen
-                )
-            return entries, list(itertools.islice(entries, _BATCH))
+        def call() -> tuple[Iterator[Page] | None, Page]:
+            pages = spare.pop() if spare else None
+            if pages is None:
+                pages = metadata.source.tree.scan(path)
+                if seen := set(self.names):
+                    pages = ([entry for entry in page if entry[0] not in seen] for page in pages)
+            # Whole pages only: what is left for a later call would be older than its `asked`.
+            batch: Page = []
+            for page in pages:
+                batch += page
+                if len(batch) >= _BATCH:
+                    return pages, batch
+            return None, batch
 
-        self._entries, batch = await metadata.source.ask(self._who, call, path)
-        for name, attrs in batch:
-            if kept.is_store(name):
-                continue
-            self.names.append(name)
-            if not attrs.nlink and not attrs.mode & 0o7777:
+        self._pages, batch = await metadata.source.ask(self._who, call, path)
+        batch = [entry for entry in batch if not kept.is_store(entry[0])]
+        self.names += [name for name, _ in batch]
+        for name, packed in batch if metadata.shared else metadata.confirm(folder, batch, asked):
+            attrs = Attrs.unpack(packed)
+            if not is_examined(packed):
                 self.closed[name] = attrs
             elif not metadata.observe(folder, name, attrs, asked):
                 self._losses = -1
             elif metadata.shared:
                 metadata.answers.put(self._who, (LOOKUP, join(path, name)), asked)
-        if len(batch) < _BATCH:
+        if self._pages is None:
             self._finish()
 
     def _finish(self) -> None:

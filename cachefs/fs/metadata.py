@@ -17,6 +17,7 @@ from cachefs.fs.open_files import OpenFiles
 from cachefs.fs.patterns import Patterns
 from cachefs.model import SIGNIFICANT_BYTES, Attrs, Who
 from cachefs.storage import kept
+from cachefs.storage.source_tree import Page
 
 FOREVER = float(1 << 30)
 # Jobs wait for files that other machines write, and stale answers should not outlast an outage.
@@ -24,6 +25,10 @@ _SHORT_SECONDS = 1.0
 LOOKUP = "lookup"
 
 Restamp = Callable[[Attrs | None, Attrs], None]
+
+
+def _agree(one: bytes, other: bytes) -> bool:
+    return one == other or one[:SIGNIFICANT_BYTES] == other[:SIGNIFICANT_BYTES]
 
 
 class Metadata:
@@ -117,7 +122,7 @@ class Metadata:
         if old and (old.checked > asked or old.flags & VIRTUAL):
             return True
         if old and type(old) is Node and not old.flags & LIVE:
-            if attrs.pack()[:SIGNIFICANT_BYTES] == old.packed[:SIGNIFICANT_BYTES]:
+            if _agree(attrs.pack(), old.packed):
                 old.checked = asked
                 self.offer(old)
                 return True
@@ -140,7 +145,29 @@ class Metadata:
         """Let the fast path answer lookups of a file's name for what is left of its TTL."""
         if node.parent and not self.shared and node.checked > NEVER:
             seconds = node.checked + self.ttl - trio.current_time()
-            self.context.catalog.leases.offer_name(node.parent.id, node.name, node.id, seconds)
+            self.context.catalog.leases.offer_names(node.parent.id, [(node.name, node.id)], seconds)
+
+    def confirm(self, folder: Directory, page: Page, asked: float) -> Page:
+        """`observe` in bulk, for files that have not changed. Returns the other entries."""
+        find, touched_since = folder.children.get, self.tree.touched_since
+        offers, others = [], []
+        for entry in page:
+            node = find(entry[0])
+            if (
+                type(node) is Node
+                and not node.flags
+                and node.parent is folder
+                and node.checked <= asked
+                and _agree(node.packed, entry[1])
+                and not touched_since((folder, entry[0]), asked)
+            ):
+                node.checked = asked
+                offers.append((node.name, node.id))
+            else:
+                others.append(entry)
+        seconds = asked + self.ttl - trio.current_time()
+        self.context.catalog.leases.offer_names(folder.id, offers, seconds)
+        return others
 
     def observe_missing(self, folder: Directory, name: bytes, asked: float) -> bool:
         if self.tree.touched_since((folder, name), asked):
@@ -297,7 +324,7 @@ class Metadata:
                 node.packed, node.attrs_checked = attrs.pack(), asked
         elif node.flags & LIVE:
             self.live.follow(node, attrs, asked)
-        elif attrs.pack()[:SIGNIFICANT_BYTES] != node.packed[:SIGNIFICANT_BYTES]:
+        elif not _agree(attrs.pack(), node.packed):
             # Some sources change a mode or an owner and keep the ctime. The cache outlives that.
             return False
         return True

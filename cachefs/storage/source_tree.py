@@ -5,13 +5,18 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Iterator
+from stat import S_IFDIR, S_IFREG
 from typing import TypeVar
 
 from cachefs.errors import os_error
-from cachefs.model import Attrs, Identity, Who
+from cachefs.model import Attrs, Identity, Who, is_examined, unexamined
 from cachefs.system import mounts, syscalls
 
 T = TypeVar("T")
+# Names in a folder, with their packed attributes.
+Page = list[tuple[bytes, bytes]]
+# Lists an open folder, given its st_dev and our number for that. It may leave entries unexamined.
+Lister = Callable[[int, int, int], Iterator[Page]]
 
 # A file may have been swapped for a FIFO or a terminal, whose open would hang or do harm.
 SAFE_OPEN = os.O_NONBLOCK | os.O_NOCTTY
@@ -21,11 +26,19 @@ _MAX_TIME = 2**63 - 1
 _UNSTABLE_INODES = ("fuse.sshfs", "fuse.rclone", "fuse.s3fs")
 
 
+def _list_unexamined(folder: int, device: int, number: int) -> Iterator[Page]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            kind = S_IFDIR if entry.is_dir(follow_symlinks=False) else S_IFREG
+            yield [(os.fsencode(entry.name), unexamined(entry.inode(), kind))]
+
+
 class SourceTree:
     """The source, reached through a descriptor, so that the mount may cover its path."""
 
-    def __init__(self, path: bytes) -> None:
+    def __init__(self, path: bytes, lister: Lister | None = None) -> None:
         self.path = path
+        self._lister = lister or _list_unexamined
         self.root = os.open(path, os.O_PATH | os.O_DIRECTORY)
         self._devices = {os.fstat(self.root).st_dev: 0}
         self._devices_lock = threading.Lock()
@@ -69,10 +82,7 @@ class SourceTree:
         return one.ino == other.ino or not self._stable_inodes
 
     def attrs(self, stat: os.stat_result) -> Attrs:
-        device = self._devices.get(stat.st_dev)
-        if device is None:
-            with self._devices_lock:
-                device = self._devices.setdefault(stat.st_dev, len(self._devices) % 0xFFFF + 1)
+        device = self._number(stat.st_dev)
         times = stat.st_mtime_ns, stat.st_ctime_ns, stat.st_atime_ns
         if max(times) > _MAX_TIME or min(times) < -_MAX_TIME:
             mtime, ctime, atime = (max(-_MAX_TIME, min(time, _MAX_TIME)) for time in times)
@@ -139,18 +149,32 @@ class SourceTree:
         with self.opened(path) as fd:
             return call(descriptor_path(fd))
 
-    def scan(self, path: bytes) -> Iterator[tuple[bytes, Attrs]]:
-        """A folder's entries. Those that may be listed but not examined have a link count of 0."""
-        with self.opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
-            for entry in entries:
-                try:
-                    attrs = self.attrs(entry.stat(follow_symlinks=False))
-                except FileNotFoundError:
-                    continue
-                except PermissionError:
-                    mode = 0o040000 if entry.is_dir(follow_symlinks=False) else 0o100000
-                    attrs = Attrs(entry.inode(), 0, 0, 0, 0, mode, 0, 0, 0, 0, 0, 0)
-                yield os.fsencode(entry.name), attrs
+    def scan(self, path: bytes) -> Iterator[Page]:
+        """A folder's entries. Those that the caller may only list stay unexamined."""
+        with self.opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
+            device = os.fstat(fd).st_dev
+            for page in self._lister(fd, device, self._number(device)):
+                yield [
+                    (name, packed)
+                    for name, listed in page
+                    if (
+                        packed := listed if is_examined(listed) else self._examine(fd, name, listed)
+                    )
+                ]
+
+    def _examine(self, folder: int, name: bytes, listed: bytes) -> bytes | None:
+        try:
+            return self.attrs(os.lstat(name, dir_fd=folder)).pack()
+        except FileNotFoundError:
+            return None
+        except PermissionError:
+            return listed
+
+    def _number(self, device: int) -> int:
+        if (number := self._devices.get(device)) is None:
+            with self._devices_lock:
+                number = self._devices.setdefault(device, len(self._devices) % 0xFFFF + 1)
+        return number
 
 
 def descriptor_path(fd: int) -> str:
