@@ -15,7 +15,10 @@ from cachefs.storage import kept
 from cachefs.storage.source_tree import Page
 
 _BATCH = 512
-_MIN_LOOKUPS_TO_SCAN = 16
+_MIN_LOOKUPS_TO_SCAN = 8
+# A lookup keeps a reader waiting and a scan does not. And a slow reader makes few lookups, so
+# without this weight it would never earn the scans that make it fast.
+_LOOKUP_WEIGHT = 4
 _BYTES_A_NAME = 32  # to guess a folder's length from its size
 _MAX_SCANS = 8
 _LONGEST_WINDOW_SECONDS = 60.0
@@ -174,7 +177,7 @@ class Listings:
         if now - usage.scanned < due or now - listed < due + (metadata.ttl - self._window):
             return
         length = max(usage.length or folder.attrs.size // _BYTES_A_NAME, len(folder.children))
-        if usage.lookups * metadata.stat_seconds > length * self._entry_seconds:
+        if _LOOKUP_WEIGHT * usage.lookups * metadata.stat_seconds > length * self._entry_seconds:
             usage.scanning = True
             metadata.context.nursery.start_soon(self._rescan, folder, usage, who)
 
