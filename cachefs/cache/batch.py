@@ -58,6 +58,13 @@ class Batch:
         self._who, self._claim, self._prepare = who, claim, prepare
 
     async def load(self, items: Sequence[Item], fetch: bool = True) -> None:
+        async with self._context.batch_checks:
+            absent = await self._take_stored(items)
+        if absent and fetch:
+            await self._store(await self._fetch(absent))
+
+    async def _take_stored(self, items: Sequence[Item]) -> list[Item]:
+        """Make ready what the cache holds. Returns the items that it has never heard of."""
         stored, absent = [], []
         same_version = self._context.source.tree.same_version
         rows = self._catalog.ledger.by_paths([item.key for item in items])
@@ -68,28 +75,30 @@ class Batch:
             elif (found := stored_attrs(row)) and same_version(found, item.attrs):
                 if entry := Entry.from_row(row, item.attrs, self._catalog.run):
                     stored.append((item, entry))
-        await self._verify([(item, entry) for item, entry in stored if entry.count(STORED)])
-        stored = [pair for pair in stored if pair[1].count(READY) and self._is_as_saved(*pair)]
+        if unchecked := [(item, entry) for item, entry in stored if entry.count(STORED)]:
+            await self._verify(unchecked)
+            rows = self._catalog.ledger.by_paths([item.key for item, _ in stored])
+        stored = [
+            (item, entry)
+            for item, entry in stored
+            if entry.count(READY) and rows.get(item.key) == entry.row and self._is_free(item, entry)
+        ]
         self._catalog.save(*(entry for _, entry in stored))
         for item, entry in stored:
             item.on_ready(entry.id)
-        if absent and fetch:
-            await self._store(await self._fetch(absent))
+        return absent
 
-    def _is_as_saved(self, item: Item, entry: Entry) -> bool:
-        catalog = self._catalog
-        if not item.is_untouched() or catalog.ledger.by_id(entry.id) != entry.row:
-            return False
-        return entry.id not in catalog.active and catalog.leases.revoke(entry.id)
+    def _is_free(self, item: Item, entry: Entry) -> bool:
+        is_unused = item.is_untouched() and entry.id not in self._catalog.active
+        return is_unused and self._catalog.leases.revoke(entry.id)
 
     async def _verify(self, stored: list[tuple[Item, Entry]]) -> None:
-        if stored:
-            files = [(file_name(entry.id).encode(), entry.attrs.size) for _, entry in stored]
-            folder = self._catalog.store.data
-            reads = await self._context.on_disk(lambda: self._files.read_files(folder, files))
-            for (_, entry), read in zip(stored, reads, strict=True):
-                if read and hash_of(read[0]) == entry.hashes[0]:
-                    entry.set(0, READY, entry.hashes[0])
+        files = [(file_name(entry.id).encode(), entry.attrs.size) for _, entry in stored]
+        folder = self._catalog.store.data
+        reads = await self._context.on_disk(lambda: self._files.read_files(folder, files))
+        for (_, entry), read in zip(stored, reads, strict=True):
+            if read and hash_of(read[0]) == entry.hashes[0]:
+                entry.set(0, READY, entry.hashes[0])
 
     async def _fetch(self, items: list[Item]) -> list[tuple[Item, bytes]]:
         source, fetched = self._context.source, []

@@ -41,6 +41,9 @@ class Context:
     starved: dict[Callable[[], None], None] = field(default_factory=dict)
     # When a job last had to wait for the source. `cachefs warm` holds back after that.
     last_miss: float = float("-inf")
+    # Checking stored small files is mostly Python's work. More at once would only keep the job's
+    # own requests waiting.
+    batch_checks: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(4))
     _disk: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(16))
 
     def key(self, path: bytes) -> bytes:

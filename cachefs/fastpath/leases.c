@@ -166,7 +166,7 @@ int lease_grant(uint64_t node, uint64_t file, const void *attributes, unsigned f
     LOCKED;
     struct lease *lease = find(BY_NODE, node);
     if (!lease) {
-        if (lease_count >= bucket_count) resize(bucket_count ? 2 * bucket_count : 1024);
+        if (lease_count >= 2 * bucket_count) resize(bucket_count ? 2 * bucket_count : 1024);
         if (!bucket_count || !(lease = calloc(1, sizeof *lease))) return -1;
         lease->key[BY_NODE] = node, lease->key[BY_FILE] = file, lease_count++;
         link_in(lease, BY_NODE), link_in(lease, BY_FILE);

@@ -47,7 +47,7 @@ static void resize(size_t count) {
 /* Python takes a name back before it offers it for another node. */
 void name_offer(uint64_t folder, const char *text, uint64_t node, double until) {
     LOCKED;
-    if (name_count >= bucket_count) resize(bucket_count ? 2 * bucket_count : 1024);
+    if (name_count >= 2 * bucket_count) resize(bucket_count ? 2 * bucket_count : 1024);
     if (!bucket_count) return;
     struct name **at = find(folder, text);
     if (!*at && (*at = malloc(sizeof **at))) {

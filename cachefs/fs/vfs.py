@@ -27,6 +27,8 @@ from cachefs.storage.kept import Keeper
 from cachefs.system import syscalls
 
 _TICK_SECONDS = 0.25
+_TIDY_TICKS = 20
+_FEW_NODES = 4096
 _UNCLAIMED_SECONDS = 20.0
 _PRUNE_KEPT_SECONDS = 3600.0
 
@@ -67,7 +69,9 @@ class Vfs:
                 if isinstance(folder := self.tree.nodes.get(number), Directory):
                     self.listings.note_lookups(folder, None, lookups)
             if tick % 4 == 0:
-                await self._give_memory_back()
+                await self._drop_unclaimed()
+            if tick % _TIDY_TICKS == 0:
+                self._give_memory_back()
 
     async def finish_writes(self) -> None:
         """Before an unmount: what was written stays cached."""
@@ -79,7 +83,7 @@ class Vfs:
             if not content.unstamped:
                 await file.writing.finish()
 
-    async def _give_memory_back(self) -> None:
+    async def _drop_unclaimed(self) -> None:
         tree = self.tree
         tree.expire_touches()
         cutoff = trio.current_time() - _UNCLAIMED_SECONDS
@@ -87,9 +91,13 @@ class Vfs:
             for _ in tree.prune(folder):
                 await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
-        if tree.compact():
+
+    def _give_memory_back(self) -> None:
+        # A full collection also empties Python's free lists, whose strays each hold a megabyte.
+        # It takes long with many nodes.
+        if self.tree.compact() or len(self.tree.nodes) < _FEW_NODES:
             gc.collect()
-            syscalls.release_memory()
+        syscalls.release_memory()
 
     async def _prune_kept(self) -> None:
         while True:
