@@ -123,7 +123,7 @@ class _Warming:
 
     def close(self) -> None:
         for node in (*self._files, *self._folders):
-            self._vfs.tree.release(node)
+            self._vfs.tree.forget_later(node, 1)
 
     async def plan(self) -> None:
         await _in_parallel(self._add_path, self._paths)

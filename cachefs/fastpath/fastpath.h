@@ -118,9 +118,15 @@ bool serve(int device, const struct fuse_in_header *, char *scratch);
 
 /* turns.c. A thread awaits its turn before it reads a request, and steps aside before it does
  * anything that may take long. */
-void turn_await(int device, bool after_a_hit);
+void turn_await(int device, const struct fuse_in_header *hit); /* its last request, or NULL */
 void turn_step_aside(void);
 void turns_end(void);
+
+/* escort.c. The only listener reports each quick request, and learns whether it is the escort. */
+bool escort_extend(uint32_t pid);
+void escort_break(void);
+void *escort_watch(void *unused); /* a thread; it returns at once without the right to work */
+void escorts_end(void);
 
 /* relay.c */
 struct payload { size_t size; char data[]; };

@@ -10,7 +10,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define MAX_THREADS 34
+#define MAX_THREADS 35
 #define WAKE_SIGNAL (SIGRTMIN + 1)
 /* The kernel's request ids are even. An odd one marks an open, whose reply we complete. */
 #define OPEN_MARK 1
@@ -83,7 +83,7 @@ static bool relay(struct fuse_in_header *in) {
 
 static void *read_requests(void *buffer) {
     struct fuse_in_header *in = buffer;
-    for (bool hit = false; turn_await(device, hit), !stopping;) {
+    for (bool hit = false; turn_await(device, hit ? in : NULL), !stopping;) {
         hit = false;
         if (read(device, buffer, MAX_REQUEST) < 0) {
             if (errno == ENODEV || errno == ECONNABORTED) break;
@@ -127,6 +127,7 @@ int relay_start(int fuse_device, int socket, int event, int readers) {
     sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = wake}, NULL);
     int error = spawn(drain_queue, 0);
     if (!error) error = spawn(carry_replies, MAX_REQUEST);
+    if (!error) error = spawn(escort_watch, 0);
     while (!error && readers-- && thread_count < MAX_THREADS)
         error = spawn(read_requests, MAX_REQUEST);
     return error;
@@ -137,7 +138,7 @@ void relay_stop(void) {
     stopping = true;
     pthread_cond_signal(&queue_changed);
     pthread_mutex_unlock(&queue_lock);
-    turns_end();
+    turns_end(), escorts_end();
     /* A thread may be about to block when the signal comes, so send it until the thread ends. */
     for (; thread_count; thread_count--)
         while (pthread_tryjoin_np(threads[thread_count - 1], NULL))

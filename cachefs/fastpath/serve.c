@@ -19,13 +19,20 @@ static bool reply(int device, uint64_t unique, int error, const void *body, size
     return true;
 }
 
-static bool serve_read(int device, const struct fuse_in_header *in, char *scratch) {
+/* A short read of pages that are in memory is quick. Any other lets the next thread listen. */
+static bool read_whole(int fd, char *scratch, size_t size, off_t offset) {
+    struct iovec part = {scratch, size};
+    if (size < BLOCK_SIZE && preadv2(fd, &part, 1, offset, RWF_NOWAIT) == (ssize_t)size) return true;
     turn_step_aside();
+    return pread(fd, scratch, size, offset) == (ssize_t)size;
+}
+
+static bool serve_read(int device, const struct fuse_in_header *in, char *scratch) {
     struct fuse_read_in request = *(const struct fuse_read_in *)(in + 1);
     struct descriptor *file = lease_begin_read(in->nodeid, request.offset, &request.size);
     if (!file) return false;
     /* Python takes over after a short read or an error, and turns to the source. */
-    bool whole = pread(file->fd, scratch, request.size, request.offset) == (ssize_t)request.size;
+    bool whole = read_whole(file->fd, scratch, request.size, request.offset);
     lease_end_read(file, in->nodeid, whole ? request.size : 0);
     return whole && reply(device, in->unique, 0, scratch, request.size);
 }

@@ -35,9 +35,10 @@ static void poll_briefly(int device) {
     skipped = 0, skips = found ? 0 : (2 * skips + 1) & MOST_SKIPS;
 }
 
-static bool extends_a_run(bool was_quick) {
+static bool extends_a_run(bool was_quick, bool *alone) {
     LOCKED;
     listeners += !listening, listening = true;
+    *alone = listeners == 1;
     run = was_quick ? run + (run < RUN_TO_REST) : 0;
     return run == RUN_TO_REST;
 }
@@ -50,14 +51,17 @@ static bool rest(void) {
     return true;
 }
 
-void turn_await(int device, bool after_a_hit) {
-    if (!extends_a_run(after_a_hit && listening)) return;
+void turn_await(int device, const struct fuse_in_header *hit) {
+    bool alone;
+    if (!extends_a_run(hit && listening, &alone)) return escort_break();
+    if (alone && escort_extend(hit->pid)) return;
     backlog = has_request(device) ? backlog + 1 : 0;
     if (backlog == BACKLOG_TO_CALL) backlog = 0, pthread_cond_signal(&called);
     else if (!backlog && !rest()) poll_briefly(device);
 }
 
 void turn_step_aside(void) {
+    escort_break();
     LOCKED;
     listening = false, run = 0;
     if (!--listeners) pthread_cond_signal(&called);

@@ -147,6 +147,17 @@ class Metadata:
             seconds = node.checked + self.ttl - trio.current_time()
             self.context.catalog.leases.offer_names(node.parent.id, [(node.name, node.id)], seconds)
 
+    def forget(self, node: Node, count: int) -> None:
+        """The kernel drops references to a node, usually because it is short of memory.
+
+        The next epoch will ask for a cached file again, so it stays while its folder is in use.
+        """
+        if node.parent and not node.flags and self.context.catalog.leases.state(node.id).file:
+            self.tree.forget_later(node, count)
+            self.offer(node)
+        else:
+            self.tree.forget(node, count)
+
     def confirm(self, folder: Directory, page: Page, asked: float) -> Page:
         """`observe` in bulk, for files that have not changed. Returns the other entries."""
         find, touched_since = folder.children.get, self.tree.touched_since

@@ -182,13 +182,14 @@ class Tree:
         node.lookups -= count
         self._drop_if_unused(node)
 
-    def release(self, node: Node) -> None:
-        """Like forgetting one reference, but the node stays a while for the kernel to claim."""
-        if node.lookups == 1 and node.parent:
-            node.lookups = 0
+    def forget_later(self, node: Node, count: int) -> None:
+        """Like `forget`, but the node stays a while for the kernel to claim."""
+        if node.lookups <= count and node.parent:
+            # Below 0 it owes references that the fast path gave, which `take_back` counts.
+            node.lookups -= count
             self.unclaimed[node.parent] = trio.current_time()
         else:
-            self.forget(node, 1)
+            self.forget(node, count)
 
     def prune(self, folder: Directory) -> Iterator[None]:
         """Drop a folder's unclaimed nodes. Yields now and then, as there may be a million."""

@@ -203,7 +203,7 @@ class OpenFiles:
         del self.by_node[node.id]
         if node.flags & RETIRED:
             self.context.catalog.leases.forget(node.id)
-        self.tree.release(node)
+        self.tree.forget_later(node, 1)
 
     def end_run(self, file: OpenFile) -> None:
         """Close an idle file now, rather than wait for another open."""

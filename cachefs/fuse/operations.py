@@ -66,7 +66,7 @@ class Operations(pyfuse3.Operations):
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for number, count in inode_list:
             if (node := self._tree.nodes.get(number)) and node is not self._tree.root:
-                self._tree.forget(node, count)
+                self._metadata.forget(node, count)
 
     async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
         with self._question(ctx.pid):

@@ -1,6 +1,5 @@
 """Ten times as many files"""
 
-import ctypes
 import os
 import time
 from collections.abc import Generator, Iterator
@@ -10,9 +9,7 @@ from bench.results import Figure, Result
 from bench.stage import Stage, expect, finish_writeback, memory
 from bench.timing import Work, read_files, timed
 from rig.datasets import SmallFiles, shuffled
-from rig.mounts import Mount, wait_until
-
-_MS_REMOUNT_NOSUID_NODEV = 32 | 2 | 4
+from rig.mounts import Mount, make_kernel_forget, wait_until
 
 
 def _trees(stage: Stage) -> list[SmallFiles]:
@@ -31,13 +28,6 @@ def _list_with_stat(root: Path) -> Work:
             for entry in entries:
                 entry.stat()
                 yield 1
-
-
-def _make_kernel_forget(mount: Mount) -> None:
-    """A remount drops the unused names of one mount, where drop_caches would drop the machine's."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.mount(None, bytes(mount.path), None, _MS_REMOUNT_NOSUID_NODEV, None):
-        raise OSError(ctypes.get_errno(), f"cannot remount {mount.path}")
 
 
 def _settled_memory(stage: Stage, mount: Mount) -> int:
@@ -86,7 +76,7 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, dic
             raise AssertionError(f"the warm mount fetched {fetched} bytes")
 
         stage.say(f"{files}: forgetting")
-        _make_kernel_forget(mount)
+        make_kernel_forget(mount.path)
         each = (_settled_memory(stage, mount) - idle) / tree.count
         yield Figure(f"{files}: memory once forgotten", each, "bytes a file")
     return {"listing with stat": listing.seconds, "warm epoch": epoch.seconds}

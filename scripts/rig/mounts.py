@@ -17,6 +17,7 @@ MIB = 1 << 20
 SETTLE_SECONDS = 2.1
 
 _CLONE_NEWNS = 0x20000
+_MS_REMOUNT_NOSUID_NODEV = 32 | 2 | 4
 _MS_REC_PRIVATE = 0x4000 | 0x40000
 
 
@@ -27,6 +28,13 @@ def private_namespace() -> None:
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.unshare(_CLONE_NEWNS) or libc.mount(None, b"/", None, _MS_REC_PRIVATE, None):
         raise OSError(ctypes.get_errno(), "cannot make a private mount namespace")
+
+
+def make_kernel_forget(mountpoint: Path) -> None:
+    """A remount drops the unused names of one mount, where drop_caches would drop the machine's."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.mount(None, bytes(mountpoint), None, _MS_REMOUNT_NOSUID_NODEV, None):
+        raise OSError(ctypes.get_errno(), f"cannot remount {mountpoint}")
 
 
 def cachefs(*args: object, check: bool = True, **options: Any) -> subprocess.CompletedProcess[str]:

@@ -2,10 +2,11 @@
 
 import os
 import time
+from pathlib import Path
 
 import pytest
 
-from rig.mounts import settle, wait_until
+from rig.mounts import make_kernel_forget, settle, wait_until
 
 pytestmark = pytest.mark.fast_only
 COUNT, SIZE = 300, 5000
@@ -22,6 +23,13 @@ def files(source):
 
 def read_all(mounted, names):
     return {name: (mounted / name).read_bytes() for name in names}
+
+
+def thread_name(task):
+    try:
+        return (task / "comm").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
 
 
 def test_a_few_opens_fetch_no_siblings_and_many_fetch_the_rest(files, mount):
@@ -64,3 +72,53 @@ def test_names_that_the_fast_path_answers_expire_and_follow_our_changes(source, 
         "file2": files["file1"],
         "file4": b"from elsewhere",
     }
+
+
+def test_cached_files_that_the_kernel_forgets_open_again_without_the_source(
+    source, files, slow, mount
+):
+    nas = slow(attr_timeout=0)
+    mounted = mount("--ttl", "inf", source=nas.path)
+    mounted.run("warm", mounted.path)
+    assert read_all(mounted, files) == files
+    for _ in range(2):
+        make_kernel_forget(mounted.path)
+        nas.reset()
+        assert read_all(mounted, files) == files
+        assert nas.counters().lookups + nas.counters().readdirs == 0
+    make_kernel_forget(mounted.path)
+    (source / "file0").write_bytes(b"from elsewhere")
+    mounted.run("flush", mounted.path)
+    assert (mounted / "file0").read_bytes() == b"from elsewhere"
+
+
+def test_the_daemon_drops_forgotten_files_once_their_folder_is_idle(files, mount):
+    mounted = mount("--ttl", "inf")
+    for _ in range(2):
+        assert read_all(mounted, files) == files
+        assert mounted.status()["nodes"] > COUNT
+        make_kernel_forget(mounted.path)
+    wait_until(lambda: mounted.status()["nodes"] == 1, "the daemon to drop its nodes", 90)
+
+
+def test_a_thread_joins_a_lone_reader_on_its_processor_and_leaves_again(files, mount):
+    mounted = mount("--ttl", "inf")
+    assert read_all(mounted, files) == files
+    tasks = Path(f"/proc/{mounted.pid}/task")
+    threads = [int(task.name) for task in tasks.iterdir() if thread_name(task) == "cachefs-fast\n"]
+
+    def schedules():
+        return {(os.sched_getscheduler(t), len(os.sched_getaffinity(t))) for t in threads}
+
+    def read_until_escorted():
+        for name in files:
+            os.close(os.open(mounted / name, os.O_RDONLY))
+            if (os.SCHED_IDLE, 1) in schedules():
+                return True
+        return False
+
+    deadline = time.monotonic() + 60
+    while not read_until_escorted():
+        assert time.monotonic() < deadline
+    usual = {(os.SCHED_OTHER, len(os.sched_getaffinity(0)))}
+    wait_until(lambda: schedules() == usual, "the thread to get its rights back")

@@ -69,6 +69,9 @@ def test_the_c_code_is_clean_under_load(work, source, sanitizer):
                     mounted.run("flush", mounted.path)
                 for job in jobs:
                     job.result()
+            name, data = files[0]
+            for _ in range(2000):  # a lone reader, which gets an escort
+                assert (mounted / name).read_bytes() == data
             status = mounted.status()
             mounted.stop()
             assert daemon.wait(30) == 0
