@@ -28,6 +28,7 @@ from cachefs.units import show_size
 T = TypeVar("T")
 
 _WORKERS = 32
+_SCANS = 12  # each holds a page of a listing, and their peak fragments the heap for good
 _CHUNKS_IN_FLIGHT = 8
 # For this long after a job had to wait for the source, one fetch runs at a time, with pauses.
 _YIELD_SECONDS = 0.5
@@ -92,7 +93,9 @@ def _set_pins(vfs: Vfs, paths: frozenset[bytes]) -> None:
     catalog.ledger.commit()
 
 
-async def _in_parallel(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
+async def _in_parallel(
+    work: Callable[[T], Awaitable[None]], items: Iterable[T], workers: int = _WORKERS
+) -> None:
     shared = iter(items)
 
     async def worker() -> None:
@@ -101,7 +104,7 @@ async def _in_parallel(work: Callable[[T], Awaitable[None]], items: Iterable[T])
             await trio.lowlevel.checkpoint()
 
     async with trio.open_nursery() as nursery:
-        for _ in range(_WORKERS):
+        for _ in range(workers):
             nursery.start_soon(worker)
 
 
@@ -129,7 +132,7 @@ class _Warming:
         await _in_parallel(self._add_path, self._paths)
         while self._unscanned:
             folders, self._unscanned = self._unscanned, []
-            await _in_parallel(self._add_children, folders)
+            await _in_parallel(self._add_children, folders, _SCANS)
         await self._touch_what_is_cached()
         self._progress["planning"] = False
 

@@ -55,7 +55,7 @@ def measure(stage: Stage) -> Iterator[Result]:
             finish_writeback(stage.folder)
             roots = {"disk": stage.data, "cachefs": mount.path}
             laps = {name: functools.partial(alone, root) for name, root in roots.items()}
-            race = stage.race(f"warm, {label}", "files/s", laps)
+            race = stage.race(f"warm, {label}", "files/s", laps, runs=5)
         yield race
         yield race.speed("cachefs", "disk", floor)
     yield f"{tree.count:,} files of {tree.size // 1024} KiB, {tree.per_folder:,} in a folder."
