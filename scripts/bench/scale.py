@@ -1,13 +1,15 @@
 """Ten times as many files"""
 
+import functools
 import os
 import time
 from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from bench.results import Figure, Result
 from bench.stage import Stage, expect, finish_writeback, memory
-from bench.timing import Work, read_files, timed
+from bench.timing import Lap, Work, read_files, timed
 from rig.datasets import SmallFiles, shuffled
 from rig.mounts import Mount, make_kernel_forget, wait_until
 
@@ -41,25 +43,41 @@ def _bytes_a_node(mount: Mount, idle: int) -> float:
     return (memory(mount) - idle) / mount.status()["nodes"]
 
 
-def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, dict[str, float]]:
-    files = f"{tree.count:,} files"
-    # A local source and no expiry: the link's delays would hide how the daemon's own costs grow.
-    places = {"source": stage.data / str(tree.count), "cache": stage.folder / str(tree.count)}
-    stage.say(f"{files}: filling the cache")
-    with stage.cachefs("--ttl", "inf", **places) as mount:
+def _mount(stage: Stage, tree: SmallFiles) -> AbstractContextManager[Mount]:
+    """A local source and no expiry: the link's delays would hide how the daemon's costs grow."""
+    name = str(tree.count)
+    return stage.cachefs("--ttl", "inf", source=stage.data / name, cache=stage.folder / name)
+
+
+def _label(tree: SmallFiles) -> str:
+    return f"{tree.count:,} files"
+
+
+def _fill(stage: Stage, tree: SmallFiles) -> None:
+    stage.say(f"{_label(tree)}: filling the cache")
+    with _mount(stage, tree) as mount:
         mount.run("warm", mount.path, timeout=None)
     finish_writeback(stage.folder)
 
+
+def _first_listing(stage: Stage, tree: SmallFiles) -> Lap:
+    with _mount(stage, tree) as mount:
+        lap = timed(_list_with_stat(mount.path))
+    expect(lap.amount == tree.count, "the listing")
+    return lap
+
+
+def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, float]:
+    """Returns the seconds of the warm epoch."""
+    files = _label(tree)
     start = time.monotonic()
-    with stage.cachefs("--ttl", "inf", **places) as mount:
+    with _mount(stage, tree) as mount:
         expect((mount / tree.name(0)).read_bytes() == tree.content(0), mount.path)
         yield Figure(f"{files}: mount and first read", time.monotonic() - start, "s", at_most=2)
         idle = memory(mount)
 
         stage.say(f"{files}: listing")
-        listing = timed(_list_with_stat(mount.path))
-        expect(listing.amount == tree.count, "the listing")
-        yield Figure(f"{files}: listing with stat", listing.seconds, "s")
+        expect(sum(_list_with_stat(mount.path)) == tree.count, "the listing")
         each = _bytes_a_node(mount, idle)
         yield Figure(f"{files}: memory once listed", each, "bytes a file", at_most=600)
 
@@ -79,13 +97,20 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, dic
         make_kernel_forget(mount.path)
         each = (_settled_memory(stage, mount) - idle) / tree.count
         yield Figure(f"{files}: memory once forgotten", each, "bytes a file")
-    return {"listing with stat": listing.seconds, "warm epoch": epoch.seconds}
+    return epoch.seconds
 
 
 def measure(stage: Stage) -> Iterator[Result]:
-    few, many = _trees(stage)
+    few, many = trees = _trees(stage)
+    for tree in trees:
+        _fill(stage, tree)
+    laps = {_label(tree): functools.partial(_first_listing, stage, tree) for tree in trees}
+    race = stage.race("listing with stat", "files/s", laps)
+    yield race
+    growth = race.median(_label(few)) / race.median(_label(many)) * many.count / few.count
+    yield Figure("growth of the listing with stat", growth, "x time", at_most=15)
+
     before = yield from _measure_tree(stage, few)
     after = yield from _measure_tree(stage, many)
-    for work in before:
-        yield Figure(f"growth of the {work}", after[work] / before[work], "x time", at_most=15)
-    yield f"Files of {many.size // 1024} KiB, {many.per_folder:,} in a folder. One run each."
+    yield Figure("growth of the warm epoch", after / before, "x time", at_most=15)
+    yield f"Files of {many.size // 1024} KiB, {many.per_folder:,} in a folder."
