@@ -102,10 +102,11 @@ def test_verify_drops_the_bad_chunks_of_a_live_mount(mount, nas, dataset):
 def test_reads_stay_right_and_caching_resumes_after_a_tmp_cleaner(mount, nas, dataset):
     mounted = mount(source=nas.path, expect=".")
     store = mounted.cache / "cachefs-store"
+    # The daemon makes and removes files during a sweep; a cleaner passes over those.
     sweeps = [
-        lambda: [path.unlink() for path in list(mounted.cache_files())],
-        lambda: [path.unlink() for path in store.iterdir() if path.is_file()],
-        lambda: shutil.rmtree(store / "data"),
+        lambda: [path.unlink(missing_ok=True) for path in list(mounted.cache_files())],
+        lambda: [path.unlink(missing_ok=True) for path in store.iterdir() if path.is_file()],
+        lambda: shutil.rmtree(store / "data", ignore_errors=True),
         lambda: shutil.rmtree(mounted.cache, ignore_errors=True),
     ]
     await_cached(mounted, nas, dataset, NAMES)
