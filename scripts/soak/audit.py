@@ -1,8 +1,10 @@
 """What the daemon itself must not do: pass its limit, leak space, or grow."""
 
+import contextlib
 import shutil
 import threading
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -30,6 +32,20 @@ class Footprint(NamedTuple):
 
 
 ALLOWED_GROWTH = Footprint(descriptors=4, threads=12, memory=16 * MIB)
+
+
+def holds_files_under(pid: int, folder: Path) -> bool:
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if folder in descriptor.readlink().parents:
+                return True
+    return False
+
+
+def footprint_at_rest(pid: int, source: Path) -> Footprint:
+    """The daemon keeps a closed file open on the source for a moment, in case it is reopened."""
+    wait_until(lambda: not holds_files_under(pid, source), "the daemon to close its source files")
+    return Footprint.of(pid)
 
 
 def judge_growth(samples: list[Footprint]) -> None:

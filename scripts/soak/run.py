@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rig.mounts import Mount, wait_until
 from rig.slow import SlowSource
-from soak.audit import CACHE_SIZE, Footprint, LimitWatch, audit_space, judge_growth
+from soak.audit import CACHE_SIZE, LimitWatch, audit_space, footprint_at_rest, judge_growth
 from soak.board import HANG_SECONDS, TTL, Board, require
 from soak.content import populate
 from soak.faults import Faults
@@ -72,7 +72,7 @@ class Run:
         for number in range(1, count + 1):
             self._work(until=started + seconds * number / count)
             with self._paused():
-                samples.append(Footprint.of(self.mount.status()["pid"]))
+                samples.append(footprint_at_rest(self.mount.status()["pid"], self.nas.path))
                 # The first audit finds what the kills leaked, the last what this daemon did.
                 if number in (1, count):
                     audit_space(self.mount)

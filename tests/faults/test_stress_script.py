@@ -1,5 +1,6 @@
 """scripts/stress, briefly, and the checks that it rests on."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rig.mounts import MIB
-from soak.audit import Footprint, judge_growth
+from soak.audit import Footprint, holds_files_under, judge_growth
 from soak.board import Board, Failure
 from soak.content import CLIPS, populate
 from soak.jobs import Reader, Writer
@@ -34,6 +35,12 @@ def test_the_stress_run_tells_growth_from_a_passing_swell():
     judge_growth([Footprint(20, threads, 50 * MIB) for threads in (9, 9, 60, 9, 60, 9)])
     with pytest.raises(Failure, match="descriptors"):
         judge_growth([Footprint(20 + 2 * sample, 9, 50 * MIB) for sample in range(9)])
+
+
+def test_the_stress_run_sees_one_file_left_open(tmp_path):
+    with (tmp_path / "shard").open("wb"):
+        assert holds_files_under(os.getpid(), tmp_path)
+    assert not holds_files_under(os.getpid(), tmp_path)
 
 
 def test_the_stress_jobs_notice_a_wrong_byte_and_a_lost_write(tmp_path):
