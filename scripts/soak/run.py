@@ -20,6 +20,8 @@ _LONGEST_ROUND = 600
 _STORM_SHARE = 0.5
 _SECONDS_PER_KILL = 8
 _SECONDS_PER_SAMPLE = 20
+# Memory swings by some 15 MiB from one sample to the next, so one sample a third shows no trend.
+_FEWEST_SAMPLES = 6
 
 
 def plan(seconds: float) -> tuple[int, int]:
@@ -67,7 +69,7 @@ class Run:
 
     def _stretch(self, seconds: float) -> None:
         started = time.monotonic()
-        count = max(3, round(seconds / _SECONDS_PER_SAMPLE))
+        count = max(_FEWEST_SAMPLES, round(seconds / _SECONDS_PER_SAMPLE))
         samples = []
         for number in range(1, count + 1):
             self._work(until=started + seconds * number / count)
