@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import errno
 import os
+import queue
 import threading
 from collections.abc import Callable, Iterator
 
@@ -20,6 +21,8 @@ class Descriptors:
         self._open: set[int] = set()
         self._closing: set[concurrent.futures.Future[None]] = set()
         self._pool = concurrent.futures.ThreadPoolExecutor(16, "cachefs-close")
+        self._abandoned: queue.SimpleQueue[int] = queue.SimpleQueue()
+        threading.Thread(target=self._sweep, name="cachefs-sweep", daemon=True).start()
 
     def add(self, open_file: Callable[[], int]) -> int:
         if len(self._open) >= self._most:
@@ -35,9 +38,17 @@ class Descriptors:
             self._closing.add(future)
             future.add_done_callback(self._closing.discard)
 
+    def abandon(self, fd: int) -> None:
+        """`close_soon` for a finalizer, which may run while its thread holds the pool's lock."""
+        self._abandoned.put(fd)
+
     def await_closes(self) -> None:
         """NFS renames an open file rather than unlink it, which then blocks rmdir."""
         concurrent.futures.wait(list(self._closing), timeout=2)
+
+    def _sweep(self) -> None:
+        while True:
+            self.close_soon(self._abandoned.get())
 
     def _close(self, fd: int) -> None:
         self._open.discard(fd)
@@ -81,7 +92,7 @@ class SourceFile:
     def __del__(self) -> None:
         # Only a file that was opened for a caller who had left is still open here.
         if self._fd >= 0 and self._owners > 0:
-            self._leave()
+            self._descriptors.abandon(self._fd)
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[int]:
