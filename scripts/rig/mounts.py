@@ -91,6 +91,14 @@ def disk_usage(folder: Path) -> int:
     return total
 
 
+def descriptors_under(pid: int, folder: Path) -> Iterator[Path]:
+    """The /proc links of the files that a process holds under a folder, unlinked ones too."""
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if folder in link.readlink().parents:
+                yield link
+
+
 def is_running(pid: int) -> bool:
     """Whether any thread of the process is left."""
     try:

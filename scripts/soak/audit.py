@@ -1,6 +1,5 @@
 """What the daemon itself must not do: pass its limit, leak space, or grow."""
 
-import contextlib
 import shutil
 import threading
 import time
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from rig.mounts import MIB, Mount, wait_until
+from rig.mounts import MIB, Mount, descriptors_under, wait_until
 from soak.board import Board, require
 
 CACHE_SIZE = 24 * MIB
@@ -35,11 +34,7 @@ ALLOWED_GROWTH = Footprint(descriptors=4, threads=12, memory=16 * MIB)
 
 
 def holds_files_under(pid: int, folder: Path) -> bool:
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            if folder in descriptor.readlink().parents:
-                return True
-    return False
+    return any(descriptors_under(pid, folder))
 
 
 def footprint_at_rest(pid: int, source: Path) -> Footprint:

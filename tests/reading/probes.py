@@ -8,11 +8,10 @@ import random
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from rig.mounts import MIB, disk_usage
+from rig.mounts import MIB, descriptors_under, disk_usage
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
@@ -91,12 +90,9 @@ def describe(root, times=True):
 def cache_usage(mount):
     """Bytes that the cache takes on disk, with unlinked files that the daemon still holds."""
     unlinked = {}
-    for link in Path(f"/proc/{mount.pid}/fd").iterdir():
+    for link in descriptors_under(mount.pid, mount.cache):
         with contextlib.suppress(FileNotFoundError):
-            if (
-                os.readlink(link).startswith(f"{mount.cache}/")
-                and not (info := link.stat()).st_nlink
-            ):
+            if not (info := link.stat()).st_nlink:
                 unlinked[info.st_ino] = info.st_blocks * 512
     return disk_usage(mount.cache) + sum(unlinked.values())
 
