@@ -23,7 +23,8 @@ def assert_no_space_leaks(mounted):
 @pytest.mark.fast_only
 def test_a_kill_during_fills_and_evictions_leaves_no_wrong_byte_and_no_leak(mount, nas, dataset):
     mounted = mount("--cache-size", "8M", source=nas.path)
-    for progress in (2 * MIB, 7 * MIB, 11 * MIB):
+    # Of the readers' 18 MiB the cache holds at most 8, so the source must send each of these.
+    for progress in (2 * MIB, 6 * MIB, 9 * MIB):
         nas.set_link(latency=0, bandwidth=20e6)
         nas.reset()
         readers = Readers(mounted, dataset, BIG)
@@ -35,6 +36,8 @@ def test_a_kill_during_fills_and_evictions_leaves_no_wrong_byte_and_no_leak(moun
         mounted.start()
         check(mounted, dataset, BIG)
         assert disk_usage(mounted.cache) <= 8 * MIB * 1.05
+        # The kernel's pages would serve the next readers files that the cache has evicted.
+        mounted.remount()
     assert_no_space_leaks(mounted)
 
 
