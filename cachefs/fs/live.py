@@ -10,7 +10,7 @@ import time
 
 import trio
 
-from cachefs.fs.nodes import BYPASS, LIVE, NEVER, TAINTED, Node
+from cachefs.fs.nodes import BYPASS, LIVE, NEVER, OUTDATED, Node
 from cachefs.fs.open_files import OpenFiles
 from cachefs.model import SETTLE_SECONDS, Attrs
 
@@ -44,6 +44,7 @@ class LiveNodes:
             file.content.attrs = attrs
             file.followed |= changed and file.handles > 0
         if changed:
+            node.flags |= OUTDATED
             self._settles_at[node.id] = asked
             self.mark_if_changing(node, attrs)
         settled = asked >= self._settles_at.get(node.id, NEVER) and not node.flags & BYPASS
@@ -54,7 +55,7 @@ class LiveNodes:
         if not node.flags & LIVE:
             return
         self.dropped(node)
-        node.flags = node.flags & ~LIVE | TAINTED
+        node.flags = node.flags & ~LIVE | OUTDATED
         if file := self._files.by_node.get(node.id):
             file.content.live = False
             file.content.load(0)

@@ -23,6 +23,7 @@ RETIRED = 4  # the source has moved on; only the handles that it has keep it
 NO_PASSTHROUGH = 8
 TAINTED = 16  # the kernel's pages of it may be wrong
 VIRTUAL = 32  # it is not on the source
+OUTDATED = 64  # a change made elsewhere may have overtaken the kernel's pages of it
 
 _TOUCH_SECONDS = 10.0
 

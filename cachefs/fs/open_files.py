@@ -14,7 +14,7 @@ from cachefs.cache.reading import Reading
 from cachefs.cache.writing import Writing
 from cachefs.errors import SourceChanged
 from cachefs.fs.kernel import Kernel
-from cachefs.fs.nodes import LIVE, NO_PASSTHROUGH, RETIRED, TAINTED, VIRTUAL, Node, Tree
+from cachefs.fs.nodes import LIVE, NO_PASSTHROUGH, OUTDATED, RETIRED, TAINTED, VIRTUAL, Node, Tree
 from cachefs.model import CHUNK, PASSTHROUGH_MIN_SIZE, USE_GAP_SECONDS, Attrs, Who
 from cachefs.storage.source_file import SourceFile
 
@@ -103,7 +103,7 @@ class OpenFile:
     def _lease_flags(self, whole: bool) -> int:
         content, flags = self.content, HELD if self.handles else 0
         busy = self.writers or content.unstamped or content.gate.changing
-        if whole and not busy and not self.node.flags & (RETIRED | TAINTED):
+        if whole and not busy and not self.node.flags & (RETIRED | TAINTED | OUTDATED):
             flags |= MAY_OPEN if self._files.native_opens else 0
             flags |= MAY_PASS if not self.handles and self._may_pass() else 0
         return flags

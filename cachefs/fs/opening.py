@@ -12,10 +12,10 @@ from cachefs import logs
 from cachefs.cache.eviction import Claim
 from cachefs.cache.leases import FH_PASSTHROUGH
 from cachefs.errors import SourceChanged, os_error
-from cachefs.fs import lmdb
+from cachefs.fs import lmdb, pages
 from cachefs.fs.handles import Handle, Handles
 from cachefs.fs.metadata import Metadata
-from cachefs.fs.nodes import BYPASS, LIVE, RETIRED, TAINTED, VIRTUAL, Directory, Node
+from cachefs.fs.nodes import BYPASS, LIVE, OUTDATED, RETIRED, TAINTED, VIRTUAL, Directory, Node
 from cachefs.fs.open_files import OpenFile, may_write
 from cachefs.fs.prefetch import Prefetcher
 from cachefs.fs.rights import Rights
@@ -51,7 +51,7 @@ class Opener:
             if self._metadata.shared:
                 await self._rights.check_open(node, flags, who)
                 self._files.last_opener[node.id] = who
-            if node.flags & LIVE and not is_lock and self._metadata.live.is_due(node):
+            if node.flags & LIVE and not is_lock and self._needs_a_look(node):
                 await self._metadata.revalidate(node, who)
             self._check_current(node)
             was_open = node.id in self._files.by_node
@@ -59,9 +59,7 @@ class Opener:
                 return await self._open(file, flags, who, is_lock, was_open)
 
     def register(self, handle: Handle, keep_pages: bool) -> Opened:
-        file = handle.file
-        direct = file.node.flags & BYPASS and file.local is None
-        direct = bool(direct and self._files.kernel.maps_direct_files)
+        direct = self._files.kernel.maps_direct_files and pages.are_skipped(handle.file)
         return Opened(self._handles.register(handle), keep_pages, direct)
 
     async def lock_in_memory(
@@ -90,6 +88,11 @@ class Opener:
         data = await self._metadata.lookup(node.parent, name, handle.who)
         return not handle.file.content.changes and (data is None or not data.attrs.size)
 
+    def _needs_a_look(self, live: Node) -> bool:
+        """It may have settled. Or it has a writer, so only a change seen drops its pages."""
+        file = self._files.by_node.get(live.id)
+        return self._metadata.live.is_due(live) or bool(file and file.writers)
+
     def _check_current(self, node: Node) -> None:
         if node.flags & RETIRED:
             raise SourceChanged
@@ -100,18 +103,18 @@ class Opener:
         content, node = file.content, file.node
         content.who = who if flags & os.O_ACCMODE != os.O_WRONLY else content.who or who
         # Pages of a file that left the cache go too, so that what the counters say is so.
-        keep_pages = was_open or bool(content.entry and content.entry.is_complete)
+        in_cache = was_open or bool(content.entry and content.entry.is_complete)
         if is_lock and file.local is None:
             file.local = bytearray(min(content.attrs.size, lmdb.MAX_LOCK_BYTES))
             node.flags |= TAINTED
+        if node.flags & LIVE and not file.writers:
+            node.flags |= OUTDATED
         fetched = 0
         if file.local is None and not may_write(flags):
             fetched = await self._prepare_to_read(file, recheck=was_open)
             self._check_current(node)
-        if node.flags & TAINTED or (node.flags & LIVE and file.local is None):
-            keep_pages = False
-        node.flags &= ~TAINTED
         if file.local is None and content.is_whole and not may_write(flags):
+            keep_pages = pages.keep_at_open(file, in_cache, file.writers)
             file.publish()
             self._check_current(node)
             if fh := self._leases.open(node.id):
@@ -120,6 +123,7 @@ class Opener:
                 elif fetched:
                     file.owe(fetched)
                 return Opened(fh, keep_pages)
+            node.flags |= 0 if keep_pages else TAINTED
         handle = self._handles.begin(file, flags, who)
         try:
             self._avoid_passthrough(file, flags)
@@ -128,11 +132,11 @@ class Opener:
             elif file.local is not None and flags & os.O_TRUNC:
                 file.local.clear()
         except BaseException:
-            node.flags |= 0 if keep_pages else TAINTED
             self._handles.end(handle)
             raise
         file.owe(fetched)
-        return self.register(handle, keep_pages)
+        other_writers = file.writers - may_write(flags)
+        return self.register(handle, pages.keep_at_open(file, in_cache, other_writers))
 
     def _avoid_passthrough(self, file: OpenFile, flags: int) -> None:
         """The kernel cannot mix this handle with passed-through ones, so it needs another node."""

@@ -1,0 +1,68 @@
+"""A page that the kernel drops and reads again during a write would lose that write."""
+
+import mmap
+import multiprocessing
+import os
+
+import pytest
+
+from reading.probes import noise, opened
+from rig.mounts import wait_until
+
+FORK = multiprocessing.get_context("fork")
+
+
+def keep_opening(path, opens):
+    while True:
+        with opened(path) as fd:
+            os.fstat(fd)
+            os.pread(fd, 8, 0)
+        opens.value += 1
+
+
+@pytest.mark.parametrize("start", ["cold", "warm", "still changing"])
+def test_a_mapping_shows_each_write_while_others_open_and_read(anywhere, kit, start):
+    if start == "still changing":
+        (kit / "small").write_bytes(noise(1, 20_000))
+    at = anywhere(kit)
+    if start == "warm":
+        at.warm("small")
+    opens, lost = FORK.RawValue("q"), []
+    others = [FORK.Process(target=keep_opening, args=(at.seen / "small", opens)) for _ in range(2)]
+    with (
+        opened(at.seen / "small", os.O_RDWR) as fd,
+        mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as mapping,
+    ):
+        try:
+            for other in others:
+                other.start()
+            wait_until(lambda: opens.value, "the others to read")
+            for number in range(400):
+                os.pwrite(fd, b"%08d" % number, 0)
+                if mapping[:8] != b"%08d" % number:
+                    lost.append(number)
+        finally:
+            for other in others:
+                other.kill()
+                other.join()
+    assert lost == []
+
+
+def test_a_handle_on_a_still_changing_file_sees_an_overwrite_made_elsewhere(anywhere, kit):
+    at = anywhere(kit)
+    (at.real / "new").write_bytes(b"first")
+    with opened(at.seen / "new") as fd:
+        assert os.pread(fd, 5, 0) == b"first"
+        (at.real / "new").write_bytes(b"other")
+        assert os.pread(fd, 5, 0) == b"other"
+
+
+@pytest.mark.parametrize("flags", [(), ("--shared",)], ids=["own", "shared"])
+def test_an_idle_writer_hides_no_overwrite_of_a_still_changing_file(anywhere, kit, flags):
+    at = anywhere(kit, *flags)
+    (at.real / "new").write_bytes(b"first")
+    with opened(at.seen / "new", os.O_RDWR) as fd:
+        assert os.pread(fd, 5, 0) == b"first"
+        (at.real / "new").write_bytes(b"other")
+        os.utime(at.real / "new", (1, 1))  # two writes within one clock tick share their stamps
+        assert (at.seen / "new").read_bytes() == b"other"
