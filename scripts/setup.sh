@@ -28,7 +28,8 @@ install_packages() {
     fi
 }
 
-# use_venv [EXTRAS]: install the checkout into .venv unless it is up to date, and put it on PATH.
+# use_venv [EXTRAS [PIP OPTION]...]
+# Install the checkout into .venv unless it is up to date, and put it on PATH.
 use_venv() {
     local venv=$checkout/.venv extras=${1:-} digest
     local stamp=$venv/installed-$extras
@@ -36,7 +37,7 @@ use_venv() {
     if [ "$(cat "$stamp" 2> /dev/null)" != "$digest" ]; then
         echo "Installing cachefs into $venv" >&2
         [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
-        "$venv/bin/pip" install --quiet --editable "$checkout${extras:+[$extras]}"
+        "$venv/bin/pip" install --quiet "${@:2}" --editable "$checkout${extras:+[$extras]}"
         echo "$digest" > "$stamp"
     fi
     PATH=$venv/bin:$PATH
