@@ -108,6 +108,7 @@ class Opener:
             file.local = bytearray(min(content.attrs.size, lmdb.MAX_LOCK_BYTES))
             node.flags |= TAINTED
         if node.flags & LIVE and not file.writers:
+            # Two writers that open at once would each leave the drop to the other.
             node.flags |= OUTDATED
         fetched = 0
         if file.local is None and not may_write(flags):
@@ -123,6 +124,7 @@ class Opener:
                 elif fetched:
                     file.owe(fetched)
                 return Opened(fh, keep_pages)
+            # No reply has carried the drop, so the one below must.
             node.flags |= 0 if keep_pages else TAINTED
         handle = self._handles.begin(file, flags, who)
         try:

@@ -12,8 +12,7 @@ from cachefs.fs.open_files import OpenFile
 def keep_at_open(file: OpenFile, in_cache: bool, other_writers: int) -> bool:
     """Whether an open leaves the pages alone. No await may come between this and the reply."""
     node, content = file.node, file.content
-    follows_source = node.flags & BYPASS or (node.flags & LIVE and not other_writers)
-    if node.flags & TAINTED or (follows_source and file.local is None):
+    if node.flags & TAINTED or _follows_source(file, other_writers):
         keep = False
     elif node.flags & OUTDATED:
         keep = bool(other_writers and (content.changes or content.gate.changing))
@@ -29,5 +28,9 @@ def are_skipped(file: OpenFile) -> bool:
 
     Mapping such a handle drops the pages, and so does writing through it.
     """
+    return _follows_source(file, file.writers)
+
+
+def _follows_source(file: OpenFile, writers: int) -> bool:
     flags = file.node.flags
-    return file.local is None and bool(flags & BYPASS or (flags & LIVE and not file.writers))
+    return file.local is None and bool(flags & BYPASS or (flags & LIVE and not writers))
