@@ -3,9 +3,34 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 ENOTSUPP = 524  # the kernel's own EOPNOTSUPP, which NFS lets out
+
+
+def _errnos(names: str) -> frozenset[int]:
+    return frozenset(getattr(errno, name) for name in names.split())
+
+
+# What a call may meet in a healthy program. Any other errno, such as EBADF, shows a bug.
+GONE = _errnos("ENOENT ENOTDIR EISDIR ELOOP ESTALE ENXIO")
+REFUSED = _errnos("EACCES EPERM EROFS EKEYEXPIRED EKEYREJECTED EKEYREVOKED ENOKEY")
+UNSUPPORTED = _errnos("EOPNOTSUPP ENOSYS") | {ENOTSUPP}
+UNREACHABLE = _errnos(
+    "ETIMEDOUT ENOTCONN ECONNABORTED ECONNRESET ECONNREFUSED EHOSTDOWN EHOSTUNREACH ENETDOWN "
+    "ENETUNREACH"
+)
+NO_SPACE = _errnos("ENOSPC EDQUOT EFBIG")
+EXHAUSTED = _errnos("EMFILE ENFILE ENOMEM ENOBUFS EAGAIN")
+_DAMAGED = _errnos("EIO EUCLEAN EBADMSG ENODEV ENODATA EREMOTEIO")
+CACHE_DISK_FAULTS = GONE | REFUSED | UNREACHABLE | NO_SPACE | EXHAUSTED | _DAMAGED
+# A network file system can also be busy, speak its protocol badly, or let out a kernel's errno.
+SOURCE_FAULTS = (
+    CACHE_DISK_FAULTS
+    | UNSUPPORTED
+    | _errnos("EBUSY ETXTBSY EINTR ENOLCK EPROTO EREMOTE EPIPE ENAMETOOLONG EOVERFLOW EILSEQ")
+    | frozenset(range(512, 532))
+)
 
 
 class UserError(Exception):
@@ -29,6 +54,16 @@ class SourceChanged(OSError):
 
 def os_error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
+
+
+@contextlib.contextmanager
+def tolerate(expected: Container[int | None]) -> Iterator[None]:
+    """Like `contextlib.suppress`, for the OSErrors with these numbers."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in expected:
+            raise
 
 
 def cause(error: BaseException) -> str:
