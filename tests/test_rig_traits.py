@@ -102,6 +102,15 @@ def test_only_what_the_client_cannot_answer_counts_as_a_call(slow):
     assert nas.counters().calls == 1
 
 
+@pytest.mark.parametrize("no_readdirplus", [False, True])
+def test_a_listing_can_leave_cached_attributes_stale(slow, data, no_readdirplus):
+    share = slow(attr_timeout=3600, no_readdirplus=no_readdirplus).path
+    (share / "data").stat()
+    data.write_bytes(b"longer")
+    assert os.listdir(share) == ["data"]
+    assert (share / "data").stat().st_size == (4 if no_readdirplus else 6)
+
+
 def test_a_filter_fails_its_calls_with_any_errno(source):
     link = ["ln", "-s", "data", source / "link"]
     done = subprocess.run(link, preexec_fn=failing(524, "symlinkat"), capture_output=True)

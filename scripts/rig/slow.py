@@ -59,6 +59,8 @@ class Traits:
     # of other processes through that open file, as it does while no other machine has the file.
     process_locks: bool = False
     server_copy: bool = False  # copy_file_range moves no data over the link
+    # NFS's nordirplus: a listing leaves the attributes that the client holds as they are.
+    no_readdirplus: bool = False
     clock_ahead: int = 0  # seconds, negative for a clock that is behind
     stamp_delay: float = 0.0  # this many seconds after each write, its file's mtime moves again
 

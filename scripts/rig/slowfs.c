@@ -305,7 +305,9 @@ static void on_readdirplus(fuse_req_t req, fuse_ino_t ino, size_t size, off_t at
         if (fuse_add_direntry_plus(req, NULL, 0, name, NULL, 0) > size - used) break;
         struct fuse_entry_param entry;
         bool dots = !strcmp(name, ".") || !strcmp(name, "..");
-        if (remember(dots ? -1 : openat(call.fd, name, O_PATH | O_NOFOLLOW), &entry))
+        /* An entry with no node is a plain READDIR's: the kernel learns nothing of its file. */
+        bool bare = dots || traits.no_readdirplus;
+        if (remember(bare ? -1 : openat(call.fd, name, O_PATH | O_NOFOLLOW), &entry))
             entry.attr = (struct stat){.st_ino = found->d_ino, .st_mode = DTTOIF(found->d_type)};
         used += fuse_add_direntry_plus(req, page + used, size - used, name, &entry, found->d_off);
     }

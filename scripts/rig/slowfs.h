@@ -32,7 +32,8 @@ struct call {
 
 /* As Traits in slow.py. */
 struct traits {
-    int no_acls, ignore_case, made_up_inodes, server_locks, process_locks, server_copy, clock_ahead;
+    int no_acls, ignore_case, made_up_inodes, server_locks, process_locks, server_copy;
+    int no_readdirplus, clock_ahead;
     double stamp_delay;
 };
 

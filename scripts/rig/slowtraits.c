@@ -12,9 +12,10 @@
 struct traits traits;
 
 bool read_traits(const char *text) {
-    return sscanf(text, "%d %d %d %d %d %d %d %lf", &traits.no_acls, &traits.ignore_case,
+    return sscanf(text, "%d %d %d %d %d %d %d %d %lf", &traits.no_acls, &traits.ignore_case,
                   &traits.made_up_inodes, &traits.server_locks, &traits.process_locks,
-                  &traits.server_copy, &traits.clock_ahead, &traits.stamp_delay) == 8;
+                  &traits.server_copy, &traits.no_readdirplus, &traits.clock_ahead,
+                  &traits.stamp_delay) == 9;
 }
 
 bool is_unsupported(const char *xattr) {
