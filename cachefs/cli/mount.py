@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import sys
+import time
 from typing import Any
 
 import click
@@ -14,9 +15,11 @@ from cachefs.config import Config
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import UserError
+from cachefs.system import expected_mounts
 from cachefs.system.mounts import MountInfo
 
 _MAX_KEEPERS = 8  # only a batch system ends those of jobs that have finished
+_LOOK_SECONDS = 0.5
 _READ_PATHS = {
     "passthrough": "kernel passthrough",
     "fast": "fast path (C threads)",
@@ -48,6 +51,8 @@ def mount(source: str, mountpoint: str, foreground: bool, **flags: Any) -> None:
     """
     from cachefs.cli import launch, mount_point
 
+    if foreground:
+        _await_source(source)
     config = mount_flags.make_config(source, mountpoint, **flags)
     # A shell at a terminal, and systemd, give us a group of our own. A job's script does not.
     if os.getpgrp() != os.getpid():
@@ -63,6 +68,17 @@ def mount(source: str, mountpoint: str, foreground: bool, **flags: Any) -> None:
     if foreground:
         launch.become_keeper(config)
     announce(config, launch.start(config))
+
+
+def _await_source(source: str) -> None:
+    """At boot a service may start before the NAS is there."""
+    from cachefs.cli import places
+
+    told = None
+    while absent := expected_mounts.missing(bytes(places.resolved(source))):
+        if absent != told:
+            output.complain(f"waiting for the source: {(told := absent)}")
+        time.sleep(_LOOK_SECONDS)
 
 
 def _share(mount: MountInfo, script: int) -> None:

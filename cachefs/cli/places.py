@@ -11,7 +11,7 @@ import xxhash
 from cachefs.cli import bases
 from cachefs.control.client import Locator, absolute
 from cachefs.errors import UserError, cause
-from cachefs.system import mounts
+from cachefs.system import expected_mounts, mounts
 
 ROSTER = ".roster"
 
@@ -64,6 +64,8 @@ def as_typed(path: str) -> Path:
 
 
 def require_folder(path: Path, role: str) -> None:
+    if role == "source" and (absent := expected_mounts.missing(bytes(path))):
+        raise UserError(f"the source {path} is not there yet: {absent}; mount that first")
     try:
         if not stat.S_ISDIR(path.stat().st_mode):
             raise UserError(f"the {role} {path} is not a folder")

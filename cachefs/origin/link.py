@@ -73,8 +73,8 @@ class Link:
 
     @property
     def problem(self) -> str | None:
-        if self._outage:
-            return self._outage
+        if problem := self._paths.cover.problem or self._outage:
+            return problem
         # A client answers some calls from its own cache, which says nothing of its server.
         probed = time.monotonic() - min(self._probing.copy(), default=math.inf)
         return "not answering" if max(self._silence(), probed) > GRACE_SECONDS else None
@@ -144,6 +144,8 @@ class Link:
         """
 
         def change() -> T:
+            self._paths.cover.look(self._paths.mount)
+            self._paths.cover.refuse()
             with self.changers.changing():
                 return call()
 

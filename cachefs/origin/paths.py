@@ -12,6 +12,7 @@ from cachefs.journal import Custody, Journal, Kind, Note
 from cachefs.model import Attrs, Who
 from cachefs.origin.anchors import Anchors, Key
 from cachefs.origin.changers import Changers
+from cachefs.origin.cover import Cover, is_remount
 from cachefs.origin.devices import Devices
 from cachefs.system import mounts, processes, syscalls
 
@@ -47,9 +48,9 @@ class Paths:
         """After a restart this asks the source nothing: it may be away, or covered by the mount."""
         self.path, self._journal, self._custody = path, journal, custody
         self.anchors, self.changers = Anchors(most_anchors), Changers(journal)
-        self._daemon = processes.own_identity()
+        self._daemon, self.cover = processes.own_identity(), Cover(path)
         if (root := custody.inherit(_ROOT)) is None:
-            self.root, self.mount = os.open(path, ONLY_FOLDER), mounts.holding(path)
+            self.root, self.mount = os.open(path, ONLY_FOLDER), mounts.visible(path)
             device = os.fstat(self.root).st_dev
             self.devices = Devices(path, device, self.mount, journal)
             self.first_attrs, self.first_statvfs = self.stat(self.root), os.statvfs(self.root)
@@ -62,11 +63,11 @@ class Paths:
 
     def reattach(self) -> None:
         """Follow a source that was mounted anew, but never to the bare folder beneath it."""
-        table = mounts.table()
-        self.devices.forget_unmounted(table)
+        self.cover.look(self.mount)
+        self.devices.forget_unmounted(mounts.table())
         self.anchors.close_unwanted()
-        old, new = self.mount, mounts.holding(self.path, table)
-        if not old or not new or new == old or (new.path, new.type) != (old.path, old.type):
+        old, new = self.mount, mounts.visible(self.path)
+        if not old or not new or new == old or not is_remount(old, new) or self.cover.problem:
             return
         fd = os.open(self.path, ONLY_FOLDER)
         try:
@@ -104,11 +105,13 @@ class Paths:
 
     def open_path(self, path: bytes, flags: int) -> int:
         """Whatever is at a path from the root."""
+        self.cover.refuse()
         self.check_above()
         return _open_beneath(self.root, path, flags)
 
     def open_unchecked(self, place: Place, flags: int) -> int:
         """Whatever is at a place. The caller checks that it is the right file."""
+        self.cover.refuse()
         try:
             if place.anchor is None:
                 return self.open_path(place.path, flags)
@@ -149,6 +152,7 @@ class Paths:
     @contextlib.contextmanager
     def folder(self, place: Place) -> Iterator[int]:
         if place.anchor is None and not place.path:
+            self.cover.refuse()
             self.check_above()
             yield self.root
         else:

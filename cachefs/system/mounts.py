@@ -2,13 +2,15 @@
 
 import os
 import re
+import select
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from cachefs.config import FS_TYPE
 from cachefs.model import relative_to
 
-_NETWORK_TYPES = ("nfs", "cifs", "smb", "fuse.", "lustre", "gpfs", "ceph", "beegfs", "9p", "afs")
+NETWORK_TYPES = ("nfs", "cifs", "smb", "fuse.", "lustre", "gpfs", "ceph", "beegfs", "9p", "afs")
 
 
 class MountInfo(NamedTuple):
@@ -26,7 +28,7 @@ class MountInfo(NamedTuple):
 
     @property
     def is_remote(self) -> bool:
-        return self.type.startswith(_NETWORK_TYPES)
+        return self.type.startswith(NETWORK_TYPES)
 
     @property
     def owner(self) -> int:
@@ -39,28 +41,60 @@ class MountInfo(NamedTuple):
         return bool({"allow_other", f"group_id={gid}"} & {*self.options.split(",")})
 
 
-def _unescape(field: bytes) -> bytes:
-    return re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)
+class Changes:
+    """Tells, without reading the table, whether it has changed."""
+
+    def __init__(self) -> None:
+        self._file = open("/proc/self/mountinfo", "rb", buffering=0)  # noqa: SIM115
+        self._watcher = select.poll()
+        self._watcher.register(self._file, select.POLLPRI)
+        self._is_unheeded = True
+
+    def if_any(self, heed: Callable[[], None]) -> None:
+        """Call `heed` the first time, and if the table has changed since it last succeeded."""
+        self._is_unheeded |= bool(self._watcher.poll(0))
+        if self._is_unheeded:
+            heed()
+            self._is_unheeded = False
+
+
+def unescape(field: bytes) -> bytes:
+    return re.sub(rb"\\([0-3][0-7]{2})", lambda match: bytes([int(match[1], 8)]), field)
+
+
+def _with_parents(pid: int | str) -> Iterator[tuple[MountInfo, int]]:
+    for line in Path(f"/proc/{pid}/mountinfo").read_bytes().split(b"\n")[:-1]:
+        head, _, tail = line.partition(b" - ")
+        number, parent, device, root, path = head.split(b" ")[:5]
+        kind, source, options = tail.split(b" ", 2)
+        mount = MountInfo(
+            int(number),
+            device.decode(),
+            unescape(root),
+            unescape(path),
+            os.fsdecode(kind),
+            unescape(source),
+            os.fsdecode(options),
+        )
+        yield mount, int(parent)
 
 
 def table(pid: int | str = "self") -> list[MountInfo]:
-    mounts = []
-    for line in Path(f"/proc/{pid}/mountinfo").read_bytes().split(b"\n")[:-1]:
-        head, _, tail = line.partition(b" - ")
-        number, _, device, root, path = head.split(b" ")[:5]
-        kind, source, options = tail.split(b" ", 2)
-        mounts.append(
-            MountInfo(
-                int(number),
-                device.decode(),
-                _unescape(root),
-                _unescape(path),
-                os.fsdecode(kind),
-                _unescape(source),
-                os.fsdecode(options),
-            )
-        )
-    return mounts
+    return [mount for mount, _ in _with_parents(pid)]
+
+
+def visible(
+    path: bytes, skip: Callable[[MountInfo], bool] = lambda mount: False
+) -> MountInfo | None:
+    """Like `holding`, but it knows that a mount on a folder hides the earlier ones beneath it."""
+    around = {m: up for m, up in _with_parents("self") if relative_to(path, m.path) is not None}
+    numbers, found = {mount.id for mount in around}, None
+    # The kernel's walk starts at our root, whatever has been mounted on that since.
+    steps = [m for m, up in around.items() if up == m.id or up not in numbers]
+    while steps:
+        found = min(steps, key=lambda mount: len(mount.path))
+        steps = [m for m, up in around.items() if up == found.id and m.path != b"/" and not skip(m)]
+    return found
 
 
 def holding(path: bytes, mounts: list[MountInfo] | None = None) -> MountInfo | None:
