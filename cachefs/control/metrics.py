@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ _GAUGES = {
     "used_bytes": "Room taken on the cache disk, the ledger's included.",
     "pinned_bytes": "Cached data that is open, mapped or pinned.",
     "cached_files": "Files that are wholly or partly cached.",
+    "start_time_seconds": "When the daemon started, and began to count errors_total.",
     "open_handles": "Open file handles.",
     "nodes": "Files and folders held in memory.",
     "source_problem": "1 while the source hangs or fails.",
@@ -52,6 +54,8 @@ _HISTOGRAMS = {
     "source_call_seconds": ("How long calls on the source took.", meters.source_calls),
     "request_seconds": ("How long requests took that the fast path left.", meters.requests),
 }
+# A rate needs a sample from before the first error, so these are there from the start.
+_ALARMING_ERRORS = dict.fromkeys(("EIO", "ENOSPC", "EDQUOT"), 0)
 _BOUNDS = [*map(str, meters.BUCKET_SECONDS), "+Inf"]
 
 
@@ -88,7 +92,7 @@ def _add(families: dict[str, Any], figures: Message) -> None:
         families["peer_up"].add_metric(
             [*mountpoint, _label(peer["address"])], peer["health"] == "up"
         )
-    for code, count in figures["errors"].items():
+    for code, count in (_ALARMING_ERRORS | figures["errors"]).items():
         families["errors"].add_metric([*mountpoint, _label(code)], int(count))
     for name in figures.keys() & _HISTOGRAMS.keys():
         counts = itertools.accumulate(map(int, figures[name]["counts"]))
@@ -121,13 +125,14 @@ def serve(
 
     async def figures() -> Message:
         latencies = {name: meter.report() for name, (_, meter) in _HISTOGRAMS.items()}
-        return await totals() | latencies | {"errors": meters.errors.report()}
+        errors = {"errors": meters.errors.report(), "start_time_seconds": started}
+        return await totals() | latencies | errors
 
     def listen() -> None:
         prometheus_client.start_http_server(number, host, registry)
 
     assert config.metrics
-    host, number = config.metrics
+    (host, number), started = config.metrics, int(time.time())
     port = SharedPort(host, number, config.mountpoint, figures)
     registry = prometheus_client.CollectorRegistry()
     registry.register(_Mounts(port))

@@ -37,13 +37,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.mountpoint }} on {{ $labels.instance }} cannot cache"
+      # The second half of these two is for errors that came before the first scrape.
       - alert: CachefsFailingJobs
-        expr: increase(cachefs_own_errors_total[10m]) > 0
+        expr: >
+          increase(cachefs_own_errors_total[10m]) > 0
+          or cachefs_own_errors_total > 0 and cachefs_restarts_total == 0
+          and time() - cachefs_start_time_seconds < 600
         labels: {severity: critical}
         annotations:
           summary: "Jobs on {{ $labels.mountpoint }} on {{ $labels.instance }} get errors from cachefs"
       - alert: CachefsSourceErrors
-        expr: increase(cachefs_errors_total{errno=~"EIO|ENOSPC|EDQUOT"}[10m]) > 0
+        expr: >
+          increase(cachefs_errors_total{errno=~"EIO|ENOSPC|EDQUOT"}[10m]) > 0
+          or cachefs_errors_total{errno=~"EIO|ENOSPC|EDQUOT"} > 0
+          and ignoring (errno) time() - cachefs_start_time_seconds < 600
         labels: {severity: warning}
         annotations:
           summary: "Jobs on {{ $labels.mountpoint }} on {{ $labels.instance }} get {{ $labels.errno }}"

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import http.client
+import json
 import os
 import re
 import signal
@@ -119,11 +120,7 @@ def test_errors_and_latencies_are_counted_and_only_our_own_fail_the_check(
     assert done.returncode == 1 and "--source-timeout" in done.stdout
     assert value(address, "own_errors_total", mounted) >= 1
 
-    page = page_at(address)
-    promtool("check", "metrics", input=page)
-    assert {
-        name for name in re.findall(r"cachefs_\w+", RULES.read_text()) if name not in page
-    } == set()
+    promtool("check", "metrics", input=page_at(address))
     mounted.stop()
     notices = [line for line in mounted.log.read_text().splitlines() if " INFO " in line]
     assert "started" in notices[0] and "stopped" in notices[-1]
@@ -132,3 +129,45 @@ def test_errors_and_latencies_are_counted_and_only_our_own_fail_the_check(
 def test_the_alert_rules_fire_when_they_should():
     promtool("check", "rules", RULES)
     promtool("test", "rules", RULES.with_name("alerts_test.yml"))
+
+
+def replay(work, pages, alert, firing):
+    """Give Prometheus one page a minute from the mount's start, and ask which alerts fire."""
+    series = {}
+    for minute, page in enumerate(pages):
+        samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
+        for sample in samples:
+            labels = ",".join(f"{name}={json.dumps(text)}" for name, text in sample.labels.items())
+            values = series.setdefault(f"{sample.name}{{{labels}}}", ["_"] * len(pages))
+            # promtool's clock starts at 0.
+            values[minute] = "0" if "start_time" in sample.name else f"{sample.value:f}"
+    question = {
+        "expr": f'count(ALERTS{{alertname="{alert}", alertstate="firing"}})',
+        "eval_time": f"{len(pages) - 1}m",
+        "exp_samples": [{"labels": "{}", "value": 1}] * firing,
+    }
+    inputs = [{"series": name, "values": " ".join(values)} for name, values in series.items()]
+    case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [question]}
+    (work / "replay.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [case]}))
+    promtool("test", "rules", work / "replay.yml")
+
+
+def test_a_mounts_first_errors_fire_the_alert(mount, slow, work, address):
+    nas = slow()
+    mounted = mount("--metrics", address, source=nas.path)
+    before = page_at(address)
+    nas.fail(errno.EDQUOT, ops="mkdir")
+    for _ in range(5):
+        with pytest.raises(OSError, match="quota"):
+            (mounted / "run").mkdir()
+    after = page_at(address)
+
+    replay(work, [before] * 15, "CachefsSourceErrors", firing=False)
+    replay(work, [before] * 15 + [after] * 2, "CachefsSourceErrors", firing=True)
+    replay(work, [after] * 2, "CachefsSourceErrors", firing=True)  # before the first scrape
+    replay(work, [after] * 15, "CachefsSourceErrors", firing=False)
+
+    samples = [s for family in text_string_to_metric_families(before) for s in family.samples]
+    assert set(re.findall(r"cachefs_\w+", RULES.read_text())) <= {s.name for s in samples}
+    for code in re.search(r'errno=~"(.*?)"', RULES.read_text())[1].split("|"):
+        assert [s.value for s in samples if s.labels.get("errno") == code] == [0]
