@@ -20,7 +20,16 @@ from cachefs.control import commands
 from cachefs.control.protocol import Message
 from cachefs.control.request import Request
 from cachefs.control.server import ADMINS, ANYONE, Command, Server
-from cachefs.errors import UserError, explain
+from cachefs.errors import (
+    CACHE_DISK_FAULTS,
+    EXHAUSTED,
+    GONE,
+    REFUSED,
+    UNREACHABLE,
+    UserError,
+    explain,
+    tolerate,
+)
 from cachefs.file.node import Spawn
 from cachefs.journal import HANDOVER
 from cachefs.keeper import seat
@@ -40,7 +49,7 @@ def run(
     place: Seat,
     inherited: dict[str, int],
     ready: Callable[[Message], None],
-    failed: Callable[[str], None],
+    failed: Callable[[UserError], None],
 ) -> NoReturn:
     """Serve until unmounted, and end the process. `ready` gets the first status."""
     syscalls.tune_allocator()
@@ -49,7 +58,7 @@ def run(
         trio.run(_Daemon(config, place, Keepers(place, inherited), ready, failed).run)
     except BaseException as error:
         logs.log.critical("the daemon crashed", exc_info=error)
-        failed(f"the daemon crashed; see {config.log_file}")
+        failed(UserError(f"the daemon crashed; see {config.log_file}"))
     # The mount stays. If no keeper takes it on, a job must get errors, not an empty folder.
     _exit(1)
 
@@ -60,12 +69,6 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _notify_systemd(state: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link, contextlib.suppress(OSError):
-            link.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)
-
-
 class _Daemon:
     def __init__(
         self,
@@ -73,7 +76,7 @@ class _Daemon:
         place: Seat,
         keepers: Keepers,
         ready: Callable[[Message], None],
-        failed: Callable[[str], None],
+        failed: Callable[[UserError], None],
     ) -> None:
         self._config, self._seat, self._keepers = config, place, keepers
         self._ready, self._failed = ready, failed
@@ -96,7 +99,7 @@ class _Daemon:
                 if self._is_first:
                     self._seat.update(phase=seat.ENDED)
                     self._detach()
-                self._failed(explain(error))
+                self._failed(error if isinstance(error, UserError) else UserError(explain(error)))
                 _exit(1)
             await self._stop.wait()
             await self._shut_down(server)
@@ -152,7 +155,7 @@ class _Daemon:
         gc.enable()
         if parts.peers and self._is_first:
             await parts.peers.await_start()
-        _notify_systemd("READY=1")
+        self._notify_systemd("READY=1")
         self._ready(await admin.totals())
         return server
 
@@ -173,6 +176,14 @@ class _Daemon:
             logs.log.warning("took over from the last daemon: %s", state["cause"])
         else:
             logs.log.info("restarted as cachefs %s", version.VERSION)
+
+    def _notify_systemd(self, state: str) -> None:
+        """In the background the socket is that of some other service, which has run us."""
+        if self._seat.terms["foreground"] and (address := os.environ.get("NOTIFY_SOCKET")):
+            address = "\0" + address[1:] if address[0] == "@" else address
+            with tolerate(GONE | REFUSED | UNREACHABLE | EXHAUSTED):
+                with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
+                    link.sendto(state.encode(), address)
 
     async def _await_unmount(self, request: Request) -> None:
         """Tell the client that unmounts us when we begin to stop. It sees us end by itself."""
@@ -233,17 +244,19 @@ class _Daemon:
     def _detach(self) -> None:
         ours, found = self._mount, mounts.holding(bytes(self._config.mountpoint))
         if ours and found and found.device == ours.device:
-            with contextlib.suppress(OSError, UserError):
+            try:
                 fuse_device.detach(found, lazy=True)
+            except (OSError, UserError) as error:
+                logs.fault(found.path, f"cannot unmount: {explain(error)}")
 
     async def _shut_down(self, server: Server) -> NoReturn:
         parts = self._parts
         self._seat.update(phase=seat.ENDED, status=0)
         self._keepers.retire()
-        _notify_systemd("STOPPING=1")
+        self._notify_systemd("STOPPING=1")
         if parts.peers:
             parts.peers.stop()
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS):
             await parts.records.disk.run(parts.store.announce_closing)
         with trio.move_on_after(_FINISH_WRITES_SECONDS):
             await parts.vfs.finish_writes()

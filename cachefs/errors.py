@@ -45,6 +45,10 @@ class PathError(UserError):
         self.path = os.fsdecode(path)
 
 
+class CacheInUse(UserError):
+    """Another mount has the cache folder."""
+
+
 class SourceChanged(OSError):
     """The source no longer holds what was asked for. The same call cannot succeed later."""
 

@@ -14,10 +14,10 @@ from cachefs.cli import output, search_paths, stored_config
 from cachefs.config import Config
 from cachefs.control import client
 from cachefs.control.protocol import Message
-from cachefs.errors import UserError
+from cachefs.errors import CacheInUse, UserError
 from cachefs.journal import HANDOVER
 from cachefs.keeper import wire
-from cachefs.keeper.processes import KEEPER_MODULE, SIGNALS, Install
+from cachefs.keeper.processes import KEEPER_MODULE, SERVICE_MODULE, SIGNALS, Install
 from cachefs.keeper.seat import Seat
 from cachefs.system.mounts import MountInfo
 
@@ -31,7 +31,7 @@ def start(config: Config) -> Message:
             _start_keeper(door, held | {wire.REPLY: writer}, config.mountpoint)
         status: Message = json.loads(pipe.read() or '{"error": "the daemon died as it started"}')
     if "error" in status:
-        raise UserError(status["error"])
+        raise (CacheInUse if status.get("cache_in_use") else UserError)(status["error"])
     return status
 
 
@@ -43,7 +43,8 @@ def become_keeper(config: Config) -> NoReturn:
         install, door = Install.ours(), wire.name_of(held[wire.DOOR])
         os.chdir(install.folder)
         sys.stdout.flush()
-        command = install.command(KEEPER_MODULE, door, *wire.arguments(held))
+        module = SERVICE_MODULE if "NOTIFY_SOCKET" in os.environ else KEEPER_MODULE
+        command = install.command(module, door, *wire.arguments(held))
         os.execve(install.python, command, search_paths.environment_outside(config.mountpoint))
 
 

@@ -11,7 +11,7 @@ import sys
 from typing import Any, NoReturn
 
 from cachefs.cli import stored_config
-from cachefs.errors import UserError, cause, explain
+from cachefs.errors import CacheInUse, UserError, cause, explain
 from cachefs.journal import HANDOVER, OLDEST_HANDOVER
 from cachefs.keeper import seat, wire
 from cachefs.keeper.seat import Seat
@@ -59,9 +59,9 @@ class _Start:
             os.chdir("/")
             daemon.run(self._config, self._seat, self._held, self._ready, self._failed)
         except UserError as error:
-            self._failed(str(error))
+            self._failed(error)
         except Exception as error:
-            self._failed(f"{error}; see `cachefs doctor`")
+            self._failed(UserError(f"{error}; see `cachefs doctor`"))
         os._exit(1)
 
     def _ready(self, status: dict[str, Any]) -> None:
@@ -70,9 +70,9 @@ class _Start:
 
             mount.announce(self._config, status)
 
-    def _failed(self, reason: str) -> None:
-        self._seat.update(reason=reason)
-        if not self._tell({"error": reason}):
+    def _failed(self, error: UserError) -> None:
+        self._seat.update(reason=(reason := str(error)))
+        if not self._tell({"error": reason, "cache_in_use": isinstance(error, CacheInUse)}):
             from cachefs.cli import output
 
             output.complain(reason)
@@ -81,7 +81,7 @@ class _Start:
         """Returns whether `cachefs mount` was waiting in the background."""
         reply, self._reply = self._reply, None
         if reply is not None:
-            with contextlib.suppress(OSError), open(reply, "w") as pipe:
+            with contextlib.suppress(BrokenPipeError), open(reply, "w") as pipe:
                 json.dump(message, pipe)
         return reply is not None
 

@@ -7,6 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 KEEPER_MODULE, DAEMON_MODULE = "cachefs.keeper", "cachefs.cli.serve"
+SERVICE_MODULE = "cachefs.keeper.service"
 # Both run with these blocked, and a thread takes them, which is how it learns who sent them.
 SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 _EXITING = 4  # the kernel's PF_EXITING

@@ -43,6 +43,11 @@ def arguments(held: dict[str, int]) -> list[str]:
     return [f"{name}={fd}" for name, fd in held.items()]
 
 
+def descriptors(arguments: Sequence[str]) -> dict[str, int]:
+    """The reverse of `arguments`."""
+    return {name: int(fd) for name, fd in (each.split("=") for each in arguments)}
+
+
 def peer_of(link: socket.socket) -> int | None:
     """Its pid. None if it is another user's, since anybody can reach an abstract socket."""
     pid, uid, _ = struct.unpack("=iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

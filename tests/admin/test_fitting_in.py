@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 from adminkit import CAROL, TRAIN, attempt, check, mounts_at
 
-from rig.mounts import CACHEFS, MIB, cachefs, report, settle
+from rig.mounts import CACHEFS, MIB, Mount, cachefs, report, settle, wait_until
 
 UNIT = Path(__file__).parents[2] / "scripts/cachefs@.service"
 
@@ -95,6 +96,41 @@ def test_readiness_is_signalled_once_the_mount_serves(tree, point, places, work,
         check(point, tree, ["readme"])
         cachefs("unmount", point)
         assert daemon.wait(timeout=30) == 0
+
+
+@pytest.fixture
+def service(tree, point, places, work, spawn):
+    """The main process, as systemd starts it, and its mount. Before 250 the unit ends with it."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(work / "notify"))
+        manager.settimeout(30)
+        env = os.environ | {"NOTIFY_SOCKET": str(work / "notify")}
+        main = spawn([*CACHEFS, "mount", tree, point, "--foreground", *places], env=env)
+        assert b"READY=1" in manager.recv(4096).splitlines()
+        yield main, Mount(tree, point, work / "cache").adopt()
+
+
+def test_a_services_main_process_outlives_keepers_and_daemons(service, tree):
+    main, mounted = service
+    (keeper,) = mounted.status()["keepers"]
+    os.kill(keeper, signal.SIGKILL)
+    wait_until(lambda: set(mounted.status()["keepers"]) - {keeper}, "another keeper")
+    mounted.crash()
+    mounted.restart()
+    check(mounted.path, tree, ["readme"])
+    assert main.poll() is None
+    main.terminate()
+    assert main.wait(timeout=30) == 0
+    assert mounts_at(mounted.path) == []
+
+
+def test_a_service_fails_when_its_mount_dies(service):
+    main, mounted = service
+    status = mounted.status()
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in (status["pid"], *status["keepers"]):
+            os.kill(pid, number)
+    assert main.wait(timeout=30) == 1
 
 
 def test_bash_completes_commands_and_flags(install):
