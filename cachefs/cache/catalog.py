@@ -166,7 +166,11 @@ class Catalog:
         self._delete_row(entry)
 
     def mark_unconfirmed(self, entry: Entry) -> None:
-        entry.is_unconfirmed = True
+        entry.doubt_all()
+        self._delete_row(entry)
+
+    def mark_provisional(self, entry: Entry) -> None:
+        entry.is_provisional = True
         self._delete_row(entry)
 
     def remove(self, entry: Entry) -> None:
@@ -235,7 +239,9 @@ class Catalog:
     def _new_row(self, entry: Entry) -> Row | None:
         """None unless a later open may use the entry as it is now."""
         in_doubt = entry.is_outdated or entry.is_unconfirmed or entry.being_written
-        if entry.gone or in_doubt or not entry.exists or entry.count(WRITTEN):
+        if entry.gone or in_doubt or entry.is_provisional:
+            return None
+        if not entry.exists or entry.count(WRITTEN):
             return None
         if entry.locate:
             entry.path = entry.locate()

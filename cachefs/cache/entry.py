@@ -25,6 +25,7 @@ HEAD_BYTES = 16
 _STORED_ATTRS_BYTES = 68  # format 1 has no birth time
 _NOT_READY = re.compile(rb"[\x00-\x03]")
 _FROM_EARLIER_RUN = bytes.maketrans(bytes([READY]), bytes([STORED]))
+_UNLESS_ABSENT = bytes(state != ABSENT for state in range(256))
 _COMPRESS_FROM = 512  # chunks
 
 # Over many bytes it gives up the interpreter's lock, which the event loop then waits to get back.
@@ -70,8 +71,11 @@ class Entry:
         self.was_refused = False  # it has asked for room in vain
         self.being_written = False  # the ledger must not describe it
         self.is_outdated = False  # it goes when its users do
-        # The source's stamps have moved, and only some of its bytes were compared since.
-        self.is_unconfirmed = False
+        self.is_provisional = False  # see file/provisional.py
+        # A 1 for each chunk that has not been compared with the source since its stamps moved.
+        self.doubts = bytearray()
+        # Bytes from after that change may be beside those chunks. Until then they are one version.
+        self.is_mixed = False
         self.gone = False
 
     @property
@@ -82,6 +86,42 @@ class Entry:
     def is_complete(self) -> bool:
         """Whether it needs nothing from the source, if its hashes hold."""
         return not self._tally[ABSENT] + self._tally[RESERVED]
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        return 1 in self.doubts
+
+    @property
+    def hides_chunks(self) -> bool:
+        return self.is_mixed and self.is_unconfirmed
+
+    def is_hidden(self, index: int) -> bool:
+        """Whether we hold a chunk that must match the source before it is served again."""
+        is_doubted = self.is_mixed and index < len(self.doubts) and self.doubts[index]
+        return bool(is_doubted) and self.states[index] >= STORED
+
+    def visible_states(self) -> bytes:
+        if not self.hides_chunks:
+            return bytes(self.states)
+        mask = int.from_bytes(self.doubts, "little") * 0xFF
+        return (int.from_bytes(self.states, "little") & ~mask).to_bytes(len(self.states), "little")
+
+    def doubt_all(self) -> None:
+        """A reserved chunk too: its bytes may have been read before the change."""
+        self.is_mixed = self.hides_chunks
+        self.doubts = self.states.translate(_UNLESS_ABSENT)
+
+    def confirm(self, index: int, doubts: bytearray) -> None:
+        """`doubts` are those from before the source was read. Later ones stand."""
+        if index < len(doubts) and doubts[index]:
+            doubts[index] = 0
+            self._changed()
+
+    def confirm_holes(self, chunks: range, doubts: bytearray) -> None:
+        for index in range(chunks.start, min(chunks.stop, len(doubts), len(self.states))):
+            if self.states[index] == HOLE:
+                doubts[index] = 0
+        self._changed()
 
     def count(self, state: int) -> int:
         return self._tally[state]
@@ -143,7 +183,7 @@ class Entry:
         old_size, count = self.attrs.size, chunk_count(size)
         for state in range(len(self._tally)):
             self._tally[state] -= self.states.count(state, count)
-        del self.states[count:], self.hashes[count:]
+        del self.states[count:], self.hashes[count:], self.doubts[count:]
         added = count - len(self.states)
         self.states += bytes([filler]) * added
         self.hashes.frombytes(bytes(8 * added))

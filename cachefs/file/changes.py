@@ -9,23 +9,28 @@ import trio
 from cachetools import LRUCache
 
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.entry import Entry
 from cachefs.cache.grants import Grants
 from cachefs.errors import SourceChanged
 from cachefs.file.access import Access
 from cachefs.file.attr_replies import AttrReplies
-from cachefs.file.comparing import THOROUGH_BYTES, Comparing, Verdict
+from cachefs.file.comparing import Comparing
 from cachefs.file.copies import Copies
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.mirror import Mirror
 from cachefs.file.node import Node, Pages, Spawn
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.pages import PageCache
-from cachefs.file.state import FOLLOWS_SOURCE, Event, State
+from cachefs.file.state import FOLLOWS_SOURCE, RETIRED, Event, State
 from cachefs.model import CHUNK, NEVER, PASSTHROUGH_MIN_SIZE, SETTLE_SECONDS, Attrs, agree
 from cachefs.origin.clocks import Clocks
 
 # An append up to this size is fetched at once, which keeps a whole copy whole.
 _SMALL_APPEND = 4 * CHUNK
+# Up to this size a file that was touched is compared, rather than taken for rewritten.
+_SMALL_FILE = 64 * CHUNK
+# With more cached than this, a chunk is compared when it is next read: a log's append costs little.
+COMPARED_AT_ONCE = 16 * CHUNK
 # A server may stamp our writes this long after we close the file.
 _LATE_STAMP_SECONDS = 5.0
 
@@ -116,8 +121,7 @@ class Changes:
         await self.notice(file, found)
 
     async def await_check(self, file: OpenFile) -> None:
-        while file.check is not None:
-            await file.check.wait()
+        await file.await_check()
 
     async def confirm(self, file: OpenFile) -> None:
         """Before a new open trusts a copy that was only likely to be the same."""
@@ -126,6 +130,23 @@ class Changes:
             if file.state is State.STABLE and file.cached and file.cached.is_unconfirmed:
                 self._start_check(file, self._confirm)
                 await self.await_check(file)
+
+    async def confirm_chunk(self, file: OpenFile, entry: Entry, index: int) -> bytes | None:
+        """A hidden chunk's bytes, if they are still the source's. The caller holds the gate."""
+        await file.await_check()
+        if entry is not file.cached or not entry.is_hidden(index):
+            return None
+        if file.state in RETIRED:
+            raise SourceChanged
+        if (data := await self._comparing.matching_chunk(file, entry, index)) is None:
+            self._catalog.mark_unconfirmed(entry)  # its handles have had some of each version
+            await file.await_check()
+            if file.state is State.STABLE:
+                self._start_check(file, self._end_mixture)
+                await file.await_check()
+            elif file.state is State.WRITING:
+                self._lifecycle.apply(file.node, Event.REWRITTEN)
+        return data
 
     def check_again(self, file: OpenFile) -> None:
         self._start_check(file, self._check)
@@ -206,8 +227,7 @@ class Changes:
         if self._unmapped.pop(node.id, False) or not self._files.may_pass_through:
             return False
         is_harmless = found.size > known.size or found.stamps[:2] == known.stamps[:2]
-        fits = known.size >= PASSTHROUGH_MIN_SIZE and found.size <= THOROUGH_BYTES
-        return is_harmless and fits and node.pages is not Pages.NONE
+        return is_harmless and known.size >= PASSTHROUGH_MIN_SIZE and node.pages is not Pages.NONE
 
     def _start_settling(self, node: Node, attrs: Attrs) -> bool:
         """Returns whether its ctime is recent."""
@@ -238,7 +258,7 @@ class Changes:
                 self.observe(file.node, *seen)
             self._files.release(file)
 
-    async def _check(self, file: OpenFile) -> None:
+    async def _check(self, file: OpenFile, is_mapped: bool = False) -> None:
         asked = trio.current_time()
         try:
             found = await self._access.stat(file, sync=True)
@@ -247,57 +267,79 @@ class Changes:
                 raise
             found = file.attrs  # it has left its name, which changes no byte
         file.stamped_at = asked
-        if found.stamps == file.attrs.stamps:
-            verdict = Verdict.SAME
-        elif found.size != file.attrs.size and self._is_only_a_log(file):
-            verdict = Verdict.DIFFERENT  # a shared log: comparing would cost each write a fetch
-        else:
-            was_moved, is_ours = await self._was_moved(file, found), self._may_be_ours(file, found)
-            verdict = await self._comparing.judge(file, found, was_moved, is_ours)
-        if verdict is Verdict.DIFFERENT:
+        has_moved, has_grown = found.stamps != file.attrs.stamps, found.size > file.attrs.size
+        if has_moved and not await self._may_go_on(file, found, is_mapped):
             return self._end_version(file, found)
-        if (entry := file.cached) and verdict is not Verdict.SAME:
-            self._catalog.mark_unconfirmed(entry)
-        if has_grown := found.size > file.attrs.size:
+        entry = file.cached
+        is_mixing = has_grown or file.writers > 0 or not (entry and entry.is_complete)
+        if has_moved and is_mixing and entry:
+            entry.is_mixed = True
+            file.changed()
+        if has_grown:
             await self._follow_growth(file, found.size)
-        if file.state is State.CHECKING:
-            self._lifecycle.apply(file.node, Event.MATCHED, found)
-            self._attr_replies.announce(file.node)
-            if has_grown:
-                self._pages.expect_drop(file)
+        if file.state is not State.CHECKING:
+            return
+        self._lifecycle.apply(file.node, Event.MATCHED, found)
+        self._attr_replies.announce(file.node)
+        if has_grown:
+            self._pages.expect_drop(file)
+        if has_moved and is_mixing and not (file.is_whole and entry and not entry.hides_chunks):
+            file.fill.spilled_epoch = -1
+            self._lifecycle.apply(file.node, Event.DISTRUSTED)
+
+    async def _may_go_on(self, file: OpenFile, found: Attrs, is_mapped: bool) -> bool:
+        """Whether its handles take the new stamps. What was not compared is left in doubt."""
+        known, entry, comparing = file.attrs, file.cached, self._comparing
+        if found.size < known.size or (found.size > known.size and self._is_only_a_log(file)):
+            return False  # comparing a shared log would cost each write a fetch
+        is_complete = entry is not None and entry.is_complete
+        # A touch, a rewrite in place, or a server that stamps our own write late.
+        was_touched = found.size == known.size > 0 and found.mtime != known.mtime
+        is_small = known.size <= _SMALL_FILE
+        if was_touched and not (self._may_be_ours(file, found) or (is_small and is_complete)):
+            return False
+        if entry:
+            self._catalog.mark_unconfirmed(entry)
+        is_explained = await self._was_moved_or_chmoded(file, found)
+        if is_explained and is_complete and not (file.writers or is_mapped):
+            return True  # they read on in their version, and no other byte can join it
+        if comparing.has_no_evidence(file):
+            return is_explained or (was_touched and is_small)
+        if not await comparing.ends_match(file):
+            return False
+        # The kernel reads a passed-through handle's chunks without asking us.
+        is_urgent = is_mapped or self._files.is_passed_through(file) or (was_touched and is_small)
+        is_cheap = entry is not None and entry.held() <= COMPARED_AT_ONCE
+        return not (is_urgent or is_cheap) or await comparing.all_match(file)
 
     async def _check_if_mapped(self, found: Attrs, asked: float, file: OpenFile) -> None:
         if await self._comparing.is_mapped(file):
-            await self._check(file)
-            # Otherwise the copy would go when the file is closed, which it is.
-            if file.state is State.STABLE and file.cached and file.cached.is_unconfirmed:
-                self._lifecycle.apply(file.node, Event.CHANGED_WHILE_OPEN)
-                await self._confirm(file)
+            await self._check(file, is_mapped=True)
         else:
             self._unmapped[file.node.id] = True
             self._seen_during_check.setdefault(file, (found, asked))
             self._lifecycle.offer(file.node, Event.MATCHED)
 
     async def _confirm(self, file: OpenFile) -> None:
-        if file.attrs.size > THOROUGH_BYTES:
-            self._copies.drop(file)
-        elif await self._comparing.compare(file, thorough=True) is Verdict.DIFFERENT:
-            return self._end_version(file, None)
+        if await self._comparing.all_match(file):
+            self._lifecycle.offer(file.node, Event.MATCHED)
+        else:
+            await self._end_mixture(file)
+
+    async def _end_mixture(self, file: OpenFile) -> None:
         if file.cached:
-            file.cached.is_unconfirmed = False
-        if not file.is_whole:
-            self._lifecycle.offer(file.node, Event.DISTRUSTED)
-        self._lifecycle.offer(file.node, Event.MATCHED)
+            self._catalog.mark_unconfirmed(file.cached)
+        self._end_version(file, await self._access.stat(file, sync=True))
 
     def _may_be_ours(self, file: OpenFile, found: Attrs) -> bool:
         closed = self._closed_by_writer.get(file.node.id, NEVER)
         return file.was_written or abs(found.mtime / 1e9 - closed) < _LATE_STAMP_SECONDS
 
-    async def _was_moved(self, file: OpenFile, found: Attrs) -> bool:
-        """A rename moves the ctime alone."""
+    async def _was_moved_or_chmoded(self, file: OpenFile, found: Attrs) -> bool:
+        """These move the ctime alone."""
         if found.stamps[:2] != file.attrs.stamps[:2]:
             return False
-        return await self._access.has_left_its_name(file)
+        return _status(found) != _status(file.attrs) or await self._access.has_left_its_name(file)
 
     async def _follow_growth(self, file: OpenFile, size: int) -> None:
         start, entry = file.attrs.size, file.cached
@@ -324,3 +366,7 @@ class Changes:
             self._attr_replies.announce(file.node)
         else:
             self._lifecycle.apply(file.node, Event.REWRITTEN)
+
+
+def _status(attrs: Attrs) -> tuple[int, ...]:
+    return attrs.mode, attrs.uid, attrs.gid, attrs.nlink

@@ -90,10 +90,16 @@ class Closing:
         is_reusable = entry and not (entry.is_outdated or entry.is_unconfirmed)
         if file.state is State.WRITING or (entry and is_reusable and entry.being_written):
             return self.finish_soon(file)
-        if file.no_passthrough_until > NEVER:
+        # No row can stand for a provisional copy, so it stays in memory until it expires.
+        is_provisional = entry and is_reusable and entry.is_provisional
+        may_linger = is_provisional and file.expires is not None and self._copies.key(file.node)
+        if may_linger or file.no_passthrough_until > NEVER:
             self._lingering[file] = None  # so that its room can be taken meanwhile
         if file.fill.loads or file.no_passthrough_until > NEVER:
             return
+        if may_linger:
+            return None if self._files.native_opens(file) else file.close_reader()
+        is_reusable = is_reusable and not is_provisional
         if file.is_loaded:
             file.changed()
         is_findable = (

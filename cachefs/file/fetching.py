@@ -68,7 +68,7 @@ class Fetching:
     async def fetch(self, file: OpenFile, offset: int, size: int) -> bytes | None:
         """These bytes of its version, or None to be asked again. The caller holds the gate."""
         await self._changes.await_check(file)
-        epoch, reader, version = file.epoch, file.reader, file.attrs
+        epoch, reader = file.epoch, file.reader
         if not reader or file.state not in CACHING or offset + size > file.attrs.size:
             return None
         try:
@@ -84,7 +84,6 @@ class Fetching:
             await self._changes.notice(file, changed.found)
             if file.state in RETIRED:
                 raise SourceChanged from None
-            self.doubt_unless_of(file, version)
         except SourceChanged:
             await self._changes.await_check(file)
             self._lifecycle.offer(file.node, Event.REWRITTEN)
@@ -110,10 +109,13 @@ class Fetching:
                 return stored
         return None
 
-    def doubt_unless_of(self, file: OpenFile, version: Attrs) -> None:
-        """Bytes that were on their way during a change were not among those compared."""
-        if file.cached and file.attrs.stamps != version.stamps:
-            self._catalog.mark_unconfirmed(file.cached)
+    async def confirm(self, file: OpenFile, entry: Entry, index: int) -> bytes | None:
+        """A hidden chunk's bytes, or None to be asked again."""
+        async with file.confirming:
+            if entry.is_hidden(index) and file.state not in RETIRED:
+                await self.connect(file)
+            async with file.gate.fetch():
+                return await self._changes.confirm_chunk(file, entry, index)
 
     def make_ready(self, entry: Entry, index: int, stored: Stored) -> None:
         # An append elsewhere may have made the chunk longer meanwhile.

@@ -20,7 +20,7 @@ from cachefs.file.open_file import Load, OpenFile, Party
 from cachefs.file.state import RETIRED, State
 from cachefs.file.streaming import Streaming, check_if_due
 from cachefs.file.traffic import Traffic
-from cachefs.model import CHUNK, NEVER, Attrs
+from cachefs.model import CHUNK, NEVER
 from cachefs.origin.chunks import STRIPE_CHUNKS
 from cachefs.storage.disk import Disk
 
@@ -215,7 +215,7 @@ class Filling:
                         load.party.go_without(index)
                 if unchecked:
                     self._go_on(file)
-                    await self._check(file, entry, index, load, *unchecked)
+                    await self._check(file, entry, index, load, unchecked)
         finally:
             del fill.loads[index]
             load.arrived.set()
@@ -234,8 +234,8 @@ class Filling:
 
     async def _load(
         self, file: OpenFile, entry: Entry, index: int, claim: Claim, load: Load
-    ) -> tuple[Stored, Attrs] | None:
-        """Returns a chunk that is stored but not checked, and the version that it must be of."""
+    ) -> Stored | None:
+        """Returns a chunk that is stored but not checked."""
 
         def is_wanted() -> bool:
             return not entry.gone and index < len(entry.states) and entry.states[index] < READY
@@ -247,6 +247,9 @@ class Filling:
             await self._changes.await_check(file)
             if not is_wanted():
                 return None
+            if entry.states[index] != STORED and file.state not in RETIRED:
+                entry.confirm(index, entry.doubts)  # it is about to get newer bytes than the doubt
+                entry.is_mixed = True
             if self._disk.hangs:
                 load.had_no_room = True
             elif entry.states[index] == STORED:
@@ -254,10 +257,9 @@ class Filling:
             elif not await self._replicas.reserve(entry, index, claim):
                 load.had_no_room = True
             elif load.patience > 1 and self._may_check_later(file, entry, index):
-                version = file.attrs
                 if stored := await self._fetching.store_unchecked(file, entry, index):
                     _count_zeros(file, stored.digest is None)
-                    return stored, version
+                    return stored
                 file.fill.checks_each_chunk = True
             elif data := await self._fetch(file, index, entry.length(index), load):
                 load.data = data
@@ -284,13 +286,12 @@ class Filling:
         return not self._replicas.involves_peers(entry, index)
 
     async def _check(
-        self, file: OpenFile, entry: Entry, index: int, load: Load, stored: Stored, version: Attrs
+        self, file: OpenFile, entry: Entry, index: int, load: Load, stored: Stored
     ) -> None:
         epoch = file.epoch
         if not await self._streaming.check(file, load) or epoch != file.epoch:
             return
         if file.state is State.STABLE and not file.gate.changing:
-            self._fetching.doubt_unless_of(file, version)
             self._grants.count_fetched(file.node.id, stored.size)
             self._fetching.make_ready(entry, index, stored)
 

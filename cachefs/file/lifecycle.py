@@ -208,7 +208,7 @@ class Lifecycle:
         has_stale_pages = node.pages is Pages.STALE or bool(file.drops)
         in_doubt = not node.parent or (entry is not None and entry.is_unconfirmed)
         return Facts(
-            file.is_whole,
+            file.is_whole and not (entry and entry.hides_chunks),
             file.handles > 0,
             is_open_natively,
             file.writers > 0 or has_stale_pages or in_doubt,
@@ -234,7 +234,7 @@ class Lifecycle:
             return
         chunks: bytes | None = b""
         if entry and grant.may_read:
-            chunks = None if facts.is_whole else bytes(entry.states)
+            chunks = None if facts.is_whole else entry.visible_states()
         packed = node.packed
         if number != int.from_bytes(packed[:8], "little"):
             packed = node.attrs._replace(ino=number).pack()

@@ -22,7 +22,8 @@ from cachefs.cache.entry import (
 )
 from cachefs.cache.eviction import Claim
 from cachefs.cache.space import Space
-from cachefs.errors import SourceChanged, os_error
+from cachefs.errors import os_error
+from cachefs.file.access import Access
 from cachefs.file.backlog import Backlog
 from cachefs.file.copies import MAX_CACHED_SIZE, Copies
 from cachefs.file.node import Spawn
@@ -79,6 +80,7 @@ class Mirror:
     def __init__(
         self,
         files: OpenFiles,
+        access: Access,
         copies: Copies,
         catalog: Catalog,
         space: Space,
@@ -88,12 +90,12 @@ class Mirror:
     ) -> None:
         self._files, self._copies, self._catalog, self._space = files, copies, catalog, space
         self._store, self._disk, self._spawn = store, disk, spawn
-        self._backlog_bytes = 0
+        self._access, self._backlog_bytes = access, 0
 
     async def secure_room(self, file: OpenFile, size: int, offset: int, length: int) -> int:
         """Passed-through readers cannot be told of a gap, so a change needs its room first.
 
-        Returns how much is set aside. Raises ENOSPC, unless the file is being written anew.
+        Returns how much is set aside. Raises ENOSPC if there is none.
         """
         deadline = trio.current_time() + _ROOM_SECONDS
         while True:
@@ -105,7 +107,7 @@ class Mirror:
                 entry.slack += needed
                 self._catalog.recharge(entry)
                 return needed
-            if file.was_emptied or self._catalog.problem:
+            if self._catalog.problem:
                 return 0
             if trio.current_time() > deadline:
                 break
@@ -154,12 +156,12 @@ class Mirror:
             await self.follow(file, size)
             return self._forget(file, start, end)
         try:
-            if start < end and not file.reader:
-                raise SourceChanged
+            if start < end:
+                await self._access.connect(file)
             await self.fetch(file, start, end)
             await self.follow(file, size)
         except OSError:
-            self._give_up(file)
+            self.give_up(file)
 
     async def extend_unfetched(self, file: OpenFile, size: int) -> None:
         """Follow a growth whose bytes we do not have."""
@@ -182,7 +184,7 @@ class Mirror:
         """Returns what to write, in pieces that each lie in one chunk, and the size to set then."""
         entry = self._copies.current(file, written=not file.attrs.size)
         if not entry or size > MAX_CACHED_SIZE or self._disk.hangs:
-            self._give_up(file)
+            self.give_up(file)
             return None
         await self._catalog.unsave(entry)
         if not size and entry.standing <= eviction.PROVEN:
@@ -198,7 +200,7 @@ class Mirror:
         is_complete = await self._resize(entry, size, claim, HOLE)
         spans, has_all = await self._plan(file, entry, offset, sum(map(len, data)), claim)
         if not (is_complete and has_all) and self._files.is_passed_through(file):
-            self._give_up(file)
+            self.give_up(file)
             return None
         if not offset and data and data[0]:
             entry.head = bytes(data[0][:HEAD_BYTES])
@@ -220,7 +222,7 @@ class Mirror:
             is_mapped = await self._disk.run(write)
         except OSError as error:
             self._copies.store_failed(file, entry, error)
-            return self._give_up(file)
+            return self.give_up(file)
         if probe:
             file.may_be_mapped = is_mapped
         for index in {start // CHUNK for start, _ in pieces}:
@@ -268,7 +270,7 @@ class Mirror:
         except OSError as error:
             self._copies.store_failed(file, backlog.entry, error)
             if backlog.entry is file.entry:
-                self._give_up(file)
+                self.give_up(file)
         finally:
             self._backlog_bytes -= backlog.cost
             file.backlog = None
@@ -299,7 +301,7 @@ class Mirror:
                 entry.replace(*chunks, state, RESERVED)
             entry.head = entry.head if start >= HEAD_BYTES else b""
 
-    def _give_up(self, file: OpenFile) -> None:
+    def give_up(self, file: OpenFile) -> None:
         if self._files.is_passed_through(file):
             reason = "the cache cannot take a change, so passed-through readers keep the old bytes"
             logs.fault(self._copies.key(file.node), reason)

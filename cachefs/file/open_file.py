@@ -130,11 +130,12 @@ class OpenFile:
         self.witnesses: list[Witness] = []
         self.was_read = False
         self.check: trio.Event | None = None  # while it is CHECKING
+        self.confirming = trio.Lock()  # so that the reads of one doubted chunk compare it once
         self.has_unknown_size = False  # until that check: the last daemon was writing it
         self.stamped_at = NEVER  # when the source was asked for `attrs`
 
         self.written_at = NEVER
-        self.was_emptied = False
+        self.expires: float | None = None  # when what we hold stops being trusted: provisional.py
         self.last_writer: SourceFile | None = None  # while it is WRITING
         self.stat_allowance = 0.0
         self.streak: Streak | None = None  # while `attrs` and `entry` lack its writes
@@ -167,6 +168,10 @@ class OpenFile:
     def changed(self) -> None:
         """One of the facts that its grant depends on has changed."""
         self._on_change(self)
+
+    async def await_check(self) -> None:
+        while self.check is not None:
+            await self.check.wait()
 
     async def await_backlog(self) -> None:
         """Until its cache file has all that was written. The source is not needed for that."""

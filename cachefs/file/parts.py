@@ -22,6 +22,7 @@ from cachefs.file.node import Kernel, Spawn, Whereabouts
 from cachefs.file.one_copy import OneCopy
 from cachefs.file.open_file import OpenFiles
 from cachefs.file.pages import PageCache
+from cachefs.file.provisional import Provisional
 from cachefs.file.ranges import Ranges
 from cachefs.file.reading import Reading
 from cachefs.file.refreshing import Refreshing
@@ -61,7 +62,7 @@ class FileParts:
             files, copies, pages, grants, whereabouts, kernel, config.grant_seconds, remembering
         )
         self.access = access = Access(source, whereabouts, files)
-        mirror = Mirror(files, copies, catalog, space, store, disk, spawn)
+        mirror = Mirror(files, access, copies, catalog, space, store, disk, spawn)
         comparing = Comparing(files, access, store, disk)
         self.changes = changes = Changes(
             *(files, lifecycle, copies, access, comparing, mirror),
@@ -79,7 +80,20 @@ class FileParts:
         self.reading = Reading(
             self.fetching, self.filling, copies, grants, store, disk, self.traffic, spawn
         )
-        self.writing = Writing(files, lifecycle, changes, copies, mirror, catalog, store, disk)
+        provisional = Provisional(
+            files,
+            lifecycle,
+            copies,
+            access,
+            comparing,
+            mirror,
+            catalog,
+            config.grant_seconds,
+            spawn,
+        )
+        self.writing = Writing(
+            files, lifecycle, changes, copies, mirror, provisional, catalog, store, disk
+        )
         self.closing = Closing(
             *(files, lifecycle, copies, self.filling, self.reading, self.writing),
             *(pages, catalog, whereabouts, spawn, remembering),
@@ -91,7 +105,7 @@ class FileParts:
         )
         self.resuming = Resuming(
             *(journal, remembering, files, lifecycle, copies, access, changes, pages, self.io),
-            *(records, catalog, grants),
+            *(provisional, records, catalog, grants),
         )
         self.refreshing = Refreshing(
             files,

@@ -93,6 +93,9 @@ class Reading:
             async with file.gate.fetch():
                 await trio.lowlevel.checkpoint()
                 return None, False
+        if entry and entry.is_hidden(index):
+            data = await self._fetching.confirm(file, entry, index) or b""
+            return data[start : start + size] if len(data) >= start + size else None, True
         if entry and entry.is_ready(index):
             return await self._read_cached(file, entry, offset, size), False
         is_fetch = not entry or entry.states[index] != STORED

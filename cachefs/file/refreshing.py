@@ -9,7 +9,7 @@ from cachefs.errors import SourceChanged
 from cachefs.file import formats
 from cachefs.file.access import Access
 from cachefs.file.changes import Changes
-from cachefs.file.comparing import THOROUGH_BYTES, Comparing, Verdict
+from cachefs.file.comparing import Comparing
 from cachefs.file.copies import Copies
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.mirror import Mirror
@@ -49,9 +49,8 @@ class Refreshing:
             is_same = file.state in CACHING and found.stamps == file.attrs.stamps
             if is_same and not self._may_hide_a_write(file, found):
                 return
-            is_small = found.size <= THOROUGH_BYTES
-            if self._files.is_passed_through(file) or (is_small and await self._is_mapped(file)):
-                if is_same and (not is_small or await self._has_the_same_bytes(file)):
+            if self._files.is_passed_through(file) or await self._is_mapped(file):
+                if is_same and await self._has_the_same_bytes(file):
                     return
                 await self._fetch_in_place(file, found)
             else:
@@ -70,7 +69,9 @@ class Refreshing:
                     await self._writing.stamp(file)
 
     async def _has_the_same_bytes(self, file: OpenFile) -> bool:
-        return await self._comparing.compare(file, thorough=True) is not Verdict.DIFFERENT
+        if file.cached:
+            file.cached.doubt_all()
+        return await self._comparing.all_match(file)
 
     async def _is_mapped(self, file: OpenFile) -> bool:
         """By a passed-through handle that has closed."""
@@ -85,6 +86,8 @@ class Refreshing:
 
     def _may_hide_a_write(self, file: OpenFile, found: Attrs) -> bool:
         """Two holders can write within one tick of the server's clock."""
+        if file.cached and file.cached.is_unconfirmed:
+            return True
         return found.size > 0 and (file.was_written or self._changes.is_recent(found))
 
     async def _fetch_in_place(self, file: OpenFile, found: Attrs) -> None:
@@ -100,6 +103,7 @@ class Refreshing:
         except OSError:
             self._copies.drop(file)
             raise
+        entry.doubts.clear()
         file.epoch += 1
         file.witnesses.clear()
         self._lifecycle.apply(file.node, Event.STAMPED, found)

@@ -21,6 +21,8 @@ class FileRecord(NamedTuple):
     chunks: bytes
     is_outdated: bool
     is_unconfirmed: bool
+    is_mixed: bool
+    is_provisional: bool
 
 
 class Remembering:
@@ -33,9 +35,10 @@ class Remembering:
             *(node.state.name, node.packed, [twin.id for twin in file.twins], who),
             *(file.was_written, node.pages is Pages.STALE or bool(file.drops), file.is_loaded),
         )
-        copy: tuple[object, ...] = (0, b"", False, False)
+        copy: tuple[object, ...] = (0, b"", False, False, False, False)
         if entry:
-            copy = entry.id, bytes(entry.states), entry.is_outdated, entry.is_unconfirmed
+            doubts = entry.is_unconfirmed, entry.is_mixed, entry.is_provisional
+            copy = entry.id, bytes(entry.states), entry.is_outdated, *doubts
         self._journal.save(Kind.FILE, node.id, record + copy)
 
     def note_local_bytes(self, file: OpenFile) -> None:

@@ -20,6 +20,7 @@ from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.node import Node
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.pages import PageCache
+from cachefs.file.provisional import Provisional
 from cachefs.file.remembering import FileRecord, Remembering
 from cachefs.file.state import CACHING, IN_MEMORY, Event, State
 from cachefs.journal import Journal, Kind
@@ -50,13 +51,14 @@ class Resuming:
         changes: Changes,
         pages: PageCache,
         io: Io,
+        provisional: Provisional,
         records: Records,
         catalog: Catalog,
         grants: Grants,
     ) -> None:
         self._journal, self._remembering, self._files = journal, remembering, files
         self._lifecycle, self._copies, self._access = lifecycle, copies, access
-        self._changes, self._pages, self._io = changes, pages, io
+        self._changes, self._pages, self._io, self._provisional = changes, pages, io, provisional
         self._records, self._catalog, self._grants = records, catalog, grants
 
     def resume(
@@ -115,6 +117,8 @@ class Resuming:
             self._lifecycle.offer(node, Event.CLOSED)
         if record and record.has_stale_pages:
             self._pages.mark_stale(node)
+        if was_writing or (record and record.is_provisional):
+            self._provisional.note_unwatched_write(file)
         if file.state is State.STABLE and was_writing:
             self._changes.learn_own_writes(file, left.until_alone)
         elif file.state is State.STABLE and state is State.CHECKING:
@@ -139,6 +143,7 @@ class Resuming:
                 self._catalog.mark_outdated(entry)
             if record and record.is_unconfirmed:
                 self._catalog.mark_unconfirmed(entry)
+                entry.is_mixed = record.is_mixed and number != passed
             self._copies.take(file, entry)
 
     def _resume_handle(self, file: OpenFile, number: int, held: Mapping[int, Inherited]) -> None:

@@ -10,11 +10,13 @@ import trio
 
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import READY, WRITTEN
+from cachefs.errors import SOURCE_FAULTS, tolerate
 from cachefs.file.changes import Changes
 from cachefs.file.copies import Copies
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.mirror import Mirror, Span
 from cachefs.file.open_file import OpenFile, OpenFiles
+from cachefs.file.provisional import Provisional
 from cachefs.file.state import FOLLOWS_SOURCE, RETIRED, Event, State
 from cachefs.model import CHUNK, Attrs, Bytes
 from cachefs.origin.chunks import Changed
@@ -28,6 +30,9 @@ from cachefs.storage.store import Store
 _STAT_SHARE = 0.03
 _STREAK_STAT_SHARE = 0.01  # of all of its time, since we do not see its pauses
 _STAT_ALLOWANCE_SECONDS = 0.01
+# Going without stats costs a file its cached copy, so the allowance grows by about what it would
+# take to fetch that again.
+_STAT_SECONDS_A_BYTE = 1e-9
 # After this long, the client's attribute cache is not trusted to show a change.
 _SYNC_AFTER_SECONDS = 1.0
 _ATTEMPTS = 3
@@ -45,13 +50,14 @@ class Writing:
         changes: Changes,
         copies: Copies,
         mirror: Mirror,
+        provisional: Provisional,
         catalog: Catalog,
         store: Store,
         disk: Disk,
     ) -> None:
         self._files, self._lifecycle, self._changes = files, lifecycle, changes
         self._copies, self._mirror, self._catalog = copies, mirror, catalog
-        self._store, self._disk = store, disk
+        self._provisional, self._store, self._disk = provisional, store, disk
 
     async def write(
         self,
@@ -70,7 +76,8 @@ class Writing:
             async with self._room(file, size, start, len(data)):
                 if before:
                     before(start)
-                outcome = await self._apply(file, writer, writer.write(offset, data, sync, watch))
+                write = writer.write(offset, data, sync, watch)
+                outcome = await self._apply(file, writer, write, (start, start + len(data)))
             end, landed_right = outcome.offset + outcome.length, outcome.offset == start
             if file.state in _MIRRORED and not landed_right:
                 await self._doubt(file, writer, outcome.after)
@@ -99,10 +106,10 @@ class Writing:
         """The caller holds the gate."""
         try:
             outcome = await writer.write_streak(streak, may_stat)
-        except OSError as error:
+        except OSError:
             file.streak = None
             self._wrote(file, writer, streak.end)
-            await self._recover(file, writer, error)
+            await self._recover(file, writer, (streak.start, streak.end))
             raise
         if not streak.has_written:
             return
@@ -111,6 +118,7 @@ class Writing:
         if outcome.length and file.state in _MIRRORED:
             await self._mirror.follow_write(file, streak.end, streak.start, streak.take())
         file.streak = None
+        self._provisional.note_unwatched_write(file)
         await self._conclude(file, writer, streak.end, None if streak.strayed else outcome.after)
         if streak.strayed and file.state in _MIRRORED:
             await self._doubt(file, writer, outcome.after)
@@ -118,10 +126,8 @@ class Writing:
     async def truncate(self, file: OpenFile, writer: SourceFile, size: int) -> None:
         async def attempt(watch: Watch) -> Outcome:
             async with self._room(file, size, 0, 0):
-                outcome = await self._apply(
-                    file, writer, writer.truncate(size, watch._replace(stat_after=True))
-                )
-            file.was_emptied |= not size
+                truncate = writer.truncate(size, watch._replace(stat_after=True))
+                outcome = await self._apply(file, writer, truncate, (0, 0))
             if file.state in _MIRRORED:
                 await self._mirror.follow(file, size)
             await self._conclude(file, writer, size, outcome.after)
@@ -141,7 +147,8 @@ class Writing:
             known = file.attrs.size
             most = max(known, size)
             async with self._room(file, most, span[0], max(0, min(span[1], most) - span[0])):
-                outcome = await self._apply(file, writer, change(watch._replace(stat_after=True)))
+                altering = change(watch._replace(stat_after=True))
+                outcome = await self._apply(file, writer, altering, span)
             reached = max(known, min(size, outcome.offset + outcome.length))
             if file.state in _MIRRORED:
                 end = min(span[1], outcome.offset + outcome.length, reached)
@@ -232,7 +239,10 @@ class Writing:
         if file.entry and not file.entry.gone:
             await self._catalog.unsave(file.entry)
         stat_after = file.state in _MIRRORED and file.stat_allowance > 0
-        return await attempt(Watch(file.attrs if check_first else None, stat_after))
+        outcome = await attempt(Watch(file.attrs if check_first else None, stat_after))
+        if not (check_first and outcome.after):
+            self._provisional.note_unwatched_write(file)
+        return outcome
 
     @contextlib.asynccontextmanager
     async def _room(
@@ -245,21 +255,25 @@ class Writing:
             self._mirror.give_back(file, secured)
 
     async def _apply(
-        self, file: OpenFile, writer: SourceFile, change: Awaitable[Outcome]
+        self, file: OpenFile, writer: SourceFile, change: Awaitable[Outcome], span: Span
     ) -> Outcome:
         try:
             outcome = await change
         except Changed:
             raise
-        except OSError as error:
-            await self._recover(file, writer, error)
+        except OSError:
+            await self._recover(file, writer, span)
             raise
         self._note_change(file, outcome)
         return outcome
 
     def _earn_stats(self, file: OpenFile, share: float) -> None:
-        earned = share * min(trio.current_time() - file.written_at, 1)
-        file.stat_allowance = min(_STAT_ALLOWANCE_SECONDS, file.stat_allowance + earned)
+        if not file.was_written:
+            held = file.cached.held() if file.cached else 0
+            file.stat_allowance = _STAT_ALLOWANCE_SECONDS + held * _STAT_SECONDS_A_BYTE
+        elif file.stat_allowance < _STAT_ALLOWANCE_SECONDS:
+            earned = share * min(trio.current_time() - file.written_at, 1)
+            file.stat_allowance = min(_STAT_ALLOWANCE_SECONDS, file.stat_allowance + earned)
 
     def _note_change(self, file: OpenFile, outcome: Outcome) -> None:
         file.epoch += 1
@@ -267,16 +281,21 @@ class Writing:
         file.witnesses.clear()
         file.stat_allowance -= outcome.stat_seconds
 
-    async def _recover(self, file: OpenFile, writer: SourceFile, error: OSError) -> None:
-        """A failed change may have been applied in part, so no cached byte can be trusted."""
-        file.written_at = trio.current_time()
-        self._copies.drop(file, error if self._files.is_passed_through(file) else None)
+    async def _recover(self, file: OpenFile, writer: SourceFile, span: Span) -> None:
+        """A failed change may have been applied to any part of this span."""
+        file.written_at, found = trio.current_time(), None
+        if not self._files.is_passed_through(file):
+            self._copies.drop(file)
         self._wrote(file, writer, file.attrs.size)
-        with trio.move_on_after(_SYNC_AFTER_SECONDS) as scope, contextlib.suppress(OSError):
+        with trio.move_on_after(_SYNC_AFTER_SECONDS) as scope, tolerate(SOURCE_FAULTS):
             scope.shield = True
             found = await writer.stat(True)
-            if file.state not in RETIRED:
-                self._stamped(file, found)
+        if file.cached and not found:
+            self._mirror.give_up(file)
+        elif file.cached and found:
+            await self._mirror.follow_unseen(file, found.size, span[0], min(span[1], found.size))
+        if found and file.state not in RETIRED:
+            self._stamped(file, found)
 
     async def _conclude(
         self, file: OpenFile, writer: SourceFile, size: int, after: Attrs | None
