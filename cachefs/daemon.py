@@ -181,9 +181,9 @@ class _Daemon:
         """In the background the socket is that of some other service, which has run us."""
         if self._seat.terms["foreground"] and (address := os.environ.get("NOTIFY_SOCKET")):
             address = "\0" + address[1:] if address[0] == "@" else address
-            with tolerate(GONE | REFUSED | UNREACHABLE | EXHAUSTED):
-                with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
-                    link.sendto(state.encode(), address)
+            link = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            with link, tolerate(GONE | REFUSED | UNREACHABLE | EXHAUSTED):
+                link.sendto(state.encode(), address)
 
     async def _await_unmount(self, request: Request) -> None:
         """Tell the client that unmounts us when we begin to stop. It sees us end by itself."""
