@@ -34,14 +34,15 @@ class Comparing:
 
     async def ends_match(self, file: OpenFile) -> bool:
         """Finds most rewrites before a handle has been given any of their bytes."""
-        for offset, size, digest in dict.fromkeys(file.witnesses):
+        witnesses = set(file.witnesses)
+        if entry := file.cached:
+            held = [index for index, state in enumerate(entry.states) if STORED <= state != HOLE]
+            for index in {*held[:1], *held[-1:]}:
+                if (data := await self.matching_chunk(file, entry, index)) is None:
+                    return False
+                witnesses.discard(Witness(index * CHUNK, len(data), hash_of(data)))
+        for offset, size, digest in witnesses:
             if hash_of(await self._read(file, offset, size)) != digest:
-                return False
-        if not (entry := file.cached):
-            return True
-        held = [index for index, state in enumerate(entry.states) if STORED <= state != HOLE]
-        for index in {*held[:1], *held[-1:]}:
-            if await self.matching_chunk(file, entry, index) is None:
                 return False
         return True
 

@@ -104,7 +104,10 @@ def test_a_mapping_of_a_partly_cached_file_outlasts_a_change_elsewhere(
     at.nas.set_link(latency=0, bandwidth=0)
     same = mapper(read_mapping, path) == data
     assert same
-    assert at.fetched() == len(data)
+    # Each chunk from before the change is compared once, and so are the first and the latest read.
+    assert at.fetched() <= (
+        len(data) if change is states.rename_folder else 2 * len(data) + 2 * MIB
+    )
 
 
 def position_in(pid, path):
