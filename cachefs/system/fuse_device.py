@@ -1,6 +1,5 @@
 """Attaching and detaching a FUSE mount: by system call as root, through fusermount3 otherwise."""
 
-import contextlib
 import errno
 import os
 import shutil
@@ -9,8 +8,8 @@ import subprocess
 from pathlib import Path
 
 from cachefs.config import FS_TYPE, Config
-from cachefs.errors import UserError, cause, os_error
-from cachefs.system import processes, syscalls
+from cachefs.errors import GONE, REFUSED, UserError, cause, tolerate
+from cachefs.system import confinement, mounts, processes, syscalls
 from cachefs.system.mounts import MountInfo
 
 # A reply to a read has to fit the socket between pyfuse3 and the fast path.
@@ -53,12 +52,22 @@ def detach(mount: MountInfo, force: bool = False, lazy: bool = False) -> None:
         syscalls.umount(mount.path, flags)
         return
     if force:
-        with contextlib.suppress(OSError):
+        with tolerate(GONE | REFUSED):
             connection = mount.device.partition(":")[2]
             Path("/sys/fs/fuse/connections", connection, "abort").write_text("1")
     done = _run_helper("-uz" if force or lazy else "-u", "--", mount.path)
-    if done.returncode:
-        raise os_error(errno.EBUSY) if "busy" in done.stderr else UserError(done.stderr.strip())
+    if not done.returncode:
+        return
+    # The helper has one exit status for all failures. With a mount that it may end, one is left.
+    obstacle = confinement.obstacle(Path(os.fsdecode(mount.path)))
+    may_end = not obstacle and mount.owner == os.getuid() and mounts.holding(mount.path) == mount
+    if may_end and not (force or lazy):
+        raise OSError(errno.EBUSY, done.stderr.strip())
+    raise UserError(_explained(done.stderr, obstacle))
+
+
+def _explained(complaint: str, obstacle: str | None) -> str:
+    return f"{obstacle} ({complaint.strip()})" if obstacle else complaint.strip()
 
 
 def _run_helper(*args: str | bytes, channel: int | None = None) -> subprocess.CompletedProcess[str]:
@@ -86,7 +95,8 @@ def _attach_with_helper(config: Config, options: list[str]) -> int:
             target = bytes(config.mountpoint)
             done = _run_helper("-o", ",".join(options), "--", target, channel=theirs.fileno())
         if done.returncode:
-            raise UserError(f"cannot mount on {config.mountpoint}: {done.stderr.strip()}")
+            reason = _explained(done.stderr, confinement.obstacle(config.mountpoint))
+            raise UserError(f"cannot mount on {config.mountpoint}: {reason}")
         device = socket.recv_fds(ours, 1, 1)[1][0]
     os.set_inheritable(device, False)
     return device

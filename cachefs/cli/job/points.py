@@ -1,6 +1,7 @@
 """Where the mounts of a user's jobs go, and the lock under which each is made and ended."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import stat
@@ -11,8 +12,8 @@ import xxhash
 
 from cachefs.cli import places
 from cachefs.control import client
-from cachefs.errors import UserError
-from cachefs.system import mounts, namespaces, processes
+from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
+from cachefs.system import confinement, mounts, namespaces, processes
 
 # It cannot be listed, so `rm -r` and `find -delete` cannot reach the source through it. For the
 # same reason it is neither in a cache folder nor in $TMPDIR, which ends with one job.
@@ -33,6 +34,9 @@ class Points:
     def __init__(self, sources: Sequence[Path]) -> None:
         uid = os.geteuid()
         tops = ["/run"] * (uid == 0) + ["/tmp", "/var/tmp", "/dev/shm"]
+        if uid and confinement.allowed_folders():
+            tops.append(f"/run/user/{uid}")  # last, since it goes when the user logs out
+            tops.sort(key=lambda top: not confinement.allows(Path(top, _NAME, "point")))
         for top in tops:
             self.folder = Path(top).resolve() / f"{_NAME}{uid}"
             if not any(map(self.folder.is_relative_to, sources)) and self._make():
@@ -42,7 +46,7 @@ class Points:
     def _make(self) -> bool:
         if (disk := mounts.holding(bytes(self.folder))) and disk.is_remote:
             return False
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS | {errno.EEXIST}):
             self.folder.mkdir(_MODE, exist_ok=True)
             found = self.folder.lstat()
             if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid():
