@@ -22,6 +22,10 @@ UNREACHABLE = _errnos(
 )
 NO_SPACE = _errnos("ENOSPC EDQUOT EFBIG")
 EXHAUSTED = _errnos("EMFILE ENFILE ENOMEM ENOBUFS EAGAIN")
+# Reading /proc/PID: the process has ended, or is another user's.
+PROCESS_UNSEEN = _errnos("ENOENT ESRCH EACCES EPERM")
+# Our end of a Unix socket: the other has gone or is behind, or too many descriptors are in flight.
+SOCKET_FAULTS = UNREACHABLE | EXHAUSTED | _errnos("EPIPE ETOOMANYREFS")
 _DAMAGED = _errnos("EIO EUCLEAN EBADMSG ENODEV ENODATA EREMOTEIO")
 CACHE_DISK_FAULTS = GONE | REFUSED | UNREACHABLE | NO_SPACE | EXHAUSTED | _DAMAGED
 # A network file system can also be busy, speak its protocol badly, or let out a kernel's errno.

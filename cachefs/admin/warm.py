@@ -18,7 +18,7 @@ from cachefs.cache.eviction import Claim
 from cachefs.cache.records import Records
 from cachefs.cache.replicas import Replicas
 from cachefs.cache.space import Space
-from cachefs.errors import SourceChanged, cause
+from cachefs.errors import SOURCE_FAULTS, SourceChanged, cause, tolerate
 from cachefs.file.changes import Changes
 from cachefs.file.copies import Copies
 from cachefs.file.fetching import Fetching
@@ -231,7 +231,7 @@ class Warmer:
 
     async def _let_rest(self, plan: Plan, node: Node) -> None:
         await trio.sleep(min(self._changes.seconds_to_rest(node), SETTLE_SECONDS))
-        with contextlib.suppress(OSError):  # its fetch reports it
+        with tolerate(SOURCE_FAULTS):  # its fetch reports it
             await self._metadata.refresh(node, plan.who)
 
     async def _fetch_batch(self, plan: Plan, claim: Claim, nodes: list[Node]) -> None:
@@ -246,7 +246,7 @@ class Warmer:
             allowed, only_fetch = None if plan.is_out_of_room else claim, plan.who is not None
             return self._prefetcher.load_batch(nodes, plan.who, allowed, prepare, only_fetch)
 
-        with contextlib.suppress(OSError):  # each file is tried again by itself
+        with tolerate(SOURCE_FAULTS):  # each file is tried again by itself
             for node in await self._politely(plan, load):
                 plan.files[node] = True
                 plan.progress["done"] += node.attrs.size

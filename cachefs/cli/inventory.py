@@ -1,6 +1,7 @@
 """Finds a user's caches, and the files that --protect kept on their sources."""
 
 import contextlib
+import errno
 import os
 import threading
 import time
@@ -13,7 +14,7 @@ from cachefs.cli import bases, places
 from cachefs.config import DISK_BUDGET
 from cachefs.control import client
 from cachefs.control.protocol import Message
-from cachefs.errors import UserError, explain
+from cachefs.errors import GONE, REFUSED, SOURCE_FAULTS, UserError, explain, tolerate
 from cachefs.origin import protected
 from cachefs.storage.pins import Pins
 from cachefs.storage.roster import Note, Roster
@@ -47,7 +48,8 @@ class Cache:
             for roster in (rosters := _rosters()):
                 roster.remove(self.folder)
             if any(Path(self.folder).parent == roster.path.parent for roster in rosters):
-                with contextlib.suppress(OSError):  # only a default folder is ours to remove
+                # Only a default folder is ours to remove.
+                with tolerate(GONE | REFUSED | {errno.ENOTEMPTY, errno.EBUSY}):
                     os.rmdir(self.folder)
         self.removed = True
 
@@ -130,7 +132,7 @@ def _kept_on(sources: set[str]) -> list[Cache]:
     found: list[Cache] = []
 
     def look(source: str) -> None:
-        with contextlib.suppress(OSError):
+        with tolerate(SOURCE_FAULTS):
             found.append(_kept_in(f"{source}/{protected.PREFIX.decode()}{os.geteuid()}"))
 
     threads = [threading.Thread(target=look, args=[source], daemon=True) for source in sources]

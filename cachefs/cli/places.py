@@ -1,5 +1,6 @@
 """The folders of a mount: their defaults, and the checks that they fit together."""
 
+import contextlib
 import os
 import re
 import stat
@@ -10,7 +11,7 @@ import xxhash
 
 from cachefs.cli import bases
 from cachefs.control.client import Locator, absolute
-from cachefs.errors import UserError, cause
+from cachefs.errors import CACHE_DISK_FAULTS, UserError, cause, tolerate
 from cachefs.system import expected_mounts, mounts
 
 ROSTER = ".roster"
@@ -32,10 +33,9 @@ def default_log_file(mountpoint: Path) -> Path:
 
 def roster() -> Path | None:
     """None if there is nowhere to keep it."""
-    try:
+    with contextlib.suppress(UserError, FileExistsError), tolerate(CACHE_DISK_FAULTS):
         return bases.for_small_files("cache").make() / ROSTER
-    except (OSError, UserError):
-        return None
+    return None
 
 
 def budget_of(sources: Iterable[Path], cache_dir: str | None) -> str:

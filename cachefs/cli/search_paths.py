@@ -1,6 +1,5 @@
 """Where a new daemon looks for its code. If that led into its mount, it would wait for itself."""
 
-import contextlib
 import glob
 import importlib.util
 import os
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cachefs.config import MOUNTPOINT_VARIABLE
+from cachefs.errors import GONE, REFUSED, tolerate
 
 _LISTS = "PYTHONPATH", "PYTHONPYCACHEPREFIX", "LD_LIBRARY_PATH", "LD_PRELOAD", "LOCPATH"
 _PACKAGES = "cachefs", "pyfuse3", "trio"
@@ -51,7 +51,7 @@ def _added_paths(mountpoint: Path) -> Iterator[tuple[Path, str]]:
         # Unlike pathlib, glob skips a folder that is closed, as root's is after `sudo -u`.
         names = () if _is_under(folder, mountpoint) else glob.glob("*.pth", root_dir=folder)
         for file in (Path(folder, name) for name in names):
-            with contextlib.suppress(OSError):
+            with tolerate(GONE | REFUSED):
                 yield from ((file, line) for line in os.fsdecode(file.read_bytes()).splitlines())
 
 

@@ -46,7 +46,7 @@ def unmount(mountpoint: str, force: bool) -> None:
 
 def _other_jobs(mount: MountInfo) -> list[str]:
     """They may hold nothing in it now, and later save into the bare mount point."""
-    with contextlib.suppress(UserError, OSError):
+    with contextlib.suppress(UserError):
         return list(client.call(mount, "claimants", timeout=_ASK_SECONDS, pid=os.getpid()))
     return []
 
@@ -62,13 +62,13 @@ def _end(mount: MountInfo, force: bool) -> None:
     with contextlib.ExitStack() as stack:
         daemon = stopper = None
         # Both connect first: once we detach, the device number may be another mount's.
-        with contextlib.suppress(client.NoDaemon, OSError):
+        with contextlib.suppress(client.NoDaemon, *client.NO_ANSWER):
             daemon = stack.enter_context(client.connect(mount))
             daemon.sendall(protocol.encode({"op": "unmount"}))
             stopper = stack.enter_context(client.connect(mount)) if force else None
         _detach(mount, force, is_dead=daemon is None)
         if stopper:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(*client.NO_ANSWER):
                 stopper.sendall(protocol.encode({"op": "stop"}))
         if daemon and not await_end(daemon):
             output.complain(

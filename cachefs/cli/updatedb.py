@@ -20,7 +20,7 @@ def crawled(table: list[MountInfo]) -> str | None:
         if not shutil.which("updatedb"):
             return None
         text = ""
-    except OSError:
+    except (PermissionError, IsADirectoryError):
         return None
     kinds = {kind.lower() for kind in _words(text, "PRUNEFS")}
     if FS_TYPE in kinds:

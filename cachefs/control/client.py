@@ -22,6 +22,8 @@ _PING_SECONDS = 10.0
 _PATHS_A_LINE_BYTES = protocol.MAX_LINE_BYTES // 8  # JSON makes up to six bytes of one
 _TRIES = 8
 _NOT_REPEATED = ("restore",)
+# The daemon has gone, is stuck, or has a full backlog; or a security module keeps us from it.
+NO_ANSWER = ConnectionError, TimeoutError, BlockingIOError, PermissionError
 
 
 class NoDaemon(UserError):
@@ -93,7 +95,7 @@ def shown(mount: MountInfo, inner: str) -> str:
 def _connect_to(name: bytes, owner: int) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_CONNECT_SECONDS)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(*NO_ANSWER):
         connection.connect(b"\0" + name)
         # Anybody can listen under such a name.
         if protocol.parse_peer(connection.getsockopt(*protocol.PEER_OPTION)).uid == owner:
@@ -105,7 +107,7 @@ def _connect_to(name: bytes, owner: int) -> socket.socket | None:
 
 def _is_mounted(name: bytes, owner: int) -> bool:
     if connection := _connect_to(name, owner):
-        with connection, contextlib.suppress(OSError):
+        with connection, contextlib.suppress(*NO_ANSWER):
             connection.settimeout(_PING_SECONDS)
             connection.sendall(protocol.encode({"op": "ping"}))
             return connection.recv(64) == protocol.encode({"result": True})

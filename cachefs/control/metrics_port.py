@@ -20,7 +20,7 @@ import xxhash
 from cachefs import logs
 from cachefs.control import protocol
 from cachefs.control.protocol import Message
-from cachefs.errors import UserError, cause
+from cachefs.errors import EXHAUSTED, SOCKET_FAULTS, UserError, cause, tolerate
 from cachefs.system import mounts
 
 _TAKE_OVER_SECONDS = 1.0
@@ -68,7 +68,7 @@ class SharedPort:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(trio.serve_listeners, self._answer, [listener])
             while True:
-                with contextlib.suppress(OSError):  # no descriptor is free
+                with tolerate(EXHAUSTED):
                     self._note_members()
                     if not self._is_ours:
                         self.claim(listen, insist=False)
@@ -79,7 +79,8 @@ class SharedPort:
         owners, found = self._note_members(), {self._own: await self._figures()}
 
         async def ask(name: str, member: str) -> None:
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            bad_answer = contextlib.suppress(PermissionError, ValueError, KeyError, TypeError)
+            with bad_answer, tolerate(SOCKET_FAULTS):
                 figures, uid = await _receive(name)
                 # Anybody can listen under such a name.
                 is_trusted = uid in (0, os.geteuid()) or uid == owners[member].owner

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -157,7 +158,9 @@ def _describe(error: Exception) -> Message:
 def _identity(stream: trio.SocketStream, peer: protocol.Peer) -> Identity:
     try:
         packed = stream.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)
-    except OSError:  # more than 256 groups
+    except OSError as error:
+        if error.errno not in (errno.ERANGE, errno.ENOPROTOOPT):  # ERANGE: over 256 groups
+            raise
         return processes.identity(*peer)
     return Identity(peer.uid, peer.gid, struct.unpack(f"={len(packed) // 4}I", packed))
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import trio
 
 from cachefs import logs
+from cachefs.errors import EXHAUSTED, SOCKET_FAULTS, SOURCE_FAULTS, explain, tolerate
 from cachefs.journal import Custody
 from cachefs.keeper import wire
 from cachefs.keeper.processes import KEEPER_MODULE
@@ -61,15 +62,15 @@ class Keepers(Custody):
 
     def let_go(self, name: str) -> None:
         closed, closing = -1, list[int]()
-        with contextlib.suppress(OSError):  # out of descriptors, and this call frees one
+        with tolerate(EXHAUSTED):  # out of descriptors, and this call frees one
             closed, *closing = os.pipe()
         with self._lock:
             self._held.pop(name, None)
             for link in self._links:
-                try:
+                link.untold[name] = None
+                with tolerate(SOCKET_FAULTS):
                     wire.send(link.connection, [wire.DROP, name], closing)
-                except OSError:
-                    link.untold[name] = None
+                    del link.untold[name]
         if closing:
             os.close(closing[0])
             (watcher := select.poll()).register(closed)
@@ -87,7 +88,7 @@ class Keepers(Custody):
         while self._unclaimed:
             fd = self._held[name := self._unclaimed.pop()]
             self.let_go(name)
-            with contextlib.suppress(OSError):
+            with tolerate(SOURCE_FAULTS):
                 os.close(fd)
 
     async def run(self, check_health: Callable[[], object]) -> None:
@@ -100,7 +101,7 @@ class Keepers(Custody):
             with self._lock:
                 for link in self._links:
                     if self._tell(link):
-                        with contextlib.suppress(OSError):
+                        with tolerate(SOCKET_FAULTS):
                             wire.send(link.connection, [wire.BEAT])
             is_starting_one = self._child is not None and self._child.poll() is None
             if self._needs_one and not self._links and not is_starting_one:
@@ -115,15 +116,17 @@ class Keepers(Custody):
     def _start_keeper(self) -> None:
         logs.fault(b"keeper", "it has died; starting another")
         own = {name: self._held[name] for name in (wire.SEAT, wire.DOOR)}
-        with contextlib.suppress(OSError):
+        try:
             self._child = self._install.start(
                 *(KEEPER_MODULE, self.door, *wire.arguments(own)),
                 pass_fds=list(own.values()),
                 group=os.getegid(),  # see group_for_child in system/processes.py
             )
+        except OSError as error:
+            logs.fault(b"next keeper", f"it could not be run: {explain(error)}")
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
+        with tolerate(SOCKET_FAULTS):
             while connection := self._door.accept()[0]:
                 if (pid := wire.peer_of(connection)) is None:
                     connection.close()
@@ -143,7 +146,7 @@ class Keepers(Custody):
 
     def _tell(self, link: _Link) -> bool:
         """Returns whether it has been told all."""
-        try:
+        with tolerate(SOCKET_FAULTS):
             while names := list(itertools.islice(link.untold, wire.MOST_DESCRIPTORS)):
                 if held := [name for name in names if name in self._held]:
                     fds = [self._held[name] for name in held]
@@ -155,6 +158,5 @@ class Keepers(Custody):
             if link.is_new:
                 wire.send(link.connection, [wire.ONLY])
                 link.is_new = False
-        except OSError:
-            return False
-        return True
+            return True
+        return False

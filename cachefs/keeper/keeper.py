@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 
+from cachefs.errors import SOCKET_FAULTS, SOURCE_FAULTS, tolerate
 from cachefs.keeper import seat, wire
 from cachefs.keeper.processes import DAEMON_MODULE, SIGNALS, Process
 from cachefs.keeper.seat import Seat, State, daemon_of
@@ -164,7 +165,7 @@ class Keeper:
             return time.sleep(_LOOK_SECONDS / 5)
         watcher.register(self._link, select.POLLIN)
         while self._link and (left := until - time.monotonic()) > 0:
-            with contextlib.suppress(OSError):
+            with tolerate(SOCKET_FAULTS):
                 while self._signals:
                     wire.send(self._link, [wire.SIGNAL, *self._signals[0]])
                     del self._signals[0]
@@ -218,7 +219,7 @@ def _why_give_up(state: State) -> str:
 
 def _close(*fds: int) -> None:
     for fd in fds:
-        with contextlib.suppress(OSError):
+        with tolerate(SOURCE_FAULTS):
             os.close(fd)
 
 
@@ -228,9 +229,9 @@ def _log(place: Seat, text: str) -> None:
     file = place.terms["config"]["log_file"]
 
     def write() -> None:
-        with contextlib.suppress(OSError), open(file["path"] if file else os.devnull, "a") as log:
+        with tolerate(SOURCE_FAULTS), open(file["path"] if file else os.devnull, "a") as log:
             log.write(line)
-        with contextlib.suppress(OSError):
+        with tolerate(SOURCE_FAULTS):
             sys.stderr.write(line)
 
     (writer := threading.Thread(target=write, daemon=True)).start()

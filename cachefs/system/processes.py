@@ -1,6 +1,6 @@
 """What /proc tells about other processes."""
 
-import contextlib
+import errno
 import os
 import re
 import signal
@@ -10,8 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cachefs.config import MOUNTPOINT_VARIABLE
+from cachefs.errors import EXHAUSTED, PROCESS_UNSEEN, tolerate
 from cachefs.model import Identity, relative_to
 from cachefs.system import mounts
+
+# A process that is exiting has no mount table, and gives EINVAL for it.
+_PASSED_OVER = PROCESS_UNSEEN | EXHAUSTED | {errno.EINVAL}
 
 
 class Use(NamedTuple):
@@ -63,7 +67,9 @@ def is_killed(tid: int) -> bool:
         state, *masks = _status(tid, b"State", b"SigPnd", b"ShdPnd")
     except (FileNotFoundError, ProcessLookupError):
         return True
-    except OSError:
+    except OSError as error:
+        if error.errno not in PROCESS_UNSEEN | EXHAUSTED:
+            raise
         return False
     killed = any(int(mask[0], 16) >> (signal.SIGKILL - 1) & 1 for mask in masks if mask)
     return killed or state[:1] == [b"Z"]
@@ -77,7 +83,7 @@ def pending_signals(pid: int) -> set[int]:
 def arguments_of_ancestor(program: str) -> list[str] | None:
     """The arguments of our parent, or of one of the two processes above it, if it is `program`."""
     pid = os.getppid()
-    with contextlib.suppress(OSError):
+    with tolerate(PROCESS_UNSEEN):
         for _ in range(3):
             name, *arguments = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
             if os.path.basename(name) == program:
@@ -98,7 +104,7 @@ def of_jobs_on(mount: mounts.MountInfo) -> list[int]:
     is_covered = {os.readlink("/proc/self/ns/mnt"): False}
     found = []
     for pid in all_pids():
-        with contextlib.suppress(OSError):
+        with tolerate(_PASSED_OVER):
             if (space := os.readlink(f"/proc/{pid}/ns/mnt")) not in is_covered:
                 paths = {seen.path for seen in mounts.table(pid) if seen.device == mount.device}
                 is_covered[space] = mount.source in paths - {mount.path}
@@ -115,7 +121,7 @@ def users_of(device: str) -> list[Use]:
     """Who uses a file system, in any mount namespace, among the processes that we may see."""
     uses: set[Use] = set()
     for pid in all_pids():
-        with contextlib.suppress(OSError):
+        with tolerate(_PASSED_OVER):
             tops = [mount.path for mount in mounts.table(pid) if mount.device == device]
             if tops:
                 command = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
@@ -126,7 +132,7 @@ def users_of(device: str) -> list[Use]:
 def _used_by(pid: int, tops: list[bytes]) -> Iterator[tuple[bytes, bool]]:
     process = b"/proc/%d/" % pid
     for link in [b"cwd", b"root", *(b"fd/" + name for name in os.listdir(process + b"fd"))]:
-        with contextlib.suppress(OSError):
+        with tolerate(_PASSED_OVER | {errno.ENAMETOOLONG}):
             path = os.readlink(process + link)
             if any(relative_to(path, top) is not None for top in tops):
                 yield path, link.startswith(b"fd/")

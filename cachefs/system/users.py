@@ -3,7 +3,6 @@
 Reading /proc can wait for a process that waits for the mount, so keep these calls off the loop.
 """
 
-import contextlib
 import os
 import struct
 import time
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from cachefs.errors import EXHAUSTED, PROCESS_UNSEEN, tolerate
 from cachefs.system import processes
 
 _MAX_PIDS = 1 << 22
@@ -38,10 +38,9 @@ class Process(NamedTuple):
 
 
 def find(pid: int) -> Process | None:
-    try:
+    head = tail = b""
+    with tolerate(PROCESS_UNSEEN | EXHAUSTED):
         head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")
-    except OSError:
-        return None
     fields = tail.split()
     if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
@@ -64,7 +63,7 @@ def lineage(pid: int) -> list[Process]:
 
 def _is_interactive_shell(process: Process) -> bool:
     if process.has_terminal and process.name in _SHELLS:
-        with contextlib.suppress(OSError):
+        with tolerate(PROCESS_UNSEEN | EXHAUSTED):
             arguments = Path(f"/proc/{process.pid}/cmdline").read_bytes().split(b"\0")[1:-1]
             is_given_a_script = any(not argument.startswith(b"-") for argument in arguments)
             return not is_given_a_script or b"-i" in arguments

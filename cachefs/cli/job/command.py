@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from cachefs.cli import output
-from cachefs.errors import cause, explain
+from cachefs.errors import EXHAUSTED, GONE, REFUSED, cause, explain, tolerate
 from cachefs.system import processes
 
 FAILED, CANNOT_RUN, NOT_FOUND = 125, 126, 127  # as env(1) has them
 
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_NO_TERMINAL = GONE | REFUSED | {errno.ENOTTY, errno.EIO, errno.ENODEV}
 _TERMINAL_STOPS = signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU
 _SPREAD_SECONDS = 0.25  # a batch system signals the processes of a job one after another
 _PR_SET_PDEATHSIG = 1
@@ -65,7 +66,7 @@ class _Witness:
         reader, self._lifeline = os.pipe()
         streams = [(os.POSIX_SPAWN_DUP2, reader, fd) for fd in range(3)]
         self._pid = 0  # without one, every signal is passed on
-        with contextlib.suppress(OSError):
+        with tolerate(GONE | REFUSED | EXHAUSTED):
             self._pid = os.posix_spawn("/bin/cat", ["cat"], {}, file_actions=streams)
         os.close(reader)
 
@@ -73,7 +74,7 @@ class _Witness:
 def inherited_descriptors() -> list[int]:
     found = []
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
+        with tolerate({errno.EBADF}):  # the listing's own
             found += [fd] * os.get_inheritable(fd)
     return found
 
@@ -110,7 +111,7 @@ def run(
 def end_as(ending: Ending) -> NoReturn:
     if (number := -ending.code) > 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError):
+        with tolerate({errno.EINVAL}):  # SIGKILL has no handler to reset
             signal.signal(number, signal.SIG_DFL)
         _take(number)
     os._exit(ending.code if number <= 0 else 128 + number)
@@ -167,7 +168,7 @@ def _has_left_our_group(child: int) -> bool:
 
 
 def _is_in_the_foreground() -> bool:
-    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+    with tolerate(_NO_TERMINAL), open("/dev/tty", "rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import os
 import signal
 import time
@@ -12,7 +13,7 @@ from cachefs.cli import launch, mount_point, unmount
 from cachefs.cli.job.points import Points
 from cachefs.config import Config
 from cachefs.control import client, protocol
-from cachefs.errors import UserError
+from cachefs.errors import CACHE_DISK_FAULTS, SOCKET_FAULTS, UserError, tolerate
 from cachefs.system.mounts import MountInfo
 
 # A job that joins a mount takes these as it finds them. All others must be equal.
@@ -22,6 +23,10 @@ _MAX_CACHES = 64
 _JOIN_TRIES = 5
 _PAUSE_SECONDS = 0.05
 _STRAGGLER_SECONDS = 0.5  # a command's helpers end a moment after it
+# The daemon, or another job, may be at work on the same mount point. EINVAL: it is unmounted.
+_CLEARING_FAULTS = (
+    CACHE_DISK_FAULTS | SOCKET_FAULTS | {errno.EBUSY, errno.ENOTEMPTY, errno.EINVAL, errno.ESRCH}
+)
 
 
 class Lease:
@@ -44,7 +49,11 @@ class Lease:
         os.close(self._top)
         if self._is_transient:
             # With no answer to be had, the daemon goes by itself once it finds no users.
-            with contextlib.suppress(UserError, OSError), self._points.lock(self.config.mountpoint):
+            with (
+                contextlib.suppress(UserError, TimeoutError),
+                tolerate(_CLEARING_FAULTS),
+                self._points.lock(self.config.mountpoint),
+            ):
                 self._leave()
 
     def _join_if_alive(self) -> tuple[MountInfo, int] | None:
@@ -166,7 +175,7 @@ def _keepers(mount: MountInfo) -> list[int]:
 
 def _remove(points: Points, point: Path) -> None:
     if point.parent == points.folder:
-        with contextlib.suppress(OSError):
+        with tolerate(_CLEARING_FAULTS):
             point.rmdir()
 
 
@@ -175,6 +184,6 @@ def clear_leftovers(points: Points) -> None:
     for mount in points.in_use():
         if not client.has_daemon(mount):
             point = Path(os.fsdecode(mount.path))
-            with contextlib.suppress(OSError, UserError), points.lock(point):
+            with contextlib.suppress(UserError), tolerate(_CLEARING_FAULTS), points.lock(point):
                 mount_point.clear_dead(point)
                 _remove(points, point)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cachefs.cli import output, peer_report
 from cachefs.control import client
 from cachefs.control.protocol import Message
-from cachefs.errors import UserError
+from cachefs.errors import EXHAUSTED, PROCESS_UNSEEN, UserError, tolerate
 from cachefs.system.mounts import MountInfo
 from cachefs.units import show_size
 
@@ -33,7 +33,7 @@ class Watched(NamedTuple):
 
 def _ask(mount: MountInfo) -> Message:
     """Empty if the daemon does not answer: no figure is worth failing a job for."""
-    with contextlib.suppress(UserError, OSError):
+    with contextlib.suppress(UserError), tolerate(EXHAUSTED):
         status: Message = client.call(mount, "status", timeout=client.ANSWER_SECONDS)
         if mount.owner == os.getuid():
             status["visits"] = client.call(
@@ -45,7 +45,7 @@ def _ask(mount: MountInfo) -> Message:
 
 def _bytes_of_read_calls() -> int | None:
     """Ours, and those of every descendant that has been waited for."""
-    with contextlib.suppress(OSError):
+    with tolerate(PROCESS_UNSEEN):
         return int(Path("/proc/self/io").read_text().split()[1])
     return None
 
