@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from cachefs.cli import output
+from cachefs.cli import output, peer_report
 from cachefs.control import client, protocol
 from cachefs.control.protocol import Message
 from cachefs.errors import UserError
@@ -134,8 +134,15 @@ def _fetch(
         output.print_json(report)
     else:
         done = f"{show_size(report['cached_bytes'])} of {show_size(report['total_bytes'])}"
+        if report.get("other_nodes"):
+            done = f"this node's share: {done}"
         output.say(
             f"{'Warmed' if shortfall else verb} {done} in {output.count(report['files'], 'file')}"
+        )
+    if (up := report.get("other_nodes_up", 0)) < (others := report.get("other_nodes", 0)):
+        output.complain(
+            f"the rest belongs to {output.count(others, 'other node')}, with {up} up; "
+            "it is warm only once each has run this too"
         )
     for error in report["errors"][:_MAX_SHOWN]:
         output.complain(f"{error['path']}: {error['error']}")
@@ -177,6 +184,8 @@ def _call_each(op: str, paths: Sequence[str], **options: Any) -> Message:
             report = _with_shown_paths(
                 mount, client.call(mount, op, inner_paths, progress, **options)
             )
+        if options.get("share"):
+            report |= peer_report.others(client.call(mount, "status"))
         total = {key: total[key] + value if total else value for key, value in report.items()}
     return total
 

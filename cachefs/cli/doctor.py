@@ -17,7 +17,7 @@ import click
 from cachefs.cli import bases, output, source_options, updatedb
 from cachefs.config import FS_TYPE
 from cachefs.control.client import Locator
-from cachefs.errors import UserError, cause
+from cachefs.errors import UserError, cause, explain
 from cachefs.system import fuse_device, kernel, mounts
 from cachefs.system.mounts import MountInfo
 from cachefs.units import show_size
@@ -63,7 +63,8 @@ def doctor(source: str | None, cache_dir: str | None, as_json: bool) -> None:
             places.require_folder(given, "source")
         sources = [bytes(given)]
     findings = [*_fuse(), *_packages(), _passthrough(folder), _cache_disk(folder), *_memory(folder)]
-    findings += [*_source_options(sources, table), *_updatedb(table), *running, *_peers()]
+    findings += [*_source_options(sources, table), *_updatedb(table), *running]
+    findings += [_nginx(), *_peers()]
     findings = [finding._replace(fix=None) if finding.ok else finding for finding in findings]
     if as_json:
         output.print_json([finding._asdict() for finding in findings])
@@ -198,12 +199,23 @@ def _mounts(source: Path | None) -> Iterator[Finding]:
         yield Finding("mount", not problem, f"{where}: {problem or 'it serves'}", fix)
 
 
+def _nginx() -> Finding:
+    from cachefs.peers import nginx, program
+
+    if not (found := program.find_nginx()):
+        absent = f"none found, and only --peers needs it: {program.HOW_TO_INSTALL}"
+        return Finding("nginx", True, absent, None, required=False)
+    try:
+        nginx.rehearse(found)
+    except (UserError, OSError) as error:
+        fix = "for --peers, put another nginx first on PATH"
+        return Finding("nginx", False, explain(error), fix, required=False)
+    return Finding("nginx", True, f"{found} accepts a node's configuration", None, required=False)
+
+
 def _peers() -> Iterator[Finding]:
     from cachefs.cli import peer_report, status
-    from cachefs.peers import program
 
-    absent = f"none found, and only --peers needs it: {program.HOW_TO_INSTALL}"
-    yield Finding("nginx", True, str(program.find_nginx() or absent), None, required=False)
     for mount in Locator().mounts:
         with contextlib.suppress(UserError):  # another finding tells of that
             if (report := status.fetch_status(mount)).get("peers"):

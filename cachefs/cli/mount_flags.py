@@ -44,10 +44,17 @@ def _address(text: str) -> tuple[str, int]:
     raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:9101")
 
 
-def _peers(text: str) -> tuple[str, ...]:
-    from cachefs.peers import hosts
+def _peers(text: str) -> object:
+    from cachefs.peers import hosts, slurm
 
-    return hosts.parse_list(text)
+    if slurm.is_meant(text):
+        return slurm.group(text, output.complain)
+    return hosts.Listing(hosts.parse_list(text))
+
+
+def _tls_by_default() -> bool:
+    """click reads one variable for both forms of a switch, and each flag has its own."""
+    return not click.BOOL(os.environ.get("CACHEFS_NO_PEER_TLS", "").strip() or False)
 
 
 def _positive_seconds(text: str) -> float:
@@ -138,7 +145,13 @@ _FLAGS: list[Callable[[Any], Any]] = [
         "The group's secret. By default ~/.config/cachefs/peer.key, made on first use.",
         type=output.PATH,
     ),
-    option("peer-tls", None, "Encrypt the traffic between the nodes."),
+    click.option(
+        "--peer-tls/--no-peer-tls",
+        help="Encrypt the traffic between the nodes, as by default, or send it in clear.",
+        envvar="CACHEFS_PEER_TLS",
+        type=bool,
+        default=_tls_by_default,
+    ),
     option("metrics", "HOST:PORT", "Serve Prometheus metrics here.", type=_address),
     option(
         "log-file",
@@ -183,7 +196,7 @@ def make_config(
     origin = places.resolved(source)
     places.require_folder(origin, "source")
     log_path = places.resolved(log_file) if log_file else places.default_log_file(target)
-    settings |= peer_flags.settle(target, settings["shared"], *map(settings.pop, peer_flags.NAMES))
+    settings |= peer_flags.settle(target, *map(settings.pop, peer_flags.NAMES))
     config = Config(
         source=origin,
         mountpoint=target,

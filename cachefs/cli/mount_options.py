@@ -19,7 +19,10 @@ _SWITCHES = {
     **{name: name for name in ("shared", "foreground", "noexec")},
     **{
         name: name.replace("_", "-")
-        for name in ("read_only", "no_passthrough", "no_fast_path", "raw_symlinks", "peer_tls")
+        for name in (
+            *("read_only", "no_passthrough", "no_fast_path", "raw_symlinks"),
+            *("peer_tls", "no_peer_tls"),
+        )
     },
 }
 # These are for mount(8) and systemd, or change nothing: the mount is always nosuid and nodev.

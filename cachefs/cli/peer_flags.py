@@ -4,26 +4,28 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cachefs.cli import places
 from cachefs.config import Config
 from cachefs.errors import UserError
+
+if TYPE_CHECKING:
+    from cachefs.peers.hosts import Listing
 
 NAMES = ("peers", "peer_address", "peer_key", "peer_tls")
 
 
 def settle(
     mountpoint: Path,
-    is_shared: bool,
-    peers: tuple[str, ...] | None,
+    peers: "Listing | None",
     peer_address: str | None,
     peer_key: str | None,
     peer_tls: bool,
 ) -> dict[str, Any]:
     """The fields of Config. The default key is made here."""
     if not peers:
-        companions = {"address": peer_address, "key": peer_key, "tls": peer_tls}
+        companions = {"address": peer_address, "key": peer_key}
         if given := next((name for name, value in companions.items() if value), None):
             raise UserError(f"--peer-{given} needs --peers")
         return {}
@@ -35,8 +37,9 @@ def settle(
     for needed in nginx, Path(sys.executable), Path(__file__).parents[1]:
         if any(step.resolve().is_relative_to(mountpoint) for step in (needed, *needed.parents)):
             raise UserError(f"{needed} is inside the mount point, and --peers needs it outside")
+    program.examine(nginx, peer_tls)
     try:
-        me = hosts.find_self(peers, peer_address)
+        me = hosts.find_self(peers.members, peer_address or peers.me)
     except ValueError as error:
         raise UserError(str(error)) from None
     key_file = places.resolved(peer_key or str(key.default_path()))
@@ -46,9 +49,9 @@ def settle(
         )
     if not peer_key:
         key.make_unless_there(key_file)
-    key.Key(key_file, is_shared).load()
+    key.Key(key_file).load()
     return {
-        "peers": peers,
+        "peers": peers.members,
         "peer_address": me,
         "peer_key": key_file,
         "peer_tls": peer_tls,

@@ -1,4 +1,4 @@
-"""A mount's group, in the words of `status`, `top` and `doctor`."""
+"""A mount's group, in the words of `status`, `top`, `warm` and `doctor`."""
 
 from cachefs.control.protocol import Message
 from cachefs.units import show_size
@@ -9,6 +9,12 @@ _SHOWN = 8
 def headcount(report: Message) -> str:
     up = sum(peer["health"] == "up" for peer in report["peers"])
     return f"{up} of {len(report['peers'])} up"
+
+
+def others(report: Message) -> Message:
+    """The nodes whose shares `warm --share` leaves to them."""
+    health = [peer["health"] for peer in report["peers"] if not peer["self"]]
+    return {"other_nodes": len(health), "other_nodes_up": health.count("up")}
 
 
 def troubles(report: Message) -> list[str]:

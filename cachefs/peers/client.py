@@ -20,13 +20,13 @@ _HEAD_BYTES = 4096
 _MAX_IDLE = 32
 _IDLE_SECONDS = 30.0  # well before nginx closes it
 _FAILURES = {
-    400: "it differs in --peer-tls",
+    400: "it differs in --no-peer-tls",
     403: "it has another key",
     404: "it runs another version of cachefs, or another program",
     502: "it cannot be reached",
     504: "it does not answer",
 }
-_TLS_FAILURE = "it cannot be reached, or differs in its key or in --peer-tls"
+_TLS_FAILURE = "it cannot be reached, or differs in its key or in --no-peer-tls"
 _REFUSALS = {
     Verdict.OTHER_TREE: "it mounts another tree",
     Verdict.EXPIRED: f"its clock is more than {wire.VALID_SECONDS // 60} minutes from ours",

@@ -14,13 +14,16 @@ from cachefs.errors import cause
 DEFAULT_PORT = 7377
 MAX_MEMBERS = 1024
 
+_MAX_NAMES = 16 * MAX_MEMBERS  # that different entries expand to, if they overlap
 _MAX_FILE_BYTES = 4 << 20
 _MAX_NAME = 253
+_SHOWN_CHARACTERS = 80
 _RESOLVERS = 16
 _NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]*[a-z0-9_])?")
 _RANGES = re.compile(r"\[([^\[\]]*)\]")
-_ITEM = re.compile(r"(?:\[[^\]]*\]|[^,\s])+")
-_SLURM_VARIABLES = ("SLURM_JOB_NODELIST", "SLURM_NODELIST")
+# An entry with more parts than this is cut, and then refused as too long a name.
+_ENTRY = re.compile(rf"(?:\[[^\[\]]*\]|[^,\s]){{1,{2 * _MAX_NAME}}}")
+_TOO_MANY = f"a group has at most {MAX_MEMBERS:,} nodes"
 
 
 class Address(NamedTuple):
@@ -31,6 +34,13 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class Listing(NamedTuple):
+    """What --peers says."""
+
+    members: tuple[str, ...]
+    me: str | None = None  # if the batch system tells
+
+
 def parse_address(text: str, port: int = DEFAULT_PORT) -> Address:
     """What passes is safe in nginx's configuration as it is."""
     typed, host, digits = text, text.strip().lower(), None
@@ -38,7 +48,7 @@ def parse_address(text: str, port: int = DEFAULT_PORT) -> Address:
         host, digits = match[1], match[2]
     if digits is not None:
         if not re.fullmatch("[0-9]{1,5}", digits) or not 0 < int(digits) < 65536:
-            raise ValueError(f"{typed!r} has no port from 1 to 65535 after its colon")
+            raise ValueError(f"{_quoted(typed)} has no port from 1 to 65535 after its colon")
         port = int(digits)
     try:
         if re.fullmatch(r"[0-9a-f.]*:[0-9a-f:.]*|[0-9.]+", host):
@@ -50,25 +60,21 @@ def parse_address(text: str, port: int = DEFAULT_PORT) -> Address:
                 return Address(host, port)
     except ValueError:
         pass
-    raise ValueError(f"{typed!r} is not a host name or address")
+    raise ValueError(f"{_quoted(typed)} is not a host name or address")
 
 
-def parse_list(text: str) -> tuple[str, ...]:
-    """HOST:PORT of each member, once."""
-    text, port = text.strip(), DEFAULT_PORT
-    if re.fullmatch(r"slurm(:\w*)?", text.lower()):
-        port = parse_address(text).port
-        text = next(filter(None, map(os.environ.get, _SLURM_VARIABLES)), "")
-        if not text:
-            raise ValueError(f"'slurm' needs {_SLURM_VARIABLES[0]}, which only a Slurm job has")
-    elif text.startswith("@"):
+def parse_list(text: str, port: int = DEFAULT_PORT) -> tuple[str, ...]:
+    """HOST:PORT of each member, once. `port` is for the entries that have none."""
+    if (text := text.strip()).startswith("@"):
         text = _read_host_file(os.path.expanduser(text[1:]))
     members: dict[str, None] = {}
-    for item in _ITEM.findall(text):
-        for count, name in enumerate(_expand(item)):
-            members[str(parse_address(name, port))] = None
-            if max(len(members), count) > MAX_MEMBERS:
-                raise ValueError(f"a group has at most {MAX_MEMBERS} nodes")
+    names = (name for entry in _distinct_entries(text) for name in _expand(entry))
+    for count, name in enumerate(names, 1):
+        members[str(parse_address(name, port))] = None
+        if len(members) > MAX_MEMBERS:
+            raise ValueError(_TOO_MANY)
+        if count > _MAX_NAMES:
+            raise ValueError(f"its ranges overlap, and come to more than {_MAX_NAMES:,} names")
     if not members:
         raise ValueError("it names no host")
     return tuple(members)
@@ -145,23 +151,40 @@ def _read_host_file(path: str) -> str:
     return re.sub(r"#[^\r\n]*|[ \t][\w-]+ *= *\S*", "", data.decode("utf-8-sig", "replace"))
 
 
-def _expand(item: str) -> Iterator[str]:
-    """The names in one item of a Slurm host list, such as rack[1-2]gpu[01-04,09]."""
-    if re.match(r"\[[^\]]*:", item):
-        return iter([item])
-    parts = _RANGES.split(item)
-    choices = [_numbers(part, item) if odd % 2 else [part] for odd, part in enumerate(parts)]
+def _distinct_entries(text: str) -> Iterator[str]:
+    """PBS names a node once for each of its cores."""
+    seen = set()
+    for match in _ENTRY.finditer(text):
+        if match[0] not in seen:
+            seen.add(match[0])
+            yield match[0]
+
+
+def _expand(entry: str) -> Iterator[str]:
+    """The names in one entry of a Slurm host list, such as rack[1-2]gpu[01-04,09]."""
+    if re.match(r"\[[^\]]*:", entry):
+        return iter([entry])
+    choices, count = [], 1
+    for place, part in enumerate(_RANGES.split(entry)):
+        choices.append(_numbers(part, entry) if place % 2 else [part])
+        count *= len(choices[-1])
+        if count > MAX_MEMBERS:
+            raise ValueError(_TOO_MANY)
     return map("".join, itertools.product(*choices))
 
 
-def _numbers(ranges: str, item: str) -> list[str]:
+def _numbers(ranges: str, entry: str) -> list[str]:
     numbers: list[str] = []
     for span in ranges.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", span)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ValueError(f"{item!r} has a bad range; one looks like gpu[01-16,20]")
+            raise ValueError(f"{_quoted(entry)} has a bad range; one looks like gpu[01-16,20]")
         values = range(int(match[1]), int(match[2] or match[1]) + 1)
         if len(numbers) + len(values) > MAX_MEMBERS:
-            raise ValueError(f"a group has at most {MAX_MEMBERS} nodes")
+            raise ValueError(_TOO_MANY)
         numbers += [str(value).zfill(len(match[1])) for value in values]
     return numbers
+
+
+def _quoted(text: str) -> str:
+    return repr(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS)

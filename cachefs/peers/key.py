@@ -15,13 +15,13 @@ _ARRIVAL_SECONDS = 5.0
 
 
 class Key:
-    def __init__(self, path: Path, is_for_all_users: bool = False) -> None:
-        self._path, self._is_for_all_users = path, is_for_all_users
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._secret: bytes | None = None
 
     def load(self) -> "Key":
         """Before its first use. It blocks, and the file may be on a NAS that hangs."""
-        self._secret = self._secret or _read(self._path, self._is_for_all_users)
+        self._secret = self._secret or _read(self._path)
         return self
 
     def derive(self, purpose: str, message: bytes = b"") -> bytes:
@@ -39,7 +39,7 @@ def default_path() -> Path:
     return Path(os.path.expanduser("~/.config/cachefs/peer.key"))
 
 
-def _read(path: Path, is_for_all_users: bool) -> bytes:
+def _read(path: Path) -> bytes:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             found = os.fstat(file.fileno())
@@ -50,10 +50,11 @@ def _read(path: Path, is_for_all_users: bool) -> bytes:
         raise UserError(f"the peer key {path}: {cause(error)}") from None
     if found.st_mode & 0o077:
         raise UserError(f"the peer key {path} is open to other users; chmod 600 it")
-    if is_for_all_users and found.st_uid:
+    # Anyone else can read such a file only if it is their own, whichever owner a share shows.
+    if os.geteuid() == 0 and found.st_uid:
         raise UserError(
-            f"with --shared, the peer key {path} must belong to root: "
-            "its owner could read every user's files. Make a new one"
+            f"for root's mount, the peer key {path} must belong to root: "
+            "its owner could read all that the mount can. Make a new one"
         )
     if len(secret) > MAX_BYTES or len(secret := secret.strip()) < MIN_BYTES:
         raise UserError(f"the peer key {path} must have {MIN_BYTES} to {MAX_BYTES} bytes")

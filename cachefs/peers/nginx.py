@@ -1,14 +1,16 @@
 """This node's own nginx: started, watched, and started again."""
 
 import contextlib
+import errno
 import functools
 import ipaddress
 import os
-import re
+import secrets
 import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,7 +18,7 @@ import trio
 
 from cachefs import logs
 from cachefs.errors import UserError, cause
-from cachefs.peers import hosts, launch, nginx_conf
+from cachefs.peers import hosts, launch, nginx_conf, program
 from cachefs.peers.hosts import Address
 from cachefs.peers.key import Key
 from cachefs.peers.listener import Listener
@@ -29,10 +31,34 @@ _RESOLVE_TICKS = 30
 _ANYWHERE = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
 
 
+def rehearse(nginx: Path) -> None:
+    """Have it test a node's default configuration, with no port. Raises UserError."""
+    with tempfile.TemporaryDirectory(prefix="cachefs-nginx-") as name:
+        folder, member = Path(name), Address("127.0.0.1", hosts.DEFAULT_PORT)
+        _configure(nginx, folder, [member], ["unix:in.sock"], secrets.token_bytes(32), tls=True)
+        program.run(nginx, "-t", *nginx_conf.ARGUMENTS, folder=folder)
+
+
+def _configure(
+    nginx: Path,
+    folder: Path,
+    members: Sequence[Address],
+    listen: Sequence[Address | str],
+    tls_seed: bytes,
+    tls: bool,
+) -> None:
+    config = nginx_conf.render(members, listen, program.examine(nginx, tls))
+    (folder / nginx_conf.CONFIG).write_text(config)
+    if tls:
+        from cachefs.peers.tls import identity  # its import is slow
+
+        (folder / nginx_conf.IDENTITY).write_bytes(identity(tls_seed, nginx_conf.TLS_NAME))
+
+
 class Nginx:
     def __init__(
         self,
-        program: Path,
+        nginx: Path,
         folder: Path,
         members: Sequence[Address],
         me: Address,
@@ -40,7 +66,7 @@ class Nginx:
         tls: bool,
         listener: Listener,
     ) -> None:
-        self._program, self._folder, self._members, self._me = program, folder, members, me
+        self._program, self._folder, self._members, self._me = nginx, folder, members, me
         self._key, self._tls, self._listener = key, tls, listener
         self.problem: str | None = "nginx is starting"
         self.first_try = trio.Event()
@@ -143,13 +169,7 @@ class Nginx:
         fd = os.open(folder, os.O_PATH)
         os.dup2(fd, self._folder_fd, inheritable=False)
         os.close(fd)
-        config = nginx_conf.render(known, listen, self._tls)
-        (folder / nginx_conf.CONFIG).write_text(config)
-        if self._tls:
-            from cachefs.peers import tls  # its import is slow
-
-            identity = tls.identity(self._key, nginx_conf.TLS_NAME)
-            (folder / nginx_conf.IDENTITY).write_bytes(identity)
+        _configure(self._program, folder, known, listen, self._key.derive("tls"), self._tls)
         with contextlib.closing(socket.socket(socket.AF_UNIX)) as door:
             door.bind(f"{descriptor_path(self._folder_fd)}/{nginx_conf.DAEMON}")
             door.listen(4096)
@@ -179,26 +199,23 @@ class Nginx:
                 socket.create_server((number, me.port), family=hosts.family_of(number)).close()
             except OSError as error:
                 reason = os.strerror(error.errno or 0)
+                if error.errno == errno.EADDRINUSE:
+                    reason += "; if another job has it, give all nodes another port in --peers"
                 raise UserError(f"cannot listen on {me}: {reason}") from None
         return [Address(number, me.port) for number in numbers]
 
     def _execute(self) -> str:
         """The kernel kills nginx when this very thread ends, as it does with the daemon."""
         tie = [sys.executable, "-I", "-S", launch.__file__, str(os.getpid())]
-        nginx = [str(self._program), "-p", nginx_conf.PREFIX, "-c", nginx_conf.CONFIG]
         self._process = process = subprocess.Popen(
-            [*tie, *nginx],
+            [*tie, str(self._program), *nginx_conf.ARGUMENTS],
             cwd=self._folder,
-            # nginx would take a variable of its own name for a list of sockets.
-            env={name: value for name, value in os.environ.items() if name != "NGINX"},
+            env=program.environment(),
             stdin=subprocess.PIPE,  # its end kills nginx too
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
-        last_words = ""
         with process:
-            for line in process.stderr or ():
-                if b"[emerg]" in line or not re.search(rb"\[(alert|crit|warn)\]", line):
-                    last_words = line.decode(errors="replace").strip()
+            last_words = program.last_words(process.stderr or ())
         return f"nginx ended: {last_words or f'status {process.returncode}'}"

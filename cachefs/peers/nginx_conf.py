@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from cachefs.peers import ring, wire
 from cachefs.peers.hosts import Address
+from cachefs.peers.program import Features
 
 # nginx runs in a folder beside the cache's data, and these are in it.
 CONFIG, IDENTITY = "nginx.conf", "tls.pem"
 OUTBOUND, DAEMON = "out.sock", "daemon.sock"
 PREFIX = "/proc/self/cwd/"
+ARGUMENTS = ("-p", PREFIX, "-c", CONFIG)
 
 TLS_NAME = "cachefs-peer"
 FILES_URL = "/files/"
@@ -24,7 +26,8 @@ def idle_connections(members: int) -> int:
     return max(_MIN_IDLE_CONNECTIONS, members)
 
 
-def render(members: Sequence[Address], listen: Sequence[Address], tls: bool) -> str:
+def render(members: Sequence[Address], listen: Sequence[Address | str], features: Features) -> str:
+    tls, threads = features
     # Health is the daemon's business. nginx would try a hung peer again on a reader's time.
     servers = "\n        ".join(
         f"server {member} weight={ring.WEIGHT} max_fails=0;" for member in members
@@ -42,7 +45,7 @@ master_process off;
 pid nginx.pid;
 lock_file nginx.lock;
 error_log stderr crit;
-thread_pool default threads=8;
+{"thread_pool default threads=8;" * threads}
 events {{ worker_connections {4096 + 16 * len(members)}; }}
 
 http {{
@@ -67,7 +70,7 @@ http {{
         keepalive {idle_connections(len(members))};
     }}
 
-    # This node's questions.
+    # This node's questions. An internal location answers 404, with no need of the rewrite module.
     server {{
         listen unix:{OUTBOUND};
         proxy_http_version 1.1;
@@ -89,7 +92,7 @@ http {{
             proxy_pass {scheme}://owners{wire.URL};
             proxy_next_upstream off;
         }}
-        location / {{ return 404; }}
+        location / {{ internal; }}
     }}
 
     # Those of its peers. The daemon checks each, and may name a cache file to send.
@@ -109,12 +112,12 @@ http {{
             internal;
             alias {PREFIX}../data/;
             sendfile on;
-            aio threads;
+            {"aio threads;" * threads}
             output_buffers 2 256k;
             etag off;
             add_header X-Answer $upstream_http_x_answer;
         }}
-        location / {{ return 404; }}
+        location / {{ internal; }}
     }}
 }}
 """

@@ -58,7 +58,7 @@ class Peers:
         spawn: Spawn,
     ) -> None:
         assert config.peer_address and config.peer_key and config.nginx
-        secret = key.Key(config.peer_key, config.shared)
+        secret = key.Key(config.peer_key)
         tree, link = tree_id(source), source.link
         link.times_round_trips = True
         self._nginx = nginx = Nginx(

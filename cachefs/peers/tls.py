@@ -6,12 +6,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from cachefs.peers.key import Key
 
-
-def identity(key: Key, name: str) -> bytes:
+def identity(seed: bytes, name: str) -> bytes:
     """A private key and its certificate, as PEM. Ed25519 signs with no randomness."""
-    private = Ed25519PrivateKey.from_private_bytes(key.derive("tls"))
+    private = Ed25519PrivateKey.from_private_bytes(seed)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     certificate = (
         x509.CertificateBuilder(subject, subject, private.public_key(), serial_number=1)

@@ -21,6 +21,7 @@ SMALL = 100_000
 STREAM = "stream.bin"
 GIGABITS = (1, 2.5, 10)
 PLAIN_PORT = 8080
+TRANSPORTS = {True: "with TLS", False: "without TLS"}
 TO_FILE, RELAYED = "curl to a file", "curl through a second nginx"
 _PLAIN_NGINX = """
 user root root; daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
@@ -53,8 +54,9 @@ def prepare(stage: Stage) -> None:
 class _Site:
     """Each node has a client of its own for the NAS, with a quarter of the link."""
 
-    def __init__(self, stage: Stage, cluster: Cluster) -> None:
+    def __init__(self, stage: Stage, cluster: Cluster, tls: bool) -> None:
         self.stage, self.cluster = stage, cluster
+        self._transport = "--peer-tls" if tls else "--no-peer-tls"
         link = {"latency": LATENCY, "bandwidth": BANDWIDTH / NODES, "attr_timeout": ATTR_TIMEOUT}
         self.clients = [
             cluster.enter_context(SlowSource(stage.data, cluster.folder / f"nas{number}", **link))
@@ -63,7 +65,7 @@ class _Site:
 
     def start(self, *flags: object, count: int = NODES) -> list[Node]:
         clients = enumerate(self.clients[:count])
-        flags = "--cache-size", "10G", *flags
+        flags = "--cache-size", "10G", self._transport, *flags
         return start_together([self.cluster.node(n, nas.path, *flags) for n, nas in clients])
 
     def warm(self, nodes: Sequence[Node], folder: str) -> None:
@@ -91,13 +93,13 @@ class _Site:
 
 
 @contextlib.contextmanager
-def _site(stage: Stage, step: str) -> Iterator[_Site]:
+def _site(stage: Stage, step: str, tls: bool = True) -> Iterator[_Site]:
     stage.say(step)
     with (
         tempfile.TemporaryDirectory(dir=stage.folder) as folder,
         Cluster(Path(folder), NODES) as cluster,
     ):
-        yield _Site(stage, cluster)
+        yield _Site(stage, cluster, tls)
 
 
 def _cold_copies(stage: Stage, folder: str, in_step: bool) -> float:
@@ -158,9 +160,10 @@ def _plain_nginx(site: _Site, number: int, server: str) -> Iterator[Path]:
             nginx.terminate()
 
 
-def _streams(stage: Stage) -> Iterator[Result]:
+def _streams(stage: Stage, tls: bool) -> Iterator[Result]:
     """The reader holds its own stripes. Their time counts, and their bytes do not."""
-    with _site(stage, "a stream from a peer") as site, contextlib.ExitStack() as servers:
+    title = f"stream from a peer {TRANSPORTS[tls]}"
+    with _site(stage, f"a {title}", tls) as site, contextlib.ExitStack() as servers:
         cluster, size = site.cluster, (stage.data / STREAM).stat().st_size
         address = f"{cluster.hosts[1]}:{PLAIN_PORT}"
         servers.enter_context(_plain_nginx(site, 1, f"listen {address}; root data;"))
@@ -198,15 +201,15 @@ def _streams(stage: Stage) -> Iterator[Result]:
         for gigabits in (*GIGABITS, None):
             cluster.limit_rate(1, gigabits and gigabits * 1e9)
             link = f"{gigabits:g} Gbit/s" if gigabits else "no limit"
-            yield (race := stage.race(f"stream from a peer, {link}", "MB/s", contenders))
+            yield (race := stage.race(f"{title}, {link}", "MB/s", contenders))
             yield race.speed("cachefs", "curl", 0.7)
             yield race.speed(TO_FILE, "curl")
             yield race.speed(RELAYED, "curl")
 
 
-def _small_files(stage: Stage) -> Iterator[Result]:
+def _small_files(stage: Stage, tls: bool) -> Iterator[Result]:
     tree = _small(stage)
-    with _site(stage, "small files from peers") as site:
+    with _site(stage, f"small files from peers {TRANSPORTS[tls]}", tls) as site:
         nodes = site.start()
         site.warm(nodes, "small")
         # The NAS's link is no limit here, so that only its distance counts.
@@ -231,7 +234,8 @@ def _small_files(stage: Stage) -> Iterator[Result]:
             return together(reader.path)
 
         contenders = {"source": lambda: together(nas.path), "cachefs": from_peers}
-        yield (race := stage.race(f"100 KB files, {READERS} readers", "files/s", contenders))
+        title = f"100 KB files {TRANSPORTS[tls]}, {READERS} readers"
+        yield (race := stage.race(title, "files/s", contenders))
         yield race.speed("cachefs", "source", 1)
         stage.check_tree(reader / "small", tree, range(tree.count))
 
@@ -275,10 +279,12 @@ def measure(stage: Stage) -> Iterator[Result]:
     yield Figure(
         "fetched again when a node leaves", _refetched_shares(stage), "shares", at_most=1.3
     )
-    yield from _streams(stage)
-    yield from _small_files(stage)
+    for tls in TRANSPORTS:
+        yield from _streams(stage, tls)
+        yield from _small_files(stage, tls)
     yield from _held(stage)
     yield (
         f"{NODES} nodes in network namespaces, on the cores of one machine. "
-        f"{len(stage.names('large'))} files of 40 MB, and {_small(stage).count:,} of 100 KB."
+        f"{len(stage.names('large'))} files of 40 MB, and {_small(stage).count:,} of 100 KB. "
+        "Nodes use TLS unless a figure says otherwise, and curl never does."
     )

@@ -29,7 +29,8 @@ def cluster(work, slow):
     with contextlib.ExitStack() as stack:
 
         def start(count, expect=None):
-            made.append((group := stack.enter_context(Cluster(work, count)), expect))
+            (folder := work / f"group{len(made)}" if made else work).mkdir(exist_ok=True)
+            made.append((group := stack.enter_context(Cluster(folder, count)), expect))
             return group
 
         yield start
@@ -37,3 +38,13 @@ def cluster(work, slow):
         lines = [line for node in group.nodes for line in node.warnings()]
         assert [line for line in lines if not (expect and re.search(expect, line))] == []
         assert [pid for node in group.nodes for pid in node.nginx_pids()] == []
+
+
+@pytest.fixture
+def hosts_file(work, attach):
+    """An empty /etc/hosts, which is the only way to resolve a name."""
+    (work / "nsswitch").write_text("passwd: files\nhosts: files\n")
+    attach("--bind", work / "nsswitch", "/etc/nsswitch.conf")
+    (table := work / "hosts").touch()
+    attach("--bind", table, "/etc/hosts")
+    return table

@@ -1,14 +1,17 @@
 """The dataset of the peers' tests, and ways to read it and to question a node."""
 
 import contextlib
+import functools
 import http.client
 import os
 import re
 import signal
+import ssl
+import tempfile
 import time
 
 from cachefs.model import Identity
-from cachefs.peers import key, wire
+from cachefs.peers import key, nginx_conf, tls, wire
 from cachefs.peers.hosts import DEFAULT_PORT
 from cachefs.peers.ring import Ring, route_of
 from cachefs.peers.wire import Ask, Want
@@ -40,8 +43,31 @@ def owned_by(group, number, names, hosts=None):
 
 
 def ran_late(nodes):
-    """On an overloaded machine a healthy peer misses its deadline, and the NAS rightly steps in."""
     return any(re.search("too slow|does not answer", node.log.read_text()) for node in nodes)
+
+
+def again_if_late(test):
+    """On an overloaded machine a healthy peer misses its deadline, and the NAS rightly steps in.
+
+    A run that fails after that is made again with a new group. One of three must pass in full.
+    """
+
+    @functools.wraps(test)
+    def run(cluster, **fixtures):
+        groups = []
+
+        def start(*arguments):
+            groups.append(cluster(*arguments))
+            return groups[-1]
+
+        for tries_left in 2, 1, 0:
+            try:
+                return test(start, **fixtures)
+            except AssertionError:
+                if not tries_left or not groups or not ran_late(groups[-1].nodes):
+                    raise
+
+    return run
 
 
 def await_problem(node, peer, text):
@@ -71,9 +97,15 @@ def proof_of(group, body):
     return {"X-Proof": key.Key(group.key).load().prove("ask", body)}
 
 
-def request(node, body, headers, url=wire.URL, method="POST"):
-    """The status, the verdict and the body that a node answers with."""
-    link = http.client.HTTPConnection(node.host, DEFAULT_PORT, timeout=30)
+def request(group, body, headers, url=wire.URL, method="POST"):
+    """The status, the verdict and the body that its first node answers a key's holder with."""
+    node, seed = group.nodes[0], key.Key(group.key).load().derive("tls")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    with tempfile.NamedTemporaryFile(buffering=0) as pem:
+        pem.write(tls.identity(seed, nginx_conf.TLS_NAME))
+        context.load_cert_chain(pem.name)
+    link = http.client.HTTPSConnection(node.host, DEFAULT_PORT, timeout=30, context=context)
     with node.network.entered(), contextlib.closing(link):
         link.request(method, url, body, headers)
         reply = link.getresponse()

@@ -11,7 +11,7 @@ import threading
 import time
 
 import pytest
-from peerkit import LARGE, SMALL, await_problem, owned_by, ran_late, read, stopped
+from peerkit import LARGE, SMALL, again_if_late, await_problem, owned_by, ran_late, read, stopped
 
 from cachefs.peers.hosts import DEFAULT_PORT
 from rig.cluster import await_peers, start_together
@@ -58,6 +58,7 @@ def test_a_peer_that_starts_late_hangs_crawls_or_vanishes_is_set_aside_and_taken
     wait_until(lambda: uses_peer(reader, peer, dataset, names), "its use at the end", 90)
 
 
+@again_if_late
 def test_the_next_peer_stands_in_for_a_dead_one(cluster, slow, dataset):
     nas, group = slow(dataset), cluster(3)
     nodes, names = group.start(nas.path), owned_by(group, 2, SMALL)
@@ -66,7 +67,7 @@ def test_the_next_peer_stands_in_for_a_dead_one(cluster, slow, dataset):
     for node in nodes[:2]:
         read(node, dataset, names)
     assert all(node.status()["peer_bytes"] for node in nodes[:2])
-    assert nas.counters().read_bytes <= 1.3 * 100_000 * len(SMALL) or ran_late(nodes)
+    assert nas.counters().read_bytes <= 1.3 * 100_000 * len(SMALL)
 
 
 def test_nginx_comes_back_after_a_kill_a_cleaner_and_a_busy_port(cluster, dataset):
@@ -102,20 +103,26 @@ def test_a_damaged_or_short_copy_on_a_peer_is_fetched_from_the_source(cluster, d
     assert "a reply from this peer was damaged" in reader.log.read_text()
 
 
-def test_peers_with_another_key_tree_or_transport_are_told_apart(cluster, dataset, source, work):
+@pytest.mark.parametrize(
+    ("ours", "theirs", "of_the_key"),
+    [("--peer-tls", "--no-peer-tls", "its key"), ("--no-peer-tls", "--peer-tls", "another key")],
+)
+def test_peers_with_another_key_tree_or_transport_are_told_apart(
+    cluster, dataset, source, work, ours, theirs, of_the_key
+):
     group = cluster(4)
     (other_key := work / "other.key").touch(0o600)
     other_key.write_text("another secret, just as long")
     shutil.copytree(dataset / "small", source / "small")
     reader, *others = nodes = [
-        group.node(0, dataset),
-        group.node(1, dataset, "--peer-key", other_key),
-        group.node(2, source),
-        group.node(3, dataset, "--peer-tls"),
+        group.node(0, dataset, ours),
+        group.node(1, dataset, ours, "--peer-key", other_key),
+        group.node(2, source, ours),
+        group.node(3, dataset, theirs),
     ]
     for node in nodes:
         node.start()
-    for peer, problem in zip(others, ("another key", "another tree", "--peer-tls"), strict=True):
+    for peer, problem in zip(others, (of_the_key, "another tree", "peer-tls"), strict=True):
         await_problem(reader, peer, problem)
     read(reader, dataset, SMALL[:20])
     assert [node.status()["served_bytes"] for node in others] == [0, 0, 0]
@@ -132,7 +139,7 @@ def test_another_program_on_a_peers_port_is_not_believed(cluster, dataset, statu
             self.end_headers()
 
     group = cluster(2)
-    reader, absent = group.node(0, dataset), group.node(1, dataset)
+    reader, absent = group.node(0, dataset, "--no-peer-tls"), group.node(1, dataset)
     with absent.network.entered():
         server = http.server.HTTPServer((absent.host, DEFAULT_PORT), Stranger)
     with server:
@@ -150,6 +157,7 @@ def test_nodes_with_different_lists_or_no_room_still_read_the_right_bytes(cluste
         read(node, dataset, LARGE[:1] + SMALL[:40])
 
 
+@again_if_late
 def test_a_change_on_the_source_or_through_any_node_shows_on_all(cluster, source):
     names = [f"{kind}{number}" for kind in "sl" for number in range(6)]
 
@@ -168,7 +176,7 @@ def test_a_change_on_the_source_or_through_any_node_shows_on_all(cluster, source
         before = sum(node.status()["peer_bytes"] for node in nodes)
         for node in nodes:
             read(node, source, names)
-        assert sum(node.status()["peer_bytes"] for node in nodes) > before or ran_late(nodes)
+        assert sum(node.status()["peer_bytes"] for node in nodes) > before
         if mark:
             write(root, mark)
 

@@ -2,16 +2,17 @@
 
 import contextlib
 import http.client
+import resource
 import socket
 import subprocess
 
 import pytest
 
 from cachefs.peers import hosts, nginx_conf, wire
-from cachefs.peers.program import find_nginx
+from cachefs.peers.program import Features, find_nginx
 from cachefs.peers.ring import Ring, route_of
 from rig.cluster import Namespace
-from rig.mounts import wait_until
+from rig.mounts import cachefs, wait_until
 
 
 def on_default_port(*names):
@@ -34,15 +35,41 @@ def test_lists(text, members):
     assert hosts.parse_list(text) == members
 
 
-def test_a_host_file_and_slurms_variable(tmp_path, monkeypatch):
+def test_a_host_file(tmp_path):
     lines = "\ufeff# nodes\r\nn1 slots=8\r\n\r\nN1\r\nn[2-3]:9 # two\r\n"
     (tmp_path / "hosts").write_text(lines, encoding="utf-8")
     assert hosts.parse_list(f"@{tmp_path}/hosts") == (*on_default_port("n1"), "n2:9", "n3:9")
     (tmp_path / "hosts").write_bytes(b"# nodes\rn1 slots = 8 # one\rn2\tmax-slots =8\r")
     assert hosts.parse_list(f"@{tmp_path}/hosts") == on_default_port("n1", "n2")
-    monkeypatch.setenv("SLURM_JOB_NODELIST", "n[1-2]")
-    assert hosts.parse_list("Slurm") == on_default_port("n1", "n2")
-    assert hosts.parse_list("slurm:81") == ("n1:81", "n2:81")
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("[" * 400_000, "is not a host name"),
+        ("n" + "[1-1000]" * 50_000, "at most 1,024 nodes"),
+        ("n" + "[1]" * 100_000, "is not a host name"),
+        (" ".join(f"n[{a}-{b}]" for a in range(400) for b in range(500, 1000)), "16,384 names"),
+        ("n1\n" * 1_500_000, "larger than 4 MiB"),
+    ],
+    ids=["brackets", "product", "long name", "overlaps", "large"],
+)
+def test_a_host_file_past_the_limits_is_refused_in_a_line_and_in_little_memory(
+    tmp_path, text, problem
+):
+    (tmp_path / "hosts").write_text(text)
+    done = cachefs(
+        *("mount", tmp_path / "none", tmp_path / "mount", "--peers", f"@{tmp_path}/hosts"),
+        check=False,
+        timeout=20,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (256 << 20, 256 << 20)),
+    )
+    assert problem in done.stderr and len(done.stderr) < 1000
+
+
+def test_a_host_file_may_name_each_node_once_for_each_core(tmp_path):
+    (tmp_path / "hosts").write_text("".join(f"n{number}\n" * 128 for number in range(1024)))
+    assert len(hosts.parse_list(f"@{tmp_path}/hosts")) == 1024
 
 
 @pytest.mark.parametrize(
@@ -91,7 +118,7 @@ def test_a_node_finds_itself_by_name_or_by_what_it_is_told(monkeypatch):
 def test_the_ring_names_the_owner_and_the_stand_in_that_nginx_picks(tmp_path):
     names = hosts.parse_list("127.0.0.[1-9]:7000,127.0.0.1:[7001-7003],[::1]:7000")
     members, ring = list(map(hosts.parse_address, names)), Ring(names)
-    config = nginx_conf.render(members, [hosts.Address("127.0.0.1", 9)], tls=False)
+    config = nginx_conf.render(members, [hosts.Address("127.0.0.1", 9)], Features(False, False))
     config = config.replace("$upstream_status", "$upstream_addr")
     config = config.replace(f"listen unix:{nginx_conf.OUTBOUND}", "listen 127.0.0.1:80")
     (tmp_path / "nginx.conf").write_text(config)

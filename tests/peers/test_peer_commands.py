@@ -11,7 +11,6 @@ import subprocess
 import sys
 import urllib.request
 
-import pytest
 from peerkit import SMALL, await_problem, owned_by, read
 
 from admin.adminkit import NOBODY
@@ -35,7 +34,7 @@ def test_bad_flags_are_refused_with_their_cause(cluster, dataset, work, attach, 
     (short := work / "short").touch(0o600)
     (readable := work / "readable").write_text("x" * 32)
     readable.chmod(0o640)
-    assert "needs --peers" in refusal("--peer-tls")
+    assert "needs --peers" in refusal("--peer-key", group.key)
     assert "not a host name" in refusal("--peers", "192.0.2.1;")
     assert "SLURM_JOB_NODELIST" in refusal("--peers", "slurm")
     assert "not in the list" in refusal("--peers", "192.0.2.[7-8]")
@@ -113,16 +112,6 @@ def test_a_restarted_daemon_has_one_nginx_and_serves_again(cluster, dataset):
     assert reader.status()["peer_bytes"] > before
 
 
-@pytest.fixture
-def hosts_file(work, attach):
-    """An empty /etc/hosts, which is the only way to resolve a name."""
-    (work / "nsswitch").write_text("passwd: files\nhosts: files\n")
-    attach("--bind", work / "nsswitch", "/etc/nsswitch.conf")
-    (table := work / "hosts").touch()
-    attach("--bind", table, "/etc/hosts")
-    return table
-
-
 def test_names_work_even_if_a_nodes_own_is_a_loopback_and_another_is_unknown(
     cluster, dataset, hosts_file
 ):
@@ -192,6 +181,6 @@ def test_an_nginx_with_capabilities_ends_with_a_killed_daemon(
 
 
 def test_a_mount_with_no_peers_loads_none_of_their_code():
-    script = "import sys, cachefs.cli.peer_flags as flags; flags.settle(*[None] * 6); "
+    script = "import sys, cachefs.cli.peer_flags as flags; flags.settle(*[None] * 5); "
     script += "sys.exit('cachefs.peers' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

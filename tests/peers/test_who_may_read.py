@@ -14,11 +14,13 @@ from peerkit import LARGE, SMALL, owned_by, proof_of, question, read, request, w
 
 from admin.adminkit import ALICE, CAROL, NOBODY
 from cachefs.assembly import open_source
+from cachefs.cli import mount_options
+from cachefs.cli.mount import mount
 from cachefs.config import Config
 from cachefs.peers.hosts import DEFAULT_PORT
 from cachefs.peers.node import tree_id
 from cachefs.peers.wire import http_range
-from rig.cluster import start_together
+from rig.cluster import await_peers, start_together
 from rig.jobs import apart, outcome
 from rig.mounts import MIB, settle
 from rig.plain_user import become
@@ -41,7 +43,7 @@ def test_a_node_answers_only_proven_questions_about_its_source(cluster, source, 
 
     def proven(*wants, headers=None, tree=tree, age=0):
         body = question(tree, *wants, age=age)
-        return request(node, body, proof_of(group, body) | (headers or {}))
+        return request(group, body, proof_of(group, body) | (headers or {}))
 
     chunk, small = want_of(source, "file", MIB, MIB), want_of(source, "small")
     right = data[MIB : 2 * MIB]
@@ -52,7 +54,7 @@ def test_a_node_answers_only_proven_questions_about_its_source(cluster, source, 
 
     body = question(tree, small)
     for headers in {}, {"X-Proof": "0" * 64}, proof_of(group, question(tree, chunk)):
-        assert request(node, body, headers) == (403, "-", b"")
+        assert request(group, body, headers) == (403, "-", b"")
     assert proven(small, age=1000) == (200, "expired", b"")
     assert proven(small, tree="other") == (200, "tree", b"")
     for field in "ino", "mtime", "ctime":
@@ -66,7 +68,7 @@ def test_a_node_answers_only_proven_questions_about_its_source(cluster, source, 
     assert proven(chunk._replace(length=2 * MIB)) == (422, "-", b"")
     stored = next(node.cache_files())
     for url in f"/files/{stored.parent.name}/{stored.name}", "/nginx.conf", "/alone":
-        assert request(node, None, {}, url, "GET")[0] == 404
+        assert request(group, None, {}, url, "GET")[0] == 404
 
 
 def test_one_question_gets_a_run_of_chunks_within_a_stripe(cluster, source):
@@ -77,13 +79,14 @@ def test_one_question_gets_a_run_of_chunks_within_a_stripe(cluster, source):
     data = (source / "file").read_bytes()
     settle(source)
     group = cluster(1)
-    node, tree = group.start(source)[0], tree_of(source)
+    group.start(source)
+    tree = tree_of(source)
     chunks = [want_of(source, "file", n * MIB, min(MIB, len(data) - n * MIB)) for n in range(8)]
 
     def ask(run, named=None):
         body = question(tree, *run)
         headers = proof_of(group, body) | {"Range": http_range(named or run)}
-        while (reply := request(node, body, headers))[1] == "pending":
+        while (reply := request(group, body, headers))[1] == "pending":
             pass
         return reply
 
@@ -99,7 +102,7 @@ def test_a_stream_asks_once_for_most_stripes(cluster, source):
     (source / "file").write_bytes(os.urandom(96 * MIB))
     settle(source)
     group = cluster(2)
-    reader, peer = group.start(source)
+    reader, peer = group.start(source, "--no-peer-tls")  # so that its questions can be counted
     peer.run("warm", peer.path)
     before = reader.status()["peer_bytes"]
     with recording(group.networks[1], only=b'[["file",') as questions:
@@ -134,15 +137,23 @@ def recording(network, only=b""):
             thread.join()
 
 
-@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
-def test_the_key_never_crosses_the_wire_and_with_tls_no_name_or_byte(cluster, dataset, tls):
+@pytest.mark.parametrize("tls", [False, True], ids=["no-peer-tls", "default"])
+def test_the_key_never_crosses_the_wire_and_by_default_no_name_or_byte(cluster, dataset, tls):
     group = cluster(2)
     names, secret = owned_by(group, 1, SMALL)[:4], group.key.read_bytes()
     with recording(group.networks[0]) as packets:
-        reader, peer = group.start(dataset, *["--peer-tls"] * tls)
+        reader, peer = group.start(dataset, *["--no-peer-tls"] * (not tls))
         read(reader, dataset, names + LARGE[:2])
+        before = reader.status()["peer_bytes"]
+        for node in reader, peer:  # each keeps its transport
+            node.restart()
+        for node, other in (reader, peer), (peer, reader):
+            await_peers(node, [other])
+        reader.run("flush", reader.path)
+        read(reader, dataset, names)
+    assert before > 0
     wire = b"".join(packets)
-    assert reader.status()["peer_bytes"] > 0
+    assert (b"POST /cachefs" in wire) != tls
     assert any(name.encode() in wire for name in names) != tls
     assert any((dataset / name).read_bytes()[:32] in wire for name in names) != tls
     shown = [Path(f"/proc/{pid}/cmdline").read_bytes() for pid in (peer.pid, *peer.nginx_pids())]
@@ -156,6 +167,26 @@ def test_the_key_never_crosses_the_wire_and_with_tls_no_name_or_byte(cluster, da
         with link:
             link.sendall(b"POST /cachefs/2 HTTP/1.0\r\nContent-Length: 0\r\n\r\n")
             assert b" 400 " in link.recv(100)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "tls"),
+    [
+        (["-o", "no_peer_tls"], {}, False),
+        ([], {"CACHEFS_NO_PEER_TLS": "1"}, False),
+        ([], {"CACHEFS_NO_PEER_TLS": "0"}, True),
+        ([], {"CACHEFS_PEER_TLS": "0"}, False),
+        ([], {"CACHEFS_PEER_TLS": ""}, True),
+        (["--peer-tls"], {"CACHEFS_NO_PEER_TLS": "1"}, True),
+        (["--no-peer-tls"], {"CACHEFS_PEER_TLS": "1"}, False),
+    ],
+)
+def test_a_variable_or_fstab_turns_tls_off_and_the_command_line_wins(
+    monkeypatch, flags, variables, tls
+):
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    context = mount.make_context("mount", mount_options.expand(["source", "point", *flags]))
+    assert context.params["peer_tls"] is tls
 
 
 def test_on_shared_mounts_of_a_root_squashed_source_each_user_keeps_their_rights(
@@ -200,7 +231,7 @@ def test_a_shared_node_asks_the_source_before_it_acts_for_a_peers_user(cluster, 
 
     def ask(user, want):
         body = question(tree, want, uid=user.uid)
-        while (reply := request(node, body, proof_of(group, body)))[1] == "pending":
+        while (reply := request(group, body, proof_of(group, body)))[1] == "pending":
             pass
         return reply[2]
 
@@ -232,11 +263,12 @@ def test_a_shared_node_asks_the_source_before_it_acts_for_a_peers_user(cluster, 
         assert ask(CAROL, want) == b""
 
 
-def test_a_shared_mount_refuses_a_key_that_a_user_holds(cluster, dataset):
+@pytest.mark.parametrize("shared", [["--shared"], []])
+def test_roots_mount_refuses_a_key_that_a_user_holds(cluster, dataset, shared):
     group = cluster(1)
     os.chown(group.key, CAROL.uid, CAROL.gid)
     node = group.node(0, dataset)
-    flags = "--shared", "--peers", node.host, "--peer-key", group.key, "--cache-dir", node.cache
+    flags = *shared, "--peers", node.host, "--peer-key", group.key, "--cache-dir", node.cache
     done = node.run("mount", dataset, node.path, *flags, "--log-file", node.log, check=False)
     assert done.returncode and "must belong to root" in done.stderr
 
