@@ -57,6 +57,13 @@ def _tls_by_default() -> bool:
     return not click.BOOL(os.environ.get("CACHEFS_NO_PEER_TLS", "").strip() or False)
 
 
+def _glob(text: str) -> str:
+    from cachefs.fs import patterns
+
+    patterns.check(text)
+    return text
+
+
 def _positive_seconds(text: str) -> float:
     if (seconds := units.parse_seconds(text)) <= 0:
         raise ValueError("it must be more than 0")
@@ -93,18 +100,20 @@ _FLAGS: list[Callable[[Any], Any]] = [
         default="5s",
     ),
     option("read-only", None, "Refuse all changes."),
-    option("bypass", "GLOB", "Never cache these files. Repeatable.", multiple=True),
+    option("bypass", "GLOB", "Never cache these files. Repeatable.", multiple=True, type=_glob),
     option(
         "immutable",
         "GLOB",
         "These trees never change: ask the source once, until a flush. Repeatable.",
         multiple=True,
+        type=_glob,
     ),
     option(
         "protect",
         "GLOB",
         "Keep these files when they are deleted or replaced. Repeatable.",
         multiple=True,
+        type=_glob,
     ),
     option(
         "protect-count",

@@ -1,15 +1,40 @@
 """The globs of --bypass, --immutable and --protect."""
 
 import os
+import re
+import warnings
 from collections.abc import Sequence
 
 import pathspec
 
-from cachefs.errors import UserError
 from cachefs.model import join, relative_to
 
 # Only a glob that matches every name matches this one.
 _ANY_NAME = b"\1any\1name\1"
+
+
+def _as_line(glob: str) -> str:
+    glob = glob.removeprefix(".") if glob.startswith("./") else glob
+    return "\\" + glob if glob.startswith("#") else glob
+
+
+def _compile(lines: Sequence[str]) -> pathspec.GitIgnoreSpec:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # of `re`, about sets such as [a&&b]
+        return pathspec.GitIgnoreSpec.from_lines(lines)
+
+
+def check(glob: str) -> None:
+    """Raises ValueError, also for a glob that pathspec would silently drop or misread."""
+    try:
+        patterns = _compile([_as_line(glob)]).patterns
+    except (re.error, ValueError) as error:
+        reason = error.msg if isinstance(error, re.error) else "it is incomplete"
+        raise ValueError(f"'{glob}' is not a glob: {reason}") from None
+    if re.search(r"\[:[a-z]+:]", glob):
+        raise ValueError(f"'{glob}' has a named class; write a range such as [0-9]")
+    if glob and all(pattern.include is None for pattern in patterns):
+        raise ValueError(f"'{glob}' can match nothing; close each [, and write * for all files")
 
 
 class Patterns:
@@ -22,12 +47,8 @@ class Patterns:
             found = next((path for path in inner if path is not None), None)
             if found is not None:
                 glob = "/" + (os.fsdecode(found) or "*")
-            glob = glob.removeprefix(".") if glob.startswith("./") else glob
-            lines.append("\\" + glob if glob.startswith("#") else glob)
-        try:
-            self._spec = pathspec.GitIgnoreSpec.from_lines(lines) if lines else None
-        except ValueError as error:
-            raise UserError(f"bad glob: {error}") from None
+            lines.append(_as_line(glob))
+        self._spec = _compile(lines) if lines else None
 
     def __bool__(self) -> bool:
         return self._spec is not None

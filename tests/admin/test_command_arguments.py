@@ -150,3 +150,23 @@ def test_bandwidth_caps_fetching(tree, point, places):
     check(point, tree, TRAIN)
     # 8 MiB at 4 MiB/s, less one second's worth that may come as a burst.
     assert time.monotonic() - started >= 1
+
+
+@pytest.mark.parametrize("flag", ["bypass", "protect", "immutable"])
+def test_a_bad_glob_is_named_however_it_arrives(tree, point, places, work, flag):
+    glob, mounting = "[a-Z]*.log", ("mount", tree, point, *places)
+    variable = os.environ | {f"CACHEFS_{flag.upper()}": f"*.tmp {glob}"}
+    for said in (
+        refusal(*mounting, f"--{flag}", "*.tmp", f"--{flag}", glob, code=2),
+        refusal(*mounting, env=variable, code=2),
+        refusal(tree, point, "-o", f"ro,{flag}={glob},log_file={work}/log", code=2),  # from fstab
+        refusal("run", tree, *places, f"--{flag}={glob}", "--", "true", code=2),
+    ):
+        assert f"--{flag}" in said and glob in said
+    assert not (work / "log").exists()
+
+
+@pytest.mark.parametrize("glob", ["ckpt[0-9.pt", "step[[:digit:]].pt", "./", "a\\"])
+def test_a_glob_that_would_protect_nothing_is_refused(tree, point, places, glob):
+    said = refusal("mount", tree, point, *places, "--protect", glob, code=2)
+    assert "--protect" in said and glob in said
