@@ -88,12 +88,15 @@ def visible(
 ) -> MountInfo | None:
     """Like `holding`, but it knows that a mount on a folder hides the earlier ones beneath it."""
     around = {m: up for m, up in _with_parents("self") if relative_to(path, m.path) is not None}
+    for skipped in filter(skip, list(around)):  # what lies on it now lies on its parent
+        below = around.pop(skipped)
+        around = {m: below if up == skipped.id else up for m, up in around.items()}
     numbers, found = {mount.id for mount in around}, None
     # The kernel's walk starts at our root, whatever has been mounted on that since.
     steps = [m for m, up in around.items() if up == m.id or up not in numbers]
     while steps:
         found = min(steps, key=lambda mount: len(mount.path))
-        steps = [m for m, up in around.items() if up == found.id and m.path != b"/" and not skip(m)]
+        steps = [m for m, up in around.items() if up == found.id and m.path != b"/"]
     return found
 
 

@@ -119,3 +119,16 @@ def test_mounts_that_show_the_same_files_change_nothing(mount, attach, source):
     mount(source=source, path=source)
     (mounted / "checkpoint").write_text("weights")
     assert mounted.status()["source_problem"] is None
+
+
+def test_a_nas_on_top_of_a_mount_that_covers_its_source_is_noticed(mount, bare):
+    mount(source=bare, path=bare, expect="was mounted over")
+    inside = os.open(bare, os.O_PATH)
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", bare], check=True, timeout=30)
+    try:
+        with pytest.raises(OSError) as failure:
+            os.mkdir("run", dir_fd=inside)
+        assert failure.value.errno == errno.ENODEV
+    finally:
+        os.close(inside)
+        subprocess.run(["umount", bare], check=True, timeout=30)
