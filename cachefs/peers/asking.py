@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import trio
 
 from cachefs import logs
+from cachefs.errors import cause
 from cachefs.file.node import Spawn
 from cachefs.model import NEVER, Identity, Who
 from cachefs.origin.link import Link
-from cachefs.peers.client import Client, Outcome
+from cachefs.peers.client import NGINX_FAULTS, Client, Outcome
 from cachefs.peers.member import PATIENCE_SECONDS, SLOW, Member, Trial
 from cachefs.peers.nginx import Nginx
 from cachefs.peers.ring import Ring
@@ -136,7 +137,9 @@ class Asking:
                 ask = Ask(self._tree, self.me.name, time.time(), who, wants)
                 try:
                     outcome = await self._client.ask(ask, route, may_fail_over)
-                except OSError:
+                except OSError as error:
+                    if error.errno not in NGINX_FAULTS:
+                        logs.fault(member.name.encode(), f"cannot ask this peer: {cause(error)}")
                     self._client.drop_connections()
                     return Outcome()
                 if outcome.fault or not outcome.is_pending:

@@ -3,7 +3,7 @@
 It runs in a thread, where one system call takes a whole chunk with no copy made in Python.
 """
 
-import contextlib
+import errno
 import socket
 import time
 from typing import NamedTuple
@@ -11,10 +11,13 @@ from typing import NamedTuple
 import trio
 
 from cachefs.cache.entry import hash_of
-from cachefs.errors import cause
+from cachefs.errors import GONE, SOCKET_FAULTS, cause, os_error, tolerate
 from cachefs.peers import nginx_conf, wire
 from cachefs.peers.key import Key
 from cachefs.peers.wire import Answer, Ask, SourceLoad, Verdict
+
+# It has ended or is starting, or its folder has been deleted.
+NGINX_FAULTS = SOCKET_FAULTS | GONE
 
 _HEAD_BYTES = 4096
 _MAX_IDLE = 32
@@ -73,7 +76,9 @@ class Client:
                 exchange, limiter=self._threads, abandon_on_cancel=True
             )
         except trio.Cancelled:
-            with contextlib.suppress(OSError):
+            with tolerate(
+                {errno.ENOTCONN, errno.EBADF}
+            ):  # the thread may have failed and closed it
                 link.shutdown(socket.SHUT_RDWR)
             raise
         if is_reusable and len(self._idle) < _MAX_IDLE:
@@ -89,7 +94,7 @@ class Client:
         link = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             link.connect(self._path)
-        except OSError:
+        except BaseException:
             link.close()
             raise
         link.setblocking(True)
@@ -152,7 +157,7 @@ def _receive_head(link: socket.socket) -> tuple[int, dict[bytes, bytes]]:
     head = b""
     while not head.endswith(b"\r\n\r\n"):
         if not (seen := link.recv(_HEAD_BYTES, socket.MSG_PEEK)):
-            raise ConnectionResetError("nginx hung up")
+            raise os_error(errno.ECONNRESET)
         end = (head + seen).find(b"\r\n\r\n")
         head += link.recv(len(seen) if end < 0 else end + 4 - len(head))
     first, *lines = head.split(b"\r\n")

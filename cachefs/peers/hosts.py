@@ -1,5 +1,6 @@
 """The group's list, as users give it, and which of its members this node is."""
 
+import errno
 import ipaddress
 import itertools
 import os
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from cachefs.errors import cause
+from cachefs.errors import cause, tolerate
 
 DEFAULT_PORT = 7377
 MAX_MEMBERS = 1024
@@ -23,6 +24,8 @@ _NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]*[a-z0-9_])?")
 _RANGES = re.compile(r"\[([^\[\]]*)\]")
 # An entry with more parts than this is cut, and then refused as too long a name.
 _ENTRY = re.compile(rf"(?:\[[^\[\]]*\]|[^,\s]){{1,{2 * _MAX_NAME}}}")
+# Another machine's address, one of a family that this kernel lacks, or an IPv6 multicast one.
+_NOT_OURS = {errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EINVAL}
 _TOO_MANY = f"a group has at most {MAX_MEMBERS:,} nodes"
 
 
@@ -86,7 +89,7 @@ def resolve(members: Sequence[Address]) -> dict[Address, list[str]]:
     def look_up(member: Address) -> list[str]:
         try:
             found = socket.getaddrinfo(member.host, None, type=socket.SOCK_STREAM)
-        except OSError:
+        except socket.gaierror:
             return []
         return sorted({str(entry[4][0]) for entry in found if not _is_link_local(entry[4][0])})
 
@@ -95,12 +98,10 @@ def resolve(members: Sequence[Address]) -> dict[Address, list[str]]:
 
 
 def is_local(number: str) -> bool:
-    try:
-        with socket.socket(family_of(number)) as probe:
-            probe.bind((number, 0))
-    except OSError:
-        return False
-    return True
+    with tolerate(_NOT_OURS), socket.socket(family_of(number)) as probe:
+        probe.bind((number, 0))
+        return True
+    return False
 
 
 def family_of(number: str) -> socket.AddressFamily:

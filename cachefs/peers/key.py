@@ -8,7 +8,7 @@ import stat
 import time
 from pathlib import Path
 
-from cachefs.errors import UserError, cause
+from cachefs.errors import REFUSED, UNSUPPORTED, UserError, cause, tolerate
 
 MIN_BYTES, MAX_BYTES = 16, 4096
 _ARRIVAL_SECONDS = 5.0
@@ -83,12 +83,9 @@ def _publish(path: Path, secret: bytes) -> None:
     try:
         _create(draft, secret)
         with contextlib.suppress(FileExistsError):
-            try:
-                os.link(draft, path)
-            except FileExistsError:
-                raise
-            except OSError:  # a share with no hard links, where others may see it empty at first
-                _create(path, secret)
+            with tolerate(UNSUPPORTED | REFUSED):
+                return os.link(draft, path)
+            _create(path, secret)  # a share with no hard links: others may see it empty at first
     finally:
         draft.unlink(missing_ok=True)
 

@@ -1,11 +1,12 @@
 """Where this node's nginx hands us its peers' questions: SCGI, on a socket in a private folder."""
 
-import contextlib
+import errno
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 import trio
 
+from cachefs.errors import SOCKET_FAULTS, os_error, tolerate
 from cachefs.peers import nginx_conf
 
 _EXCHANGE_SECONDS = 10.0
@@ -33,13 +34,13 @@ class Listener:
         with door:
             async with trio.open_nursery() as nursery:
                 while True:
-                    try:
+                    with tolerate(SOCKET_FAULTS):
                         nursery.start_soon(self._exchange, (await door.accept())[0])
-                    except OSError:  # out of descriptors
-                        await trio.sleep(0.1)
+                        continue
+                    await trio.sleep(0.1)  # most likely it is out of descriptors
 
     async def _exchange(self, link: trio.socket.SocketType) -> None:
-        with link, trio.move_on_after(_EXCHANGE_SECONDS), contextlib.suppress(OSError):
+        with link, trio.move_on_after(_EXCHANGE_SECONDS), tolerate(SOCKET_FAULTS):
             rest = memoryview(_encode(await self._reply(await _receive(link))))
             while rest:
                 rest = rest[await link.send(rest) :]
@@ -55,7 +56,7 @@ async def _receive(link: trio.socket.SocketType) -> Question:
             names = dict(zip(fields[::2], fields[1::2], strict=False))
             if len(body) >= int(names.get(b"CONTENT_LENGTH") or 0):
                 return Question(names.get(b"PROOF", b""), names.get(b"RANGE", b""), body)
-    raise ConnectionResetError
+    raise os_error(errno.ECONNRESET)
 
 
 def _encode(reply: Reply) -> bytes:

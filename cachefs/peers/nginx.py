@@ -17,7 +17,7 @@ from pathlib import Path
 import trio
 
 from cachefs import logs
-from cachefs.errors import UserError, cause
+from cachefs.errors import CACHE_DISK_FAULTS, UserError, cause, tolerate
 from cachefs.peers import hosts, launch, nginx_conf, program
 from cachefs.peers.hosts import Address
 from cachefs.peers.key import Key
@@ -137,7 +137,7 @@ class Nginx:
         while not await self._has("nginx.pid"):  # which it writes once it listens
             await trio.sleep(0.01)
         forget = functools.partial((self._folder / nginx_conf.IDENTITY).unlink, missing_ok=True)
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS):
             await trio.to_thread.run_sync(forget, abandon_on_cancel=True)
         self._report(None)
         ticks = 0

@@ -14,6 +14,7 @@ from cachefs.peers import wire
 from cachefs.peers.asking import Asking
 from cachefs.peers.flights import Flight, Flights
 from cachefs.peers.member import Member
+from cachefs.peers.optional import attempt
 from cachefs.peers.ring import route_of
 from cachefs.peers.wire import Want
 
@@ -116,7 +117,7 @@ class GroupOrigin:
         found: dict[Want, bytes] = {}
 
         async def from_peers() -> None:
-            with contextlib.suppress(OSError):  # an ordinary open reports it
+            with attempt(others[0].path):  # an ordinary open reports it
                 allowed = await self._source.may_read(who, reader, [wants[w] for w in others])
                 wanted = [want for want, may in zip(others, allowed, strict=True) if may]
                 for want in wanted:
@@ -130,10 +131,12 @@ class GroupOrigin:
         async with trio.open_nursery() as nursery:
             if others:
                 nursery.start_soon(from_peers)
-            with self._flights.leading(own, None) as arrived, contextlib.suppress(OSError):
+            with self._flights.leading(own, None) as arrived:
                 if own:
-                    read = await self._source.read_versions(who, reader, [wants[w] for w in own])
-                    arrived |= {want: data for want, data in zip(own, read, strict=True) if data}
+                    with attempt(own[0].path):
+                        versions = [wants[want] for want in own]
+                        read = await self._source.read_versions(who, reader, versions)
+                        arrived |= {w: data for w, data in zip(own, read, strict=True) if data}
             for want in own:
                 self._asking.note_passed_over(who, want)
         found |= arrived

@@ -1,6 +1,7 @@
 """Finding the bytes that a peer wants, in this node's cache or through it."""
 
 import contextlib
+import errno
 import functools
 import os
 import stat
@@ -13,6 +14,7 @@ from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import READY, WRITTEN, Entry, hash_of
 from cachefs.cache.eviction import Claim
 from cachefs.cache.records import Records
+from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.file.node import Node
 from cachefs.file.open_file import OpenFile
 from cachefs.file.state import State
@@ -20,6 +22,7 @@ from cachefs.fs.vfs import Vfs
 from cachefs.model import USE_GAP_SECONDS, Caller, Who
 from cachefs.origin.link import Link
 from cachefs.peers.flights import Flights
+from cachefs.peers.optional import attempt
 from cachefs.peers.wire import SourceLoad, Want
 from cachefs.storage.store import file_name
 
@@ -85,11 +88,11 @@ class Stock:
         found: dict[Want, Found] = {}
 
         async def find(file: OpenFile, want: Want, by_name: bool) -> None:
-            with contextlib.suppress(OSError):
+            with attempt(want.path):
                 if part := await self._part_of(file, who, want, by_name):
                     found[want] = part
 
-        with contextlib.suppress(OSError):
+        with attempt(run[0].path):
             if await self._may_have(who, run[0]) and (node := await self._node_of(who, run[0])):
                 with self._file.files.holding(node) as file:
                     async with trio.open_nursery() as nursery:
@@ -107,7 +110,7 @@ class Stock:
         """
         if not who or want.ino:
             return True
-        with contextlib.suppress(OSError):
+        with attempt(want.path):
             if node := await self._node_of(who, want):
                 with self._vfs.tree.holding(node):
                     await self._vfs.rights.check_open(node, os.O_RDONLY, Caller(who))
@@ -137,18 +140,19 @@ class Stock:
         def read() -> dict[Want, Found]:
             found = {}
             for want, entry in records.run_now(find).items():
-                with contextlib.suppress(OSError):
+                with tolerate(CACHE_DISK_FAULTS):
                     found[want] = Found(entry.hashes[0], records.store.read(entry.id, 0, want.size))
             return found
 
-        with contextlib.suppress(OSError):
-            return await records.disk.run(read) if wants else {}
+        if wants:
+            with attempt(wants[0].path):
+                return await records.disk.run(read)
         return {}
 
     async def _fetch_small(self, who: Who, wants: list[Want], found: dict[Want, Found]) -> None:
         tree, nodes = self._vfs.tree, list[Node]()
         try:
-            with contextlib.suppress(OSError):
+            with attempt(wants[0].path):
                 for want in wants:
                     if data := await self._flights.join(want):
                         found[want] = Found(hash_of(data), data)
@@ -222,7 +226,7 @@ class Stock:
     @contextlib.asynccontextmanager
     async def _turn_to_fetch(self) -> AsyncIterator[None]:
         if self._link.problem:
-            raise OSError(self._link.problem)
+            raise OSError(errno.EHOSTDOWN, self._link.problem)
         async with self._fetches:
             jobs_wait = trio.current_time() - self._file.traffic.last_wait < _JOBS_WAITED_SECONDS
             is_congested = self._link.fetch_seconds > _CONGESTED_SECONDS
