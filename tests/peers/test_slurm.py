@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ from peerkit import SMALL, size_of
 
 from admin.adminkit import NOBODY, User
 from cachefs.peers import slurm
+from cachefs.peers.hosts import DEFAULT_PORT
 from rig.cluster import start_together
 
 # As `scontrol --oneliner show node` of Slurm 23.11 prints it, less some of the figures.
@@ -127,3 +129,13 @@ def test_two_users_on_the_same_nodes_each_have_a_group(
         list(threads.map(start_together, groups))
     for node in group.nodes:
         assert [peer["health"] for peer in node.status()["peers"]] == ["up", "up"]
+
+
+def test_a_job_whose_port_is_taken_says_so_before_its_command_starts(cluster, dataset):
+    node = cluster(2, expect="cannot listen").node(0, dataset)
+    flags = *node.flags, "--cache-dir", node.cache, "--log-file", node.log, "--quiet"
+    with node.network.entered(), socket.create_server((node.host, DEFAULT_PORT)):
+        done = node.run("run", dataset, *flags, "--", "sh", "-c", "echo started >&2")
+    complaint, last = done.stderr.splitlines()[-2:]
+    assert f"cannot listen on {node.host}:{DEFAULT_PORT}: Address already in use" in complaint
+    assert "another port" in complaint and last == "started"

@@ -81,6 +81,8 @@ class Lease:
             self._agree(mount_point.differences(held[0], self.config))
             if self._is_transient:
                 self._add_keeper(held[0])
+            if self.config.peers:
+                self._tell_if_alone(client.call(held[0], "status", timeout=client.ANSWER_SECONDS))
         except BaseException:
             os.close(held[1])
             raise
@@ -142,8 +144,12 @@ class Lease:
                 )
             if problem := status["cache_problem"]:
                 self._warn(f"nothing is cached for now: {problem}")
-            return
+            return self._tell_if_alone(status)
         raise UserError(f"{self.config.source} has {_MAX_CACHES} caches in use, which is the limit")
+
+    def _tell_if_alone(self, status: protocol.Message) -> None:
+        if problem := status["peer_problem"]:
+            self._warn(f"no peers for now: {problem}")
 
     def _leave(self) -> None:
         point, deadline = self.config.mountpoint, time.monotonic() + _STRAGGLER_SECONDS
