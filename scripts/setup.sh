@@ -55,15 +55,6 @@ install_packages() {
     fi
 }
 
-# remove_former VENV [RUNNER]...: the distribution was once named cachefs, and owned the same files.
-remove_former() {
-    local found=("$1"/lib/python*/site-packages/cachefs-*.dist-info)
-    if [ -e "${found[0]}" ]; then
-        "${@:2}" "$1/bin/pip" uninstall --quiet --yes cachefs
-    fi
-    rm -rf "$checkout/cachefs.egg-info" 2> /dev/null || true
-}
-
 # unpack_program PACKAGE PROGRAM FOLDER: take one program from a package, without installing that.
 unpack_program() (
     scratch=$(mktemp -d)
@@ -85,7 +76,6 @@ use_venv() {
         if [ ! -x "$venv/bin/pip" ] || ! is_new_enough "$venv/bin/python"; then
             "$python" -m venv --clear "$venv"
         fi
-        remove_former "$venv"
         "$venv/bin/pip" install --quiet "${@:2}" --editable "$checkout${extras:+[$extras]}"
         echo "$digest" > "$stamp"
     fi

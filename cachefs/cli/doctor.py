@@ -62,7 +62,7 @@ def doctor(source: str | None, cache_dir: str | None, as_json: bool) -> None:
         if all(finding.ok for finding in running):  # or the source may hang
             places.require_folder(given, "source")
         sources = [bytes(given)]
-    findings = [*_fuse(), *_packages(), _passthrough(folder), _cache_disk(folder), *_memory(folder)]
+    findings = [*_fuse(), _passthrough(folder), _cache_disk(folder), *_memory(folder)]
     findings += [*_source_options(sources, table), *_updatedb(table), *running]
     findings += [_nginx(), *_peers()]
     findings = [finding._replace(fix=None) if finding.ok else finding for finding in findings]
@@ -121,13 +121,6 @@ def _fuse() -> Iterator[Finding]:
             yield Finding(
                 check, False, str(error), "install libfuse3-dev and gcc, then install cachefs again"
             )
-
-
-def _packages() -> Iterator[Finding]:
-    from cachefs.cli import installation
-
-    if clash := installation.clash():
-        yield Finding("install", False, clash, installation.FIX, required=False)
 
 
 def _passthrough(folder: Path) -> Finding:

@@ -21,12 +21,11 @@ class Verdict(NamedTuple):
 
 
 def _judge(report: Message) -> tuple[str | None, str | None]:
-    """An early release's daemon reports less."""
     if problem := report["source_problem"]:
         return f"the source is down: {problem}", "check the server, and the network to it"
-    if report.get("cache_is_failing", report["cache_problem"]):
+    if report["cache_is_failing"]:
         return f"nothing can be cached: {report['cache_problem']}", "free or mend the cache disk"
-    if problem := report.get("job_problem"):
+    if problem := report["job_problem"]:
         return problem, "see the mount's log, which `cachefs status MOUNTPOINT` names"
     return None, None
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from cachefs.cache import dormant
 from cachefs.cli import bases, places
-from cachefs.config import DISK_BUDGET
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import GONE, REFUSED, SOURCE_FAULTS, UserError, explain, tolerate
@@ -81,11 +80,7 @@ def _rosters() -> list[Roster]:
 
 
 def _caches() -> dict[str, Cache]:
-    rosters = _rosters()
-    listed = {note.folder: (roster, note) for roster in rosters for note in roster.notes()}
-    for roster in rosters:
-        for folder in dormant.unlisted(roster, []):
-            listed.setdefault(folder, (roster, Note(folder, budget=DISK_BUDGET)))
+    listed = {note.folder: (roster, note) for roster in _rosters() for note in roster.notes()}
     found = {cache.folder: cache for pair in listed.values() if (cache := _examine(*pair))}
     for status in _statuses():
         folder, used = status["cache_dir"], status["used_bytes"]
@@ -95,7 +90,7 @@ def _caches() -> dict[str, Cache]:
 
 
 def _statuses() -> Iterator[Message]:
-    """They are more recent than the notes, and a mount of an early release has no note."""
+    """They are more recent than the notes."""
     for mount in client.Locator().mounts:
         if mount.owner == os.geteuid():
             with contextlib.suppress(UserError):

@@ -1,7 +1,6 @@
 """cachefs restart."""
 
 import math
-import os
 import time
 from typing import Any
 
@@ -11,7 +10,6 @@ from cachefs import units
 from cachefs.cli import mount_flags, output, stored_config
 from cachefs.cli.status import fetch_status
 from cachefs.control import client
-from cachefs.errors import UserError
 
 _PAUSE_SECONDS = 0.02
 
@@ -35,11 +33,7 @@ def restart(mountpoint: str, as_json: bool, **flags: Any) -> None:
       cachefs restart /mnt/imagenet --cache-size 800G --ttl 1m
     """
     mount = client.Locator().mountpoint(mountpoint)
-    if "restarts" not in (before := fetch_status(mount)):
-        raise UserError(
-            f"{os.fsdecode(mount.path)} was mounted by a release that cannot hand over; "
-            "unmount it and mount it again, once no job uses it"
-        )
+    before = fetch_status(mount)
     settings = {name: value for name, value in flags.items() if value is not None}
     if settings.get("bandwidth") == math.inf:
         settings["bandwidth"] = None

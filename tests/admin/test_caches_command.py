@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 from concurrent import futures
 from pathlib import Path
@@ -69,17 +68,15 @@ def test_pins_and_kept_files_go_only_by_name(mount, source):
     assert os.listdir(source) == ["labels"]
 
 
-def test_caches_of_killed_daemons_and_early_releases_are_listed(tree, point):
+def test_the_cache_of_a_killed_daemon_is_listed(tree, point):
     cachefs("mount", tree, point)
     cachefs("warm", point / "train")
     status = report("status", point)
     os.killpg(os.getpgid(status["pid"]), signal.SIGKILL)
     wait_until(lambda: not is_running(status["pid"]), "the daemon to die")
-    for _ in range(2):
-        (cache,) = report("caches")
-        assert not cache["mounted"] and cache["used_bytes"] // SHARD_SIZE == len(TRAIN)
-        assert cache["source"] == str(tree)
-        shutil.rmtree("/var/cache/cachefs/.roster")
+    (cache,) = report("caches")
+    assert not cache["mounted"] and cache["used_bytes"] // SHARD_SIZE == len(TRAIN)
+    assert cache["source"] == str(tree)
     cachefs("caches", "--prune")
     assert not os.path.exists(status["cache_dir"])
     assert cachefs("caches").stdout == "No caches.\n"

@@ -8,10 +8,11 @@ import json
 import sqlite3
 import struct
 import zlib
+from pathlib import Path
 
 import xxhash
 
-from rig.mounts import MIB, settle
+from rig.mounts import MIB, report, settle
 
 SCHEMA = """
 CREATE TABLE files (id INTEGER PRIMARY KEY, path BLOB NOT NULL UNIQUE, charge INTEGER NOT NULL,
@@ -88,3 +89,20 @@ def test_a_protected_file_in_format_1_is_restored(source, mount):
     mounted = mount()
     mounted.run("restore", mounted / "run/best.ckpt")
     assert (mounted / "run/best.ckpt").read_bytes() == b"weights"
+
+
+def test_a_list_of_caches_in_format_1_is_read(work, source, local_disk):
+    local_disk("/var/cache", mode=0o755)
+    (store := work / "old-cache/cachefs-store").mkdir(parents=True)
+    (store / "format").write_text("1\n")
+    folder, roster = str(store.parent), Path("/var/cache/cachefs/.roster")
+    for each in roster.parent, roster:
+        each.mkdir(0o700)
+    note = {"format": 1, "folder": folder, "source": str(source), "mountpoint": "/mnt/data"}
+    note |= {"budget": "disk", "allowance": 7 * MIB, "used": 7 * MIB, "firm": MIB}
+    note |= {"wants": 0, "outranks": 0.0, "is_closed": True, "written_at": 1798200000.5}
+    (roster / f"{xxhash.xxh3_64_hexdigest(folder.encode())}.json").write_text(json.dumps(note))
+
+    (cache,) = [each for each in report("caches") if each["folder"] == folder]
+    assert (cache["source"], cache["used_bytes"]) == (str(source), 7 * MIB)
+    assert cache["last_used"] == 1798200000.5

@@ -8,9 +8,9 @@ import pytest
 from reading.probes import describe, noise, opened
 from reading.sites import Site
 from release.releases import check_out
-from rig.mounts import MIB, settle, wait_until
+from rig.mounts import MIB, report, settle, wait_until
 
-EARLIER = "19a20f7"
+EARLIER, LAST = "19a20f7", "6daf5bd"
 ODD_NAME = os.fsdecode(b"odd \xff\n")
 SIZES = {
     "pinned/large": 3 * MIB + 123,
@@ -27,6 +27,12 @@ SIZES = {
 def earlier(tmp_path_factory):
     """A folder from which `python -m cachefs` runs the earlier code."""
     return check_out(EARLIER, tmp_path_factory.mktemp("earlier"))
+
+
+@pytest.fixture(scope="module")
+def last(tmp_path_factory):
+    """The same for the first release that kept a list of caches, and had hand-over 1."""
+    return check_out(LAST, tmp_path_factory.mktemp("last"))
 
 
 def populate(source):
@@ -74,11 +80,10 @@ def test_a_cache_pins_and_protected_files_of_an_earlier_version_open_whole_and_w
     work_with(Site(source, old.path, old, nas))
     before, kept = old.status(), old.report("restore", old.path, "--list")
     assert sorted(entry["reason"] for entry in kept) == ["deleted", "replaced"]
-    assert "cannot hand over" in old.run("restart", old.path, cwd=None, check=False).stderr
-    assert old.report("status", old.path, cwd=None)["cached_files"] == before["cached_files"]
-    assert old.report("ls", old / "pinned/large", cwd=None)[0]["pinned_by"] == ["pin"]
     old.options = {}  # from here on, the commands are today's
     old.stop()
+    (found,) = report("caches", old.cache)  # it is in no list yet
+    assert (found["source"], found["pins"]) == (str(nas.path), 1)
 
     nas.reset()
     new = mount("--protect", "*.ckpt", source=nas.path, path=old.path, cache=old.cache)
@@ -105,3 +110,24 @@ def test_a_cache_pins_and_protected_files_of_an_earlier_version_open_whole_and_w
         new.run("restore", entry["path"], "--id", entry["id"])
         assert Path(entry["path"]).read_text() == entry["reason"]
         Path(entry["path"]).rename(new / entry["reason"])
+
+
+@pytest.mark.fast_only
+def test_the_list_of_caches_of_the_last_release_is_read(last, local_disk, source, mount):
+    local_disk("/var/cache", mode=0o755)
+    (source / "file").write_bytes(noise("file", 3 * MIB))
+    settle(source)
+    old = mount(cwd=last)  # its cache is in no default place, so only the list leads there
+    assert str(last) in Path(f"/proc/{old.pid}/maps").read_text()
+    old.run("warm", old.path)
+    old.stop()
+
+    def entry(**options):
+        return [each for each in report("caches", **options) if each["folder"] == str(old.cache)]
+
+    (now,), (then,) = entry(), entry(cwd=last)
+    assert now.items() >= then.items()
+    assert (now["source"], now["used_bytes"] // MIB) == (str(source), 3)
+    new = mount(cache=old.cache)
+    assert (new / "file").read_bytes() == noise("file", 3 * MIB)
+    assert new.status()["source_bytes"] == 0

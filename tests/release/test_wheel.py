@@ -97,15 +97,7 @@ def test_a_wheel_needs_no_compiler_and_works_on_condas_python(work, source):
     job = "run", source, "--cache-dir", work / "job", "--", "sha256sum", source / "file"
     assert hashlib.sha256(data).hexdigest() in cachefs(*job, python=python, **ELSEWHERE).stdout
     assert "Every record matched" in run(python.with_name("cachefs-demo"), **ELSEWHERE)
-
-    def doctor():
-        return cachefs("doctor", source, python=python, **ELSEWHERE).stdout
-
-    assert "pip uninstall" not in doctor()
-    former = work / "conda/lib/python3.12/site-packages/cachefs-0.1.0.dist-info"
-    former.mkdir()
-    (former / "RECORD").write_text("cachefs/__init__.py,,\n")
-    assert "pip uninstall" in doctor()
+    cachefs("doctor", source, python=python, **ELSEWHERE)
 
 
 @pytest.mark.parametrize("arguments", [["3.9"], ["three"], ["--out"]])
