@@ -57,7 +57,8 @@ class Assembly:
         descriptors -= spare + self.native_descriptors
         self.source = source = open_source(config, descriptors, journal, custody)
         self.front, native = Front(), NativeGrants() if config.fast_path else None
-        self.store, self.grants = Store(config.cache_dir, custody), native or Grants()
+        self.grants = native or Grants()
+        self.store = Store(config.cache_dir, custody, self.grants.note_changing)
         self.records = records = Records(
             self.store, Disk(self.grants), self.grants, source.devices.same_version, journal
         )

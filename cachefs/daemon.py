@@ -145,6 +145,7 @@ class _Daemon:
         for task in (session.serve, parts.extras.run, server.run, *watchers, *chores):
             spawn(task)
         spawn(parts.source.closer.watch)
+        spawn(admin.scrubber.run)
         spawn(keepers.run, admin.continuity.remember)
         if parts.peers:
             spawn(parts.peers.run)
@@ -261,6 +262,7 @@ class _Daemon:
         with trio.move_on_after(_FINISH_WRITES_SECONDS):
             await parts.vfs.finish_writes()
         parts.session.close()
+        await parts.admin.scrubber.stop()
         await parts.upkeep.close()
         logs.log.info("stopped serving %r", str(self._config.mountpoint))
         server.leave_clients_to_keepers()

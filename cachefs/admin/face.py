@@ -6,6 +6,7 @@ from cachefs.admin.flush import Flusher
 from cachefs.admin.inspect import Inspector
 from cachefs.admin.pins import Pinner
 from cachefs.admin.restore import Restorer
+from cachefs.admin.scrub import Scrubber
 from cachefs.admin.usage import UserReport
 from cachefs.admin.verify import Verifier
 from cachefs.admin.warm import Warmer
@@ -46,6 +47,7 @@ class Admin:
             *(file.closing, file.writing, records, catalog, link, kernel),
         )
         verifier = Verifier(tree, places, file.files, file.lifecycle, records, catalog)
+        self.scrubber = Scrubber(verifier, records, file.files, file.traffic)
         restorer = Restorer(config, tree, source, kernel)
 
         self.status, self.totals, self.ls = inspector.status, inspector.totals, inspector.ls

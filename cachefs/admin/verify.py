@@ -1,21 +1,30 @@
-"""cachefs verify: hash every cached chunk again, and drop those that fail."""
+"""Hashes what the cache disk holds, and drops the chunks that fail.
 
-import contextlib
+`cachefs verify` does so at once, and scrub.py slowly. Files are evicted, trimmed and written
+meanwhile, so a chunk that fails is only a suspect. It is read again under the lock of `Records`,
+beside its row as it is then: no chunk changes before its row has.
+"""
+
+import errno
 import functools
 import os
+from collections.abc import Awaitable, Callable
 
 from cachefs import logs
 from cachefs.admin.report import MAX_LISTED, Report
 from cachefs.cache.catalog import Catalog
-from cachefs.cache.entry import HOLE, READY, RESERVED, STORED, Entry
+from cachefs.cache.entry import HOLE, READY, RESERVED, STORED, Entry, hash_of
 from cachefs.cache.records import Records
+from cachefs.errors import tolerate
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.open_file import OpenFiles
 from cachefs.file.state import Event
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.model import CHUNK, chunk_count, relative_to
-from cachefs.storage.disk import DiskHung
+from cachefs.storage.ledger import Row
+
+_UNREADABLE = errno.EIO, errno.EUCLEAN, errno.EBADMSG, errno.ENODATA
 
 
 class Verifier:
@@ -29,24 +38,23 @@ class Verifier:
         catalog: Catalog,
     ) -> None:
         self._tree, self._files, self._lifecycle = tree, files, lifecycle
-        self._records, self._catalog, self._root = records, catalog, places.key_of(b"")
+        self._records, self._catalog, self.root = records, catalog, places.key_of(b"")
 
     async def verify(self, progress: Report) -> Report:
+        async def count(size: int) -> None:
+            progress["done"] += size
+
         records = self._records
         self._catalog.save_active()
-        total = await records.call(lambda: records.ledger.held_under(self._root))
+        total = await records.call(lambda: records.ledger.held_under(self.root))
         progress.update(done=0, total=total)
         files, bad_chunks, bad_files = 0, 0, []
-        async for page in records.pages_under(self._root):
+        async for page in records.pages_under(self.root):
             for row in page:
-                if not (before := await records.call(functools.partial(self._snapshot, row.id))):
-                    continue
                 files += 1
-                bad = await self._find_bad(before, progress)
-                if bad and await self._drop(before, bad):
-                    logs.fault(before.path, "verify found its cached copy damaged")
-                    bad_chunks += len(bad)
-                    bad_files.append(os.fsdecode(relative_to(before.path, self._root) or b""))
+                if bad := await self.check(row, count):
+                    bad_chunks += bad
+                    bad_files.append(os.fsdecode(relative_to(row.path, self.root) or b""))
         await records.call(records.ledger.commit)
         return {
             "checked_files": files,
@@ -55,62 +63,85 @@ class Verifier:
             "bad_files": bad_files[:MAX_LISTED],
         }
 
+    async def check(self, row: Row, after_chunk: Callable[[int], Awaitable[None]]) -> int:
+        """Returns how many of a file's chunks were bad. `after_chunk` gets each one's length."""
+        records, bad = self._records, 0
+        if not (entry := await records.call(functools.partial(self._snapshot, row.id))):
+            return 0
+        # Upkeep sees to a file that a cleaner has deleted.
+        with tolerate({errno.ENOENT}):
+            for index in await self._chunks_to_read(entry):
+                if not await records.disk.run(functools.partial(self._is_right, entry, index)):
+                    bad += await self._drop_if_bad(row, index)
+                await after_chunk(entry.length(index))
+        return bad
+
+    async def _chunks_to_read(self, entry: Entry) -> list[int]:
+        """Those with a hash, and the holes in which the disk shows data."""
+        chunks = [index for index, state in enumerate(entry.states) if state in (READY, STORED)]
+        if entry.count(HOLE):
+            extents = functools.partial(self._records.store.extents, entry.id, entry.attrs.size)
+            for start, end in await self._records.disk.run(extents):
+                span = range(start // CHUNK, min(chunk_count(end), len(entry.states)))
+                chunks += [index for index in span if entry.states[index] == HOLE]
+        return sorted(set(chunks))
+
+    async def _drop_if_bad(self, row: Row, index: int) -> bool:
+        records, catalog = self._records, self._catalog
+        failed: list[Entry] = []
+        claimed: list[Entry] = []
+
+        def look_again() -> list[Entry]:
+            now = self._snapshot(row.id)
+            if now and _is_held(now, index) and not self._is_right(now, index):
+                failed.append(now)
+                if now.id not in records.claimed:
+                    records.claimed[now.id] = now
+                    claimed.append(now)
+            return claimed
+
+        with catalog.reserving([row.path]):
+            await records.call_to_claim(look_again)
+            for each in claimed:
+                catalog.adopt(each)
+            entry = catalog.active.get(row.id) if failed else None
+            is_bad = entry is not None and _is_same_chunk(entry, failed[0], index)
+            if entry and is_bad:
+                logs.fault(entry.path, "its cached copy was damaged; dropped the bad part")
+                records.grants.withdraw(entry.id)
+                entry.set(index, RESERVED)
+                catalog.recharge(entry)
+                catalog.save(entry)
+                self._distrust_pages(entry)
+            catalog.close(*claimed)
+        return is_bad
+
+    def _distrust_pages(self, entry: Entry) -> None:
+        nodes = {file.node for file in self._files.all() if file.entry is entry}
+        if named := self._tree.find(relative_to(entry.path, self.root) or b""):
+            nodes.add(named)
+        for node in nodes:
+            self._lifecycle.offer(node, Event.DISTRUSTED)
+
+    # These two block.
+
     def _snapshot(self, file: int) -> Entry | None:
         row = self._records.ledger.by_id(file)
         return row and self._records.entry_of(row)
 
-    async def _find_bad(self, entry: Entry, progress: Report) -> set[int]:
-        store, disk, bad = self._records.store, self._records.disk, set()
-        for index in (i for i, state in enumerate(entry.states) if state in (READY, STORED)):
-            span = entry.id, index * CHUNK, entry.length(index)
-            try:
-                if await disk.run(functools.partial(store.hash, *span)) != entry.hashes[index]:
-                    bad.add(index)
-            except DiskHung:
-                raise
-            except OSError:
-                bad.add(index)
-            progress["done"] += entry.length(index)
-        if entry.count(HOLE):
-            with contextlib.suppress(OSError):
-                extents = await disk.run(lambda: store.extents(entry.id, entry.attrs.size))
-                for start, end in extents:
-                    chunks = range(start // CHUNK, min(chunk_count(end), len(entry.states)))
-                    bad.update(index for index in chunks if entry.states[index] == HOLE)
-        return bad
+    def _is_right(self, entry: Entry, index: int) -> bool:
+        size = entry.length(index)
+        with tolerate(_UNREADABLE):
+            data = self._records.store.read_from_disk(entry.id, index * CHUNK, size)
+            if entry.states[index] == HOLE:
+                return data == bytes(size)
+            return hash_of(data) == entry.hashes[index]
+        return False
 
-    async def _drop(self, before: Entry, bad: set[int]) -> bool:
-        """False if the file changed while it was hashed."""
-        records, catalog = self._records, self._catalog
-        loaded: list[Entry] = []
 
-        def claim() -> list[Entry]:
-            if before.id not in records.claimed and (entry := self._snapshot(before.id)):
-                records.claimed[entry.id] = entry
-                loaded.append(entry)
-            return loaded
+def _is_held(entry: Entry, index: int) -> bool:
+    return index < len(entry.states) and entry.states[index] in (READY, STORED, HOLE)
 
-        with catalog.reserving([before.path]):
-            await records.call_to_claim(claim)
-            for each in loaded:
-                catalog.adopt(each)
-            entry = catalog.active.get(before.id)
-            is_same = (
-                entry and not entry.being_written and entry.attrs.stamps == before.attrs.stamps
-            )
-            if entry and is_same:
-                records.grants.withdraw(entry.id)
-                for index in bad:
-                    entry.set(index, RESERVED)
-                catalog.recharge(entry)
-                catalog.save(entry)
-                self._distrust_pages(entry)
-            catalog.close(*loaded)
-        return bool(is_same)
 
-    def _distrust_pages(self, entry: Entry) -> None:
-        nodes = {file.node for file in self._files.all() if file.entry is entry}
-        if named := self._tree.find(relative_to(entry.path, self._root) or b""):
-            nodes.add(named)
-        for node in nodes:
-            self._lifecycle.offer(node, Event.DISTRUSTED)
+def _is_same_chunk(entry: Entry, other: Entry, index: int) -> bool:
+    return _is_held(entry, index) and entry.hashes[index] == other.hashes[index]

@@ -9,10 +9,10 @@ import trio
 
 from cachefs import logs
 from cachefs.cache import eviction
-from cachefs.cache.entry import ABSENT, RESERVED, WRITTEN, Entry
+from cachefs.cache.entry import ABSENT, READY, RESERVED, STORED, WRITTEN, Entry
 from cachefs.cache.records import Records
 from cachefs.cache.rounds import Rounds
-from cachefs.errors import cause
+from cachefs.errors import CACHE_DISK_FAULTS, cause, tolerate
 from cachefs.model import CHUNK, Attrs
 from cachefs.storage.disk import DiskHung
 from cachefs.storage.ledger import PINNED, Row, Use
@@ -71,6 +71,35 @@ class Catalog:
         """Take an entry that was just claimed."""
         self.active[entry.id] = entry
         self.recharge(entry)
+
+    async def verify(self, entry: Entry, index: int) -> None:
+        """Hash a stored chunk, which makes it ready, or shows that it must be fetched again."""
+        records, digest = self._records, None
+        span = entry.id, index * CHUNK, entry.length(index)
+        with tolerate(CACHE_DISK_FAULTS):
+            try:
+                digest = await records.disk.run(lambda: records.store.hash(*span))
+            except DiskHung:
+                return
+        if entry.gone or entry.states[index] != STORED:
+            return
+        if digest == entry.hashes[index]:
+            entry.set(index, READY, entry.hashes[index])
+        else:
+            logs.fault(entry.path, "its cached copy was damaged; fetching it again")
+            entry.set(index, RESERVED)
+
+    async def find_tampering(self, entry: Entry) -> OSError | None:
+        """Why its cache file cannot be trusted any more, if so."""
+        try:
+            await self._records.disk.run(lambda: self._records.store.check_seal(entry.id))
+        except DiskHung:
+            return None
+        except OSError as error:
+            if error.errno not in CACHE_DISK_FAULTS:
+                raise
+            return error
+        return None
 
     @contextlib.contextmanager
     def reserving(self, paths: list[bytes]) -> Iterator[None]:
@@ -271,7 +300,7 @@ class Catalog:
         records, measured = self._records, []
         for row, slack in rows:
             if slack is not None:
-                with contextlib.suppress(OSError):
+                with tolerate(CACHE_DISK_FAULTS):
                     allocated = records.store.stat(row.id).st_blocks * 512
                     charge = max(row.charge - slack, allocated)
                     records.freed += row.charge - charge

@@ -69,6 +69,9 @@ class Grants:
     def withdraw(self, file: int) -> None:
         """Send all further opens and reads of a cache file to Python."""
 
+    def note_changing(self, file: int, is_changing: bool) -> None:
+        """While we change a cache file, its open seal is no sign of damage. Any thread may call."""
+
     def refuse_opens_until(self, until: float) -> None:
         """Send to Python each open of a node whose attributes are valid no longer than that."""
 

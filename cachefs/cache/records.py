@@ -5,7 +5,6 @@ order, in threads, under one lock. A file that has an entry in memory is *claime
 """
 
 import collections
-import contextlib
 import itertools
 import operator
 import os
@@ -20,12 +19,14 @@ from cachefs.cache import eviction
 from cachefs.cache.entry import HEAD_BYTES, HOLE, READY, RESERVED, STORED, Entry, stored_attrs
 from cachefs.cache.grants import Grants
 from cachefs.cache.rounds import Rounds
+from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.journal import Journal, Kind, Note
 from cachefs.model import CHUNK, PASSTHROUGH_MIN_SIZE, Attrs, chunk_count, relative_to
 from cachefs.storage.disk import Disk, DiskHung
 from cachefs.storage.ledger import PINNED, Ledger, Row, Use
 from cachefs.storage.owners import UNKNOWN, Owners
 from cachefs.storage.pins import Pins
+from cachefs.storage.seals import is_sealed
 from cachefs.storage.store import Store
 
 T = TypeVar("T")
@@ -88,9 +89,8 @@ class Records:
     async def call(self, work: Callable[[], T], may_leave: bool = False) -> T:
         return await self.disk.run(lambda: self.run_now(work), may_leave)
 
-    async def pages_under(self, path: bytes) -> AsyncIterator[list[Row]]:
+    async def pages_under(self, path: bytes, after: bytes = b"") -> AsyncIterator[list[Row]]:
         """The rows at or under a path, without their chunks. They may change meanwhile."""
-        after = b""
 
         def next_page() -> list[Row]:
             return list(itertools.islice(self.ledger.under(path, after), _ROWS_A_PAGE))
@@ -134,7 +134,7 @@ class Records:
                 return work()
         finally:
             for fd, row in detached:
-                with contextlib.suppress(OSError):
+                with tolerate(CACHE_DISK_FAULTS):
                     os.close(fd)
                 self._freeing.pop(row.id, None)
 
@@ -147,7 +147,7 @@ class Records:
             return None
         # A file that another node still uses is of no use: a write would reach that node too.
         entry = self.entry_of(row, attrs) if is_ours or self.grants.revoke(row.id) else None
-        if entry is None or not self._matches_disk(entry, row.checked_by != self.run):
+        if entry is None or not self._matches_disk(entry, row):
             self.discard(row)
             return None
         if self.owners:
@@ -163,6 +163,14 @@ class Records:
         if not found or (attrs and not self.same_version(found, attrs)):
             return None
         return Entry.from_row(row, attrs or found, self.run)
+
+    def distrust(self, entry: Entry, row: Row | None) -> None:
+        """After a broken seal, each chunk is hashed before its next use."""
+        entry.replace(0, len(entry.states), READY, STORED)
+        self.grants.withdraw(entry.id)
+        if row and row.id not in self.unlisted:
+            self.ledger.save(row._replace(checked_by=0))
+        self.store.renew_seal(entry.id)
 
     def save(self, *rows: Row) -> None:
         """A path is only how a file was last reached, so a row replaces any other that has it."""
@@ -309,26 +317,23 @@ class Records:
             return
         self.freed += self.unlisted.pop(row.id).charge
 
-    def _is_still_mapped(self, entry: Entry) -> bool:
-        return entry.is_complete and entry.row is not None and self.may_be_mapped(entry.row)
-
-    def _matches_disk(self, entry: Entry, from_earlier_run: bool) -> bool:
-        size = entry.attrs.size
-        try:
+    def _matches_disk(self, entry: Entry, row: Row) -> bool:
+        with tolerate(CACHE_DISK_FAULTS):
             stat = self.store.stat(entry.id)
-            if from_earlier_run and stat.st_size != size:
+            if stat.st_size != entry.attrs.size:
                 return False
-            if from_earlier_run and entry.count(HOLE):
-                for start, end in self.store.extents(entry.id, size):
-                    entry.replace(start // CHUNK, chunk_count(end), HOLE, RESERVED)
-        except OSError:
-            return False
-        if size >= PASSTHROUGH_MIN_SIZE and entry.states[0] >= STORED:
-            with contextlib.suppress(OSError):
+            if not is_sealed(stat):
+                self.distrust(entry, row)
+            if row.checked_by != self.run or not is_sealed(stat):
+                self._account_for_strays(entry, stat)
+            if entry.attrs.size >= PASSTHROUGH_MIN_SIZE and entry.states[0] >= STORED:
                 entry.head = self.store.read(entry.id, 0, HEAD_BYTES)
-        if from_earlier_run and self.journal.generation and self._is_still_mapped(entry):
-            entry.replace(0, len(entry.states), STORED, READY)  # or no write could reach it
-        if from_earlier_run:
-            # A crash leaves chunks on the disk that the ledger never heard of.
-            entry.slack += max(0, stat.st_blocks * 512 - entry.footprint())
-        return True
+            return True
+        return False
+
+    def _account_for_strays(self, entry: Entry, stat: os.stat_result) -> None:
+        """A crash or another program leaves bytes on the disk that the ledger never heard of."""
+        if entry.count(HOLE):
+            for start, end in self.store.extents(entry.id, entry.attrs.size):
+                entry.replace(start // CHUNK, chunk_count(end), HOLE, RESERVED)
+        entry.slack += max(0, stat.st_blocks * 512 - entry.footprint())

@@ -17,6 +17,8 @@
 #define NO_SYMLINKS_BENEATH (0x04 | 0x08)
 struct how_to_open { uint64_t flags, mode, resolve; };
 
+#define SEAL_LEAD_NANOS 10000000
+
 static int open_by_steps(int folder, const char *path, int flags) {
     char name[NAME_MAX + 1];
     for (int at = folder;;) {
@@ -60,10 +62,17 @@ void batch_read(int folder, struct whole_file *file) {
     close(fd);
 }
 
+/* See storage/seals.py. If this comes too late, the file is hashed before its first use. */
+static bool seal(int fd) {
+    int64_t ahead = nanos_on(CLOCK_REALTIME) + SEAL_LEAD_NANOS;
+    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {ahead / NANOS, ahead % NANOS}};
+    return !futimens(fd, times);
+}
+
 void batch_write(int folder, struct whole_file *file) {
     int fd = openat(folder, file->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0) return;
-    file->done = write(fd, file->data, file->size) == (ssize_t)file->size;
+    file->done = write(fd, file->data, file->size) == (ssize_t)file->size && seal(fd);
     file->done &= !close(fd);
 }
 

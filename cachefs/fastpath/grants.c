@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "journal.h"
@@ -28,6 +29,8 @@ struct backing_map { int32_t fd; uint32_t flags; uint64_t padding; };
 #define CHUNK_READY 4 /* the bit in a chunk's state that says it may be served */
 #define LATEST ((1ull << 40) - 1)
 #define MAX_SLOTS (1u << 24)
+#define MAX_CHANGING 32 /* more than Python has threads on the cache disk */
+#define NAME_SIZE 48
 
 enum { BY_NODE, BY_FILE };
 
@@ -65,6 +68,8 @@ static unsigned descriptors, most_descriptors;
 static bool any_passed;
 static bool has_adopted; /* so `first_free` may lead to slots that are in use */
 static uint64_t opens_need_until;
+static uint64_t changing[MAX_CHANGING]; /* the cache files that Python is changing, and zeros */
+static _Atomic uint64_t withdrawals;
 static struct descriptor *_Atomic unused; /* to be closed by a thread that may wait */
 
 /* Files are numbered in sequence. They keep that order, which is the ledger's too. */
@@ -173,10 +178,42 @@ static void destroy(struct grant *grant) {
 }
 
 /* The same layout as in storage/store.py. */
+static const char *name_of(uint64_t file, char name[NAME_SIZE]) {
+    snprintf(name, NAME_SIZE, "%" PRIx64 "/%" PRIx64 ".chunks", file >> 12, file);
+    return name;
+}
+
 static int open_cache_file(uint64_t file) {
-    char name[48];
-    snprintf(name, sizeof name, "%" PRIx64 "/%" PRIx64 ".chunks", file >> 12, file);
-    return openat(data_folder, name, O_RDONLY | O_CLOEXEC | O_NOATIME);
+    char name[NAME_SIZE];
+    return openat(data_folder, name_of(file, name), O_RDONLY | O_CLOEXEC | O_NOATIME);
+}
+
+static uint64_t *find_changing(uint64_t file) {
+    for (uint64_t *at = changing; at < changing + MAX_CHANGING; at++)
+        if (*at == file) return at;
+    return NULL;
+}
+
+void grants_note_changing(uint64_t file, bool is_changing) {
+    LOCKED;
+    uint64_t *at = find_changing(file);
+    if (!at) at = find_changing(0);
+    if (at) *at = is_changing ? file : 0;
+}
+
+/* See storage/seals.py. A false alarm only sends the request to Python, which looks again. */
+static bool is_sealed(uint64_t file, const struct stat *stat) {
+    struct timespec mtime = stat->st_mtim, ctime = stat->st_ctim;
+    if (mtime.tv_sec == ctime.tv_sec ? mtime.tv_nsec > ctime.tv_nsec : mtime.tv_sec > ctime.tv_sec)
+        return true;
+    LOCKED;
+    return find_changing(file);
+}
+
+bool cache_file_is_sealed(uint64_t file) {
+    char name[NAME_SIZE];
+    struct stat stat;
+    return !fstatat(data_folder, name_of(file, name), &stat, 0) && is_sealed(file, &stat);
 }
 
 static uint64_t milliseconds(double time) {
@@ -273,6 +310,7 @@ bool grant_revoke(uint64_t file) {
 /* Sends every further open and read of a cache file to Python, open or not. */
 void grant_withdraw(uint64_t file) {
     LOCKED;
+    withdrawals++;
     EACH_OF_FILE(grant, file) grant->flags = (grant->flags & ~(MAY_OPEN | MAY_PASS)) | WITHDRAWN;
 }
 
@@ -387,6 +425,8 @@ struct descriptor *grant_begin_read(uint64_t node, uint64_t offset, uint32_t *si
     if (!slot) return NULL;
     extent->size = ((const struct attributes *)slot->grant->attributes)->size;
     extent->is_whole = !slot->chunks;
+    extent->file = slot->grant->key[BY_FILE];
+    extent->withdrawals = withdrawals;
     if (slot->descriptor) return slot->descriptor->references++, slot->descriptor;
 
     uint64_t file = slot->grant->key[BY_FILE];
@@ -402,6 +442,13 @@ struct descriptor *grant_begin_read(uint64_t node, uint64_t offset, uint32_t *si
     if (!slot->descriptor && descriptors <= most_descriptors)
         slot->descriptor = opened, opened->references++;
     return opened;
+}
+
+/* Asked after the bytes were read. Python withdraws a file before it renews a broken seal. */
+bool grant_read_is_sound(const struct descriptor *descriptor, const struct extent *extent) {
+    struct stat stat;
+    return !fstat(descriptor->fd, &stat) && is_sealed(extent->file, &stat) &&
+           withdrawals == extent->withdrawals;
 }
 
 static int64_t count_fetched(uint64_t node, int64_t bytes) {
@@ -508,10 +555,12 @@ void grants_close_unused(void) {
     }
 }
 
-/* Returns false if the cache file cannot be opened. */
+/* Returns false if the cache file cannot be opened, or another program has changed it. */
 bool backing_open(struct backing *backing) {
     struct backing_map map = {.fd = open_cache_file(backing->file)};
+    struct stat stat;
     if (map.fd < 0) return false;
+    if (fstat(map.fd, &stat) || !is_sealed(backing->file, &stat)) return close(map.fd), false;
     int id = ioctl(device, IOC_BACKING_OPEN, &map);
     if (id > 0) journal_put(BACKING, id, "", 0), journal_head->last_backing = id;
     close(map.fd);

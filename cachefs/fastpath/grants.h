@@ -24,7 +24,8 @@ struct descriptor {
     struct descriptor *next_unused;
     _Atomic uint64_t served, next; /* bytes since its pages were dropped; where the last read ended */
 };
-struct extent { uint64_t size; bool is_whole; };
+/* How a grant stood when a read began. */
+struct extent { uint64_t file, size, withdrawals; bool is_whole; };
 /* A cache file that the kernel may pass reads through to. An id of 0 means that it refused. */
 struct backing { uint64_t file; int id; };
 
@@ -37,6 +38,7 @@ void grant_renew(uint64_t node, double until);
 struct grant_state grant_end(uint64_t node);
 bool grant_revoke(uint64_t file);
 void grant_withdraw(uint64_t file);
+void grants_note_changing(uint64_t file, bool is_changing);
 void grants_refuse_opens_until(double until);
 struct grant_state grant_state(uint64_t node);
 uint64_t grant_open(uint64_t node, bool for_python, struct backing *);
@@ -61,6 +63,8 @@ bool grants_have_unused(void);
 /* These may wait for the disk, and hold no lock while they do. */
 struct descriptor *grant_begin_read(uint64_t node, uint64_t offset, uint32_t *size,
                                     struct extent *);
+bool grant_read_is_sound(const struct descriptor *, const struct extent *);
+bool cache_file_is_sealed(uint64_t file);
 void grants_close_unused(void);
 bool backing_open(struct backing *);
 void backing_close(int id);

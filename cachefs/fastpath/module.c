@@ -94,6 +94,14 @@ METHOD(withdraw) {
     Py_RETURN_NONE;
 }
 
+METHOD(note_changing) {
+    uint64_t file;
+    int is_changing;
+    PARSE("Kp", &file, &is_changing);
+    grants_note_changing(file, is_changing);
+    Py_RETURN_NONE;
+}
+
 METHOD(refuse_opens_until) {
     double until;
     PARSE("d", &until);
@@ -546,7 +554,7 @@ static PyMethodDef methods[] = {
     ENTRY(require_passes), ENTRY(clear_passes), ENTRY(bind_caller), ENTRY(let_enter),
     ENTRY(let_read), ENTRY(add_reader), ENTRY(has_reader), ENTRY(remove_reader),
     ENTRY(take_used_passes), ENTRY(relay_lookups),
-    ENTRY(set_root_acl), ENTRY(attach), {0},
+    ENTRY(set_root_acl), ENTRY(attach), ENTRY(note_changing), {0},
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

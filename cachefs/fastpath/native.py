@@ -145,6 +145,7 @@ class NativeGrants(Grants):
     take_used_passes = staticmethod(_native.take_used_passes)
     revoke = staticmethod(_native.revoke)
     withdraw = staticmethod(_native.withdraw)
+    note_changing = staticmethod(_native.note_changing)
     count_fetched = staticmethod(_native.count_fetched)
     open_backing = staticmethod(_native.open_backing)
     close_unused = staticmethod(_native.close_unused)

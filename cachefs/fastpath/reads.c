@@ -109,11 +109,12 @@ bool serve_read(int device, struct fuse_in_header *in, char *scratch) {
         piped = is_long ? fill_pipe(&header, file->fd, read.offset) : NULL;
         whole = piped || pread(file->fd, scratch, read.size, read.offset) == read.size;
     }
-    /* Python takes over after a short read or an error, and turns to the source. */
+    whole = whole && grant_read_is_sound(file, &extent);
+    /* Python takes over after a short read, an error or damage, and turns to the source. */
     bool ours = disk_end();
     if (whole && ours) grant_count_read(node, read.size);
     if (piped) {
-        whole = ours && splice(piped->ends[0], NULL, device, NULL, header.len, 0) >= 0;
+        whole = whole && ours && splice(piped->ends[0], NULL, device, NULL, header.len, 0) >= 0;
         give_back(piped, whole);
     }
     if (whole && ours && !piped) (void)!writev(device, parts, 2);

@@ -260,11 +260,18 @@ void relay_stop(void) {
     if (!thread_count || atomic_exchange(&stopping, true)) return;
     channel_close(&pyfuse3), channel_close(&extras);
     turns_stop(), affinity_stop(), stalls_suspend(relay);
-    /* A thread may be about to block when the signal comes, so send it until the thread ends. */
+    /* A thread may be about to block when the signal comes, so send it until the thread ends.
+     * Each round sends it to all: on a busy machine the follower alone may use up the time. */
+    bool is_joined[MAX_THREADS] = {0};
+    int left = thread_count;
     int64_t deadline = nanos_on(CLOCK_MONOTONIC) + STOP_NANOS;
-    for (struct thread *thread = threads; thread < threads + thread_count; thread++)
-        while (pthread_tryjoin_np(thread->id, NULL)) {
-            pthread_kill(thread->id, WAKE_SIGNAL), usleep(200);
-            if (nanos_on(CLOCK_MONOTONIC) > deadline) break;
+    for (; left && nanos_on(CLOCK_MONOTONIC) < deadline; usleep(200))
+        for (int i = 0; i < thread_count; i++) {
+            if (is_joined[i]) continue;
+            is_joined[i] = !pthread_tryjoin_np(threads[i].id, NULL);
+            if (is_joined[i]) left--;
+            else pthread_kill(threads[i].id, WAKE_SIGNAL);
         }
+    for (int i = 0; i < thread_count; i++)
+        if (!is_joined[i]) pthread_detach(threads[i].id);
 }

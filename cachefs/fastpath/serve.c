@@ -40,6 +40,15 @@ static bool serve_open(int device, struct fuse_in_header *in) {
     const struct fuse_open_in *request = (const void *)(in + 1);
     if (request->flags & (O_ACCMODE | O_TRUNC) || !disk_is_usable()) return false;
     if (!is_allowed(in, request->flags)) return false;
+    /* We see no read of a passed-through handle, so its cache file is checked at each open: here
+     * if it joins other handles, and in `backing_open` if it is the first. */
+    struct grant_state state = grant_state(in->nodeid);
+    if (state.passthrough) {
+        if (!disk_begin(in)) return false;
+        bool is_sealed = cache_file_is_sealed(state.file);
+        if (!disk_end()) return true;
+        if (!is_sealed) return false;
+    }
     struct backing backing = {0};
     struct open_reply out = {grant_open(in->nodeid, false, &backing), FOPEN_KEEP_CACHE, 0};
     if (!out.fh && backing.file && disk_begin(in)) {

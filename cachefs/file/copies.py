@@ -58,6 +58,12 @@ class Copies:
         elif entry:
             self._catalog.remove(entry)
 
+    async def check_seal(self, file: OpenFile) -> None:
+        """For a handle whose reads we will not see. Any other read checks the seal itself."""
+        if (entry := file.cached) and (error := await self._catalog.find_tampering(entry)):
+            if entry is file.entry:
+                self.drop(file, error)
+
     def current(self, file: OpenFile, written: bool = False) -> Entry | None:
         """Its entry, a new one if it has none. None if it cannot be cached."""
         if is_new := file.entry is None or file.entry.gone:

@@ -3,9 +3,8 @@
 import contextlib
 from typing import NamedTuple
 
-from cachefs import logs
 from cachefs.cache.catalog import Catalog
-from cachefs.cache.entry import HEAD_BYTES, HOLE, READY, RESERVED, STORED, Entry, hash_of
+from cachefs.cache.entry import HEAD_BYTES, HOLE, READY, RESERVED, Entry, hash_of
 from cachefs.cache.eviction import Claim
 from cachefs.cache.replicas import Replicas
 from cachefs.cache.space import Space
@@ -21,7 +20,7 @@ from cachefs.model import CHUNK, Attrs, relative_to
 from cachefs.origin.chunks import Changed
 from cachefs.origin.source import Source
 from cachefs.origin.source_file import SourceFile
-from cachefs.storage.disk import Disk, DiskHung
+from cachefs.storage.disk import Disk
 from cachefs.storage.store import Store
 
 
@@ -127,21 +126,7 @@ class Fetching:
             self._catalog.recharge(entry)
 
     async def verify(self, entry: Entry, index: int) -> None:
-        """Hash a chunk that an earlier mount stored."""
-        span, digest = (entry.id, index * CHUNK, entry.length(index)), None
-        try:
-            digest = await self._disk.run(lambda: self._store.hash(*span))
-        except DiskHung:
-            return
-        except OSError:
-            pass
-        if entry.gone or entry.states[index] != STORED:
-            return
-        if digest == entry.hashes[index]:
-            entry.set(index, READY, entry.hashes[index])
-        else:
-            logs.fault(entry.path, "its cached copy was damaged; fetching it again")
-            entry.set(index, RESERVED)
+        await self._catalog.verify(entry, index)
 
     async def _fetch_version(
         self, file: OpenFile, reader: SourceFile, offset: int, size: int

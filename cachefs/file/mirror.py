@@ -194,6 +194,7 @@ class Mirror:
                 entry.resize(size, ABSENT)
                 entry.replace(0, len(entry.states), HOLE, ABSENT)
             return None
+        await self._verify_edges(entry, size, offset, sum(map(len, data)))
         old_size = entry.attrs.size
         only_written = entry.standing < eviction.NEW and not self._files.is_passed_through(file)
         claim = Claim.MODEST if only_written else Claim.OPEN
@@ -307,6 +308,15 @@ class Mirror:
             logs.fault(self._copies.key(file.node), reason)
         if file.entry or not file.is_loaded:
             self._copies.drop(file)
+
+    async def _verify_edges(self, entry: Entry, size: int, offset: int, length: int) -> None:
+        """A chunk can take a change in part only once the rest of it is known to be right."""
+        edges = [offset, offset + length] if length else []
+        if size != entry.attrs.size:
+            edges.append(min(size, entry.attrs.size))
+        for index in {edge // CHUNK for edge in edges if edge % CHUNK}:
+            if index < len(entry.states) and entry.states[index] == STORED:
+                await self._catalog.verify(entry, index)
 
     async def _resize(self, entry: Entry, size: int, claim: Claim, filler: int) -> bool:
         growth = _growth(entry, size)

@@ -149,6 +149,8 @@ class Opener:
             self._second_tries.check(file.node, False, caller)
         elif has_rested or (file.state in FOLLOWS_SOURCE and file.writers):
             await self._metadata.revalidate(file.node, caller.who)
+        if self._files.is_passed_through(file):
+            await self._copies.check_seal(file)
         await self._copies.load(file)
         await self._settle_doubts(file)
 

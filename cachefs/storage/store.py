@@ -5,24 +5,29 @@ deleted.
 import contextlib
 import errno
 import fcntl
+import mmap
 import os
 import re
 import signal
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import xxhash
 
-from cachefs.errors import UserError, os_error
+from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, UserError, os_error, tolerate
 from cachefs.journal import Custody
 from cachefs.model import Bytes, Piece
+from cachefs.storage.seals import SealBroken, Seals, seal
 from cachefs.system import syscalls
 
 FORMAT = 1
 FOLDER = "cachefs-store"
 SHARD_BITS = 12
+
+# EINVAL is the answer of a file system that has no leases.
+NO_LEASE = CACHE_DISK_FAULTS | UNSUPPORTED | {errno.EINVAL}
 
 _LOCK_WAIT_SECONDS = 1.0  # a daemon needs a moment to notice a plain umount
 _CLAIM_TRIES = 3
@@ -67,8 +72,14 @@ def file_name(file: int) -> str:
 class Store:
     """Cache files by number. Each is a sparse copy of one version of a source file."""
 
-    def __init__(self, cache_dir: Path, custody: Custody = Custody()) -> None:  # noqa: B008
+    def __init__(
+        self,
+        cache_dir: Path,
+        custody: Custody = Custody(),  # noqa: B008
+        note_changing: Callable[[int, bool], None] = lambda file, is_changing: None,
+    ) -> None:
         """The keepers hold the folder, so that it stays locked between two daemons."""
+        self._seals = Seals(note_changing)
         self.cache_dir, self._custody = cache_dir, custody
         self.path = cache_dir / FOLDER
         folder, data = map(custody.inherit, _HELD)
@@ -108,18 +119,17 @@ class Store:
         return os.statvfs(self.data)
 
     def create(self, file: int, size: int) -> None:
-        os.close(self._create(file, size))
+        with self._created(file) as fd:
+            if size:
+                os.ftruncate(fd, size)
 
     def put(self, file: int, data: bytes) -> None:
         """Create a file with all of its bytes."""
-        fd = self._create(file, 0)
-        try:
+        with self._created(file) as fd:
             _write_fully(fd, data, 0)
-        finally:
-            os.close(fd)
 
     def write(self, file: int, offset: int, data: bytes | memoryview) -> None:
-        with self._opened(file, os.O_WRONLY) as fd:
+        with self._changing(file) as fd:
             _write_fully(fd, data, offset)
 
     def drop_pages(self, file: int) -> None:
@@ -129,22 +139,44 @@ class Store:
 
     def patch(self, file: int, pieces: Sequence[Piece], size: int | None) -> None:
         """Write each piece at its offset, in order, and then set the size."""
-        with self._opened(file, os.O_WRONLY) as fd:
+        with self._changing(file) as fd:
             for offset, data in _joined(pieces):
                 _write_fully(fd, data, offset)
             if size is not None:
                 os.ftruncate(fd, size)
 
     def resize(self, file: int, size: int) -> None:
-        with self._opened(file, os.O_WRONLY) as fd:
+        with self._changing(file) as fd:
             os.ftruncate(fd, size)
 
     def read(self, file: int, offset: int, size: int) -> bytes:
         with self._opened(file, os.O_RDONLY) as fd:
             data = os.pread(fd, size, offset)
+            if not self._seals.holds(file, fd):
+                raise SealBroken
         if len(data) < size:
             raise OSError(errno.EIO, "a cache file is too short")
         return data
+
+    def check_seal(self, file: int) -> None:
+        with self._opened(file, os.O_RDONLY) as fd:
+            if not self._seals.holds(file, fd):
+                raise SealBroken
+
+    def renew_seal(self, file: int) -> None:
+        with self._opened(file, os.O_RDONLY) as fd:
+            seal(fd)
+
+    def read_from_disk(self, file: int, offset: int, size: int) -> bytes:
+        """What the disk itself holds of a chunk, sealed or not. It takes no room in RAM."""
+        with self._opened(file, os.O_RDONLY) as fd:
+            # Some file systems have no O_DIRECT, or none for this alignment.
+            with tolerate({errno.EINVAL}), mmap.mmap(-1, size + -size % mmap.PAGESIZE) as aligned:
+                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT | os.O_NOATIME)
+                return aligned[: min(size, os.preadv(fd, [aligned], offset))]
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_NOATIME)
+            os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
+            return os.pread(fd, size, offset)
 
     def probe(self) -> None:
         """Make the disk itself answer, not the kernel's cache."""
@@ -171,23 +203,23 @@ class Store:
 
         A mapping outlives its handle and ends with no message, but it refuses us a lease.
         """
-        try:
-            with self._opened(file, os.O_RDONLY) as fd:
+        with tolerate(NO_LEASE), self._opened(file, os.O_RDONLY) as fd:
+            try:
                 _take_lease(fd)
-        except OSError as error:
-            return error.errno == errno.EAGAIN
+            except BlockingIOError:
+                return True
         return False
 
     def clear_from(self, file: int, offset: int, size: int) -> None:
         """Free a file's tail. The lease proves that no mapping would see zeros there."""
-        with self._opened(file, os.O_WRONLY) as fd:
+        with self._changing(file) as fd:
             _take_lease(fd)
             os.ftruncate(fd, offset)
             os.ftruncate(fd, size)
 
     def clear(self, file: int, spans: Sequence[tuple[int, int]]) -> None:
         """The same for any spans, each an offset and a length."""
-        with self._opened(file, os.O_WRONLY) as fd:
+        with self._changing(file) as fd:
             _take_lease(fd)
             for span in spans:
                 syscalls.fallocate(fd, _PUNCH_HOLE, *span)
@@ -226,7 +258,7 @@ class Store:
                 os.mkdir(f"{shard:x}", 0o700, dir_fd=self.data)
 
     def remove_shard(self, shard: int) -> None:
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS | {errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY}):
             os.rmdir(f"{shard:x}", dir_fd=self.data)
 
     @contextlib.contextmanager
@@ -237,11 +269,17 @@ class Store:
         finally:
             os.close(fd)
 
+    @contextlib.contextmanager
+    def _changing(self, file: int) -> Iterator[int]:
+        with self._opened(file, os.O_WRONLY) as fd, self._seals.changing(file, fd):
+            yield fd
+
     def _hold(self) -> None:
         for name, fd in zip(_HELD, (self._folder, self.data), strict=True):
             self._custody.hold(name, fd)
 
-    def _create(self, file: int, size: int) -> int:
+    @contextlib.contextmanager
+    def _created(self, file: int) -> Iterator[int]:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
             fd = os.open(file_name(file), flags, 0o600, dir_fd=self.data)
@@ -249,12 +287,10 @@ class Store:
             self.make_shards([file])
             fd = os.open(file_name(file), flags, 0o600, dir_fd=self.data)
         try:
-            if size:
-                os.ftruncate(fd, size)
-        except OSError:
+            yield fd
+            seal(fd)
+        finally:
             os.close(fd)
-            raise
-        return fd
 
     def _claim(self, patience: float) -> tuple[int, int]:
         """`cachefs caches --prune` may remove the folders while we wait for them."""

@@ -31,7 +31,7 @@ def recoveries(mounted):
 
 
 def test_a_mount_fails_the_check_once_its_daemon_is_dead(mount, tree):
-    mounted = mount(source=tree, expect=".")
+    mounted = mount(source=tree)
     assert not (mounted / "missing").exists()
     assert cause(mounted) is None and doctors_finding(mounted)["ok"]
     mounted.kill()

@@ -88,7 +88,8 @@ def test_jobs_are_served_from_the_source_while_the_cache_disk_hangs(
 ):
     (work / "platter").mkdir()
     disk, nas = slow(work / "platter"), slow(kit)
-    mounted = mount(*flags, source=nas.path, cache=disk.path / "cache", expect=".")
+    hung = "the cache disk is not answering$"
+    mounted = mount(*flags, source=nas.path, cache=disk.path / "cache", expect=hung)
     at, job = Site(kit, mounted.path, mounted, nas), start_job()
     cached = ["job/warm", "job/passed", "log"]
     at.warm(*cached)

@@ -76,6 +76,14 @@ def test_caching_resumes_after_the_disk_runs_out_of_inodes(tmpfs, mount, slow, c
     await_no_problem(mounted, "cache_problem")
 
 
+def disk_fault(code):
+    """What the log may say of it. SQLite has words of its own."""
+    return (
+        f"(the cache disk failed|dropped its cached copy): {os.strerror(code)}$"
+        "|the ledger failed: (disk I/O error|unable to open database file)$"
+    )
+
+
 @pytest.mark.parametrize(
     ("code", "ops"),
     [(errno.EROFS, "write,create,mkdir,unlink,setattr"), (errno.EIO, "all")],
@@ -86,7 +94,8 @@ def test_reads_go_on_from_the_source_while_the_cache_disk_fails(
 ):
     (work / "platter").mkdir()
     disk = slow(work / "platter")
-    mounted = mount("--no-passthrough", source=nas.path, cache=disk.path / "cache", expect=".")
+    cache = disk.path / "cache"
+    mounted = mount("--no-passthrough", source=nas.path, cache=cache, expect=disk_fault(code))
     early, late = BIG[:2] + SMALL[:2], BIG[2:4] + SMALL[2:4]
     await_cached(mounted, nas, dataset, early)
 
@@ -114,7 +123,7 @@ def test_reads_go_on_from_the_source_while_the_cache_disk_fails(
 def test_a_passed_through_handle_gets_the_cache_disks_own_eio(mount, slow, nas, dataset, work):
     (work / "platter").mkdir()
     disk = slow(work / "platter")
-    mounted = mount(source=nas.path, cache=disk.path / "cache", expect=".")
+    mounted = mount(source=nas.path, cache=disk.path / "cache", expect=disk_fault(errno.EIO))
     await_cached(mounted, nas, dataset, ["big0"])
     wait_until(lambda: not mounted.status()["open_handles"], "the cold handle to go")
     passed = mounted.status()["passthrough_opens"]

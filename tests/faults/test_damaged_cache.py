@@ -21,6 +21,12 @@ from faultkit import (
 from rig.mounts import MIB, cachefs, disk_usage, wait_until
 
 NAMES = BIG + SMALL
+CLEANED = (
+    "(dropped its cached copy|the cache disk failed): No such file or directory$"
+    "|the cache folder was deleted; made it anew$|the ledger was deleted$"
+    "|the ledger failed: (attempt to write a readonly database|disk I/O error)$"
+    "|dropped its cached copy: another program changed the cache file$"  # it went during a read
+)
 
 
 def test_cache_files_damaged_between_mounts_are_fetched_again(mount, nas, dataset):
@@ -100,7 +106,7 @@ def test_verify_drops_the_bad_chunks_of_a_live_mount(mount, nas, dataset):
 
 
 def test_reads_stay_right_and_caching_resumes_after_a_tmp_cleaner(mount, nas, dataset):
-    mounted = mount(source=nas.path, expect=".")
+    mounted = mount(source=nas.path, expect=CLEANED)
     store = mounted.cache / "cachefs-store"
     # The daemon makes and removes files during a sweep; a cleaner passes over those.
     sweeps = [
@@ -128,7 +134,7 @@ def test_reads_stay_right_and_caching_resumes_after_a_tmp_cleaner(mount, nas, da
 
 @pytest.mark.fast_only
 def test_status_and_unmount_work_with_the_cache_folder_gone(mount, dataset):
-    mounted = mount(source=dataset, expect=".")
+    mounted = mount(source=dataset, expect=CLEANED)
     check(mounted, dataset, NAMES)
     shutil.rmtree(mounted.cache, ignore_errors=True)
     assert mounted.status()["source"] == str(dataset)
@@ -180,7 +186,7 @@ def test_a_cache_in_a_newer_format_is_refused_and_left_alone(mount, dataset):
 
 @pytest.mark.fast_only
 def test_an_open_file_still_counts_when_a_cleaner_deletes_it_with_the_ledger(mount, nas, dataset):
-    mounted = mount(source=nas.path, expect=".")
+    mounted = mount(source=nas.path, expect="the ledger was deleted$")
     await_cached(mounted, nas, dataset, ["big0"])
     wait_until(lambda: not mounted.status()["open_handles"], "the cold handle to go")
     ledger = mounted.cache / "cachefs-store/ledger.db"

@@ -62,7 +62,6 @@ def test_the_c_code_is_clean_under_load(work, source, sanitizer):
     runtime = subprocess.check_output(["gcc", f"-print-file-name={RUNTIMES[sanitizer]}"], text=True)
     # Python never frees everything, and its own threads are not built for the sanitizer.
     options = f"log_path={work}/report:detect_leaks=0:ignore_noninstrumented_modules=1"
-    options += ":report_thread_leaks=0"  # the daemon waits only a second for its threads to end
     variables = [
         f"LD_PRELOAD={runtime.strip()}",
         *(f"{s}SAN_OPTIONS={options}" for s in ("A", "T", "UB")),
