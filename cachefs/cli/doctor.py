@@ -18,7 +18,7 @@ from cachefs.cli import bases, output, source_options, updatedb
 from cachefs.config import FS_TYPE
 from cachefs.control.client import Locator
 from cachefs.errors import UserError, cause, explain
-from cachefs.system import fuse_device, kernel, mounts
+from cachefs.system import confinement, fuse_device, kernel, mounts, request_timeout
 from cachefs.system.mounts import MountInfo
 from cachefs.units import show_size
 
@@ -62,7 +62,13 @@ def doctor(source: str | None, cache_dir: str | None, as_json: bool) -> None:
         if all(finding.ok for finding in running):  # or the source may hang
             places.require_folder(given, "source")
         sources = [bytes(given)]
-    findings = [*_fuse(), _passthrough(folder), _cache_disk(folder), *_memory(folder)]
+    findings = [
+        *_fuse(),
+        *_site_limits(),
+        _passthrough(folder),
+        _cache_disk(folder),
+        *_memory(folder),
+    ]
     findings += [*_source_options(sources, table), *_updatedb(table), *running]
     findings += [_nginx(), *_peers()]
     findings = [finding._replace(fix=None) if finding.ok else finding for finding in findings]
@@ -111,6 +117,8 @@ def _fuse() -> Iterator[Finding]:
             f"through {helper}" if usable else "no CAP_SYS_ADMIN, and no set-uid fusermount3 to use"
         )
         fix = "install the fuse3 package; give a container --cap-add SYS_ADMIN"
+        if usable and (obstacle := confinement.lack_of_setuid()):
+            usable, (detail, fix) = False, obstacle
         yield Finding("permission to mount", usable, detail, fix)
     importlib.import_module("cachefs.fuse")  # finds the pyfuse3 that a wheel bundles
     for check, module in (("libfuse", "pyfuse3"), ("fast path", "cachefs.fastpath._native")):
@@ -121,6 +129,17 @@ def _fuse() -> Iterator[Finding]:
             yield Finding(
                 check, False, str(error), "install libfuse3-dev and gcc, then install cachefs again"
             )
+
+
+def _site_limits() -> Iterator[Finding]:
+    if not fuse_device.has_sys_admin() and (globs := confinement.allowed_folders()):
+        yield Finding("AppArmor", False, *confinement.describe_apparmor(globs), required=False)
+    if timeout := request_timeout.of_this_site():
+        seconds = timeout.lock_seconds
+        span = f"{seconds / 3600:.0f} hours" if seconds > 7200 else f"{seconds:.0f} s"
+        detail = f"under {timeout.setting}, a wait for a lock or a hung NAS fails after {span}"
+        fix = f"have root run `sysctl {timeout.setting}=0`, and mount again"
+        yield Finding("request timeout", False, detail, fix, required=False)
 
 
 def _passthrough(folder: Path) -> Finding:

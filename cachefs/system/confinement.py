@@ -35,16 +35,18 @@ def _read(file: Path) -> str:
     return ""
 
 
-def lack_of_setuid() -> str | None:
+def lack_of_setuid() -> tuple[str, str] | None:
+    """Why the helper cannot become root here, and the cure."""
     if _read(Path("/proc/self/uid_map")).split() not in (_ALL_USERS, []) and os.geteuid():
         return (
-            "fusermount3 has no rights in a user namespace, such as that of `cachefs run`; "
-            "name all sources in the outer `cachefs run`, or mount before you enter it"
+            "fusermount3 has no rights in a user namespace, such as that of `cachefs run`",
+            "name all sources in the outer `cachefs run`, or mount before you enter it",
         )
     if "NoNewPrivs:\t1" in _read(Path("/proc/self/status")):
         return (
             "fusermount3 has no rights in a process with no_new_privs, as in Apptainer or a "
-            "hardened service; mount outside it"
+            "hardened service",
+            "mount outside it",
         )
     return None
 
@@ -83,6 +85,6 @@ def describe_apparmor(globs: list[str]) -> tuple[str, str]:
 
 def obstacle(mountpoint: Path) -> str | None:
     """Why fusermount3 may have failed."""
-    if reason := lack_of_setuid():
-        return reason
+    if lack := lack_of_setuid():
+        return "; ".join(lack)
     return None if allows(mountpoint) else "; ".join(describe_apparmor(allowed_folders() or []))
