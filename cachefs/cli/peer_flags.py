@@ -38,8 +38,9 @@ def settle(
         if any(step.resolve().is_relative_to(mountpoint) for step in (needed, *needed.parents)):
             raise UserError(f"{needed} is inside the mount point, and --peers needs it outside")
     program.examine(nginx, peer_tls)
+    told = peer_address if peer_address and peer_address != peers.my_name else peers.me
     try:
-        me = hosts.find_self(peers.members, peer_address or peers.me)
+        me = hosts.find_self(peers.members, told)
     except ValueError as error:
         raise UserError(str(error)) from None
     key_file = places.resolved(peer_key or str(key.default_path()))

@@ -42,6 +42,7 @@ class Listing(NamedTuple):
 
     members: tuple[str, ...]
     me: str | None = None  # if the batch system tells
+    my_name: str | None = None  # the batch system's, which need not be a host's
 
 
 def parse_address(text: str, port: int = DEFAULT_PORT) -> Address:

@@ -28,7 +28,7 @@ def group(text: str, warn: Callable[[str], None]) -> Listing:
     names = _names(nodes)
     known = _addresses(nodes, warn)
     members = {name: str(Address(known.get(name, name), port)) for name in names}
-    return Listing(tuple(dict.fromkeys(members.values())), members.get(me.lower()))
+    return Listing(tuple(dict.fromkeys(members.values())), members.get(me.lower()), me or None)
 
 
 def _own_port() -> int:

@@ -75,7 +75,7 @@ def test_the_group_is_the_step_only_if_the_command_runs_as_that_step(
     monkeypatch, tmp_path, step, more, expected
 ):
     monkeypatch.setattr(os, "environ", in_job("n[1-3]", "n2", step, PATH=str(tmp_path), **more))
-    members, me = slurm.group("Slurm:81", pytest.fail)
+    members, me, _ = slurm.group("Slurm:81", pytest.fail)
     assert (members, me) == (tuple(f"{name}:81" for name in expected), "n2:81")
 
 
@@ -89,6 +89,7 @@ def test_nodes_whose_names_only_slurm_knows_meet_at_their_addresses(
     path = path_with_scontrol(work, f"{asked} && cat {work}/nodes")
     envs = [in_job("GPU-[0-1]", f"GPU-{n}", "GPU-[0-1]", PATH=path) for n in range(2)]
     nodes = [group.node(n, dataset, "--peers", "slurm", env=env) for n, env in enumerate(envs)]
+    nodes[1].flags += "--peer-address", "GPU-1"
     reader, _ = start_together(nodes)
     for name in SMALL[:30]:
         assert (reader / name).read_bytes() == (dataset / name).read_bytes()
