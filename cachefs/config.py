@@ -42,6 +42,7 @@ class Config:
     log_file: Path | None = None
     noexec: bool = False
     raw_symlinks: bool = False
+    rewrite_symlinks: bool = False
     peers: tuple[str, ...] = ()  # HOST:PORT of each node of the group, this one included
     peer_address: str | None = None
     peer_key: Path | None = None  # its file

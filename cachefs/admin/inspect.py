@@ -125,6 +125,7 @@ class Inspector:
             "read_path": read_path,
             "read_path_reason": reason,
             "locks": "source" if self._devices.all_locks_reach_a_server() else "local",
+            "links_past_cache": self._links.past_cache,
             "read_only": config.read_only,
             "shared": config.shared,
             "capacity_bytes": space.capacity,

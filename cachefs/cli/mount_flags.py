@@ -171,7 +171,8 @@ _FLAGS: list[Callable[[Any], Any]] = [
     option("no-passthrough", None, "Serve warm reads from the C threads, not the kernel."),
     option("no-fast-path", None, "Serve everything from Python."),
     option("noexec", None, "Refuse to run programs from the mount."),
-    option("raw-symlinks", None, "Never rewrite a symlink's text: for git, cp -a and rsync."),
+    option("raw-symlinks", None, "Keep even the text of a relative symlink that leads out."),
+    option("rewrite-symlinks", None, "Make absolute symlinks into the source use the cache."),
 ]
 
 
@@ -198,6 +199,8 @@ def make_config(
         raise UserError("--shared needs root, on x86-64, ARM64, RISC-V or POWER")
     if settings["user_share"] != Config.user_share and not settings["shared"]:
         raise UserError("--user-share needs --shared")
+    if settings["raw_symlinks"] and settings["rewrite_symlinks"]:
+        raise UserError("give --raw-symlinks or --rewrite-symlinks, not both")
     if reason := kernel.lack(settings["read_only"], settings["shared"]):
         raise UserError(reason)
     target = places.resolved(mountpoint)

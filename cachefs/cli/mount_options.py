@@ -16,6 +16,7 @@ _VALUED = {
 _SWITCHES = {
     "ro": "read-only",
     "allow_other": "shared",
+    "rewrite_symlinks": "rewrite-symlinks",
     **{name: name for name in ("shared", "foreground", "noexec")},
     **{
         name: name.replace("_", "-")

@@ -185,6 +185,12 @@ def _details(report: Message) -> list[tuple[str, object]]:
         ("Read path", describe_read_path(report)),
         ("Locks", _LOCKS.get(report.get("locks", ""))),
         (
+            "Symlinks",
+            f"{links:,} read so far lead past the cache, to the source; see --rewrite-symlinks"
+            if (links := report.get("links_past_cache"))
+            else None,
+        ),
+        (
             "Cached",
             f"{sizes['cached_bytes']} of {sizes['capacity_bytes']}, "
             f"{output.count(report['cached_files'], 'file')}",

@@ -1,10 +1,12 @@
-"""Symlink targets, rewritten so that they lead where they lead on the source.
+"""Symlinks. The mount shows and stores the source's text, unless that would lead elsewhere.
 
-A target inside the source must land inside the mount, or it would silently skip the cache. A new
-target inside the mount must be stored as one inside the source, which other machines have too.
+A relative target that climbs out of the source would start from the mount point's parent, and
+reach another file or none. The kernel and realpath follow the text that readlink shows, so such a
+target is rewritten. With --rewrite-symlinks so is an absolute one into the source, which skips the
+cache, and a new one into the mount, which other machines could not follow.
 """
 
-import contextlib
+import enum
 import errno
 import os
 import stat
@@ -12,7 +14,7 @@ from collections.abc import Hashable
 from typing import NoReturn
 
 from cachefs.config import Config
-from cachefs.errors import os_error
+from cachefs.errors import SOURCE_FAULTS, os_error, tolerate
 from cachefs.file.node import Directory, Node
 from cachefs.fs.answers import Answers
 from cachefs.fs.lifetimes import Lifetimes
@@ -23,9 +25,25 @@ from cachefs.model import Caller, Who, relative_to
 from cachefs.origin.source import Source
 
 _MAX_LINKS = 40
+_MOST_COUNTED = 10_000
 # Follows the source's path in a target that was given with the mount's. It changes nothing for
 # whoever follows the link, and lets us show its maker the text that they wrote.
 _MADE_IN_MOUNT = b"/."
+
+
+class _Rewrite(enum.Enum):
+    NONE = enum.auto()
+    OUTWARD = enum.auto()  # relative targets that climb out
+    ALL = enum.auto()
+
+
+def _rewrite_for(config: Config) -> _Rewrite:
+    if config.raw_symlinks or config.source == config.mountpoint:
+        return _Rewrite.NONE
+    if config.rewrite_symlinks:
+        return _Rewrite.ALL
+    is_beside = config.source.parent == config.mountpoint.parent
+    return _Rewrite.NONE if is_beside else _Rewrite.OUTWARD
 
 
 class Links:
@@ -44,18 +62,30 @@ class Links:
         self._sources = config.source_spellings
         self._mountpoint, self._mountpoints = bytes(config.mountpoint), config.mountpoint_spellings
         self._stored_top = self._sources[0].rstrip(b"/") + _MADE_IN_MOUNT
-        self._is_raw = config.raw_symlinks or config.source == config.mountpoint
+        self._rewrite = _rewrite_for(config)
+        # `cachefs run` asks for raw links when its job sees the mount at the source's path.
+        self._counts = not config.raw_symlinks and config.source != config.mountpoint
+        self._past_cache: set[bytes] = set()
+
+    @property
+    def past_cache(self) -> int:
+        """How many of the links that were read lead to the source's own path."""
+        return len(self._past_cache)
 
     async def read(self, node: Node, caller: Caller) -> bytes:
-        return await self._target(node, caller, self._is_raw)
+        target = await self._target(node, caller, self._rewrite)
+        if self._counts and len(self._past_cache) < _MOST_COUNTED:
+            if self._leads_to_source(path := self._places.path(node), target):
+                self._past_cache.add(path)
+        return target
 
     def may_rewrite(self, mode: int) -> bool:
-        return stat.S_ISLNK(mode) and not self._is_raw
+        return stat.S_ISLNK(mode) and self._rewrite is not _Rewrite.NONE
 
     async def size(self, node: Node, caller: Caller) -> int:
         """The length of a link's text, or the source's figure if the text is not to be had."""
-        key = self._key(node, self._is_raw)
-        with contextlib.suppress(OSError):
+        key = self._key(node, self._rewrite)
+        with tolerate(SOURCE_FAULTS):
             if not self._answers.knows(caller.who, key):
                 await self._source.link.unless_away(lambda: self.read(node, caller))
             if self._answers.knows(caller.who, key):
@@ -64,7 +94,7 @@ class Links:
 
     def to_store(self, target: bytes) -> bytes:
         """What the source gets for the target of a new link."""
-        for top in () if self._is_raw else self._mountpoints:
+        for top in self._mountpoints if self._rewrite is _Rewrite.ALL else ():
             inner = relative_to(target, top)
             if inner is not None and _part_outside(0, inner) is None:
                 return self._stored_top + target[len(top) :]
@@ -90,27 +120,36 @@ class Links:
             if stat.S_ISLNK(node.attrs.mode):
                 if (followed := followed + 1) > _MAX_LINKS:
                     raise os_error(errno.ELOOP)
-                target, node = await self._target(node, caller, is_raw=False), folder
+                target, node = await self._target(node, caller, _Rewrite.ALL), folder
                 if target.startswith(b"/"):
                     inner = relative_to(target, self._mountpoint)
                     target, node = _leads_outside() if inner is None else inner, tree.root
                 pending += target.split(b"/")[::-1]
         return node
 
-    def _key(self, node: Node, is_raw: bool) -> Hashable:
-        return "link", self._places.path(node), node.attrs.version, is_raw
+    def _leads_to_source(self, link: bytes, target: bytes) -> bool:
+        if not os.path.isabs(target):
+            if (rest := _part_outside(link.count(b"/"), target)) is None:
+                return False
+            target = os.path.normpath(os.path.join(os.path.dirname(self._mountpoint), rest))
+        return any(relative_to(target, top) is not None for top in self._sources)
 
-    async def _target(self, node: Node, caller: Caller, is_raw: bool) -> bytes:
+    def _key(self, node: Node, rewrite: _Rewrite) -> Hashable:
+        return "link", self._places.path(node), node.attrs.version, rewrite
+
+    async def _target(self, node: Node, caller: Caller, rewrite: _Rewrite) -> bytes:
         path, who = self._places.path(node), caller.who
 
         async def read() -> bytes:
             target = await self._places.reach(
                 node, lambda place: self._source.read_link(who, place), caller.insists
             )
-            return target if is_raw else await self._translate(path, target, who)
+            if rewrite is _Rewrite.NONE or (rewrite is _Rewrite.OUTWARD and os.path.isabs(target)):
+                return target
+            return await self._translate(path, target, who)
 
         lasts = self._lifetimes.is_immutable(node)
-        return await self._answers.get(who, self._key(node, is_raw), read, lasts)
+        return await self._answers.get(who, self._key(node, rewrite), read, lasts)
 
     async def _translate(self, link: bytes, target: bytes, who: Who) -> bytes:
         source = self._sources[0]

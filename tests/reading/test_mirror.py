@@ -86,7 +86,7 @@ def test_hard_links_are_one_file_fetched_once(at):
 
 
 def test_symlinks_into_the_source_land_in_the_mount(site, kit, stock):
-    at = site(kit, slow=False)
+    at = site(kit, "--rewrite-symlinks", slow=False)
     targets = {
         "relative": "../big",
         "absolute": kit / "big",

@@ -44,8 +44,8 @@ def plan(
     points = Points(sources)
     refusal = namespaces.refusal() if own and not at else None
     is_covered = not at and not refusal
-    # At the source's own path every symlink leads where it should.
-    flags = flags | {"raw_symlinks": flags["raw_symlinks"] or is_covered}
+    if is_covered:  # at the source's own path every symlink leads where it should
+        flags = flags | {"raw_symlinks": True, "rewrite_symlinks": False}
     terms = sorted((name, value) for name, value in flags.items() if name not in ADOPTED)
     where = _under(folder, list(own)) if folder else {}
     configs = [
