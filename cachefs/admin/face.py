@@ -43,7 +43,7 @@ class Admin:
         )
         pinner = Pinner(warmer, places, links, records, catalog, space)
         flusher = Flusher(
-            *(tree, places, links, vfs.answers, vfs.lifetimes, vfs.metadata, file.files),
+            *(tree, places, links, vfs.answers, vfs.lifetimes, vfs.absences, file.files),
             *(file.closing, file.writing, records, catalog, link, kernel),
         )
         verifier = Verifier(tree, places, file.files, file.lifecycle, records, catalog)
@@ -56,6 +56,7 @@ class Admin:
         self.flush, self.verify = flusher.flush, verifier.verify
         self.list_kept, self.restore = restorer.list_kept, restorer.restore
         self.continuity, self.report_on = inspector.continuity, inspector.report_on
+        self.begin_job = vfs.job_starts.begin
         self._config = config
 
     async def settings(self) -> dict[str, str]:

@@ -13,10 +13,10 @@ from cachefs.file.closing import Closing
 from cachefs.file.node import Directory, Kernel
 from cachefs.file.open_file import OpenFiles
 from cachefs.file.writing import Writing
+from cachefs.fs.absences import Absences
 from cachefs.fs.answers import Answers
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.links import Links
-from cachefs.fs.metadata import Metadata
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.model import Who, relative_to
@@ -24,7 +24,6 @@ from cachefs.origin.link import Link
 from cachefs.storage.ledger import PINNED, Row
 
 _BATCH = 256
-_NOTIFY_SECONDS = 2.0
 
 
 class Flusher:
@@ -35,7 +34,7 @@ class Flusher:
         links: Links,
         answers: Answers,
         lifetimes: Lifetimes,
-        metadata: Metadata,
+        absences: Absences,
         files: OpenFiles,
         closing: Closing,
         writing: Writing,
@@ -45,7 +44,7 @@ class Flusher:
         kernel: Kernel,
     ) -> None:
         self._tree, self._places, self._links, self._answers = tree, places, links, answers
-        self._lifetimes, self._metadata = lifetimes, metadata
+        self._lifetimes, self._absences = lifetimes, absences
         self._files, self._closing, self._writing = files, closing, writing
         self._records, self._catalog, self._link, self._kernel = records, catalog, link, kernel
 
@@ -124,6 +123,7 @@ class Flusher:
     async def _expire(self, path: bytes) -> None:
         """Have the source asked again. That is how changes show under --ttl inf or --immutable."""
         await self._tree.until_all_recalled()
+        self._lifetimes.note_flush()
         if (top := self._tree.find(path)) is None or self._link.problem:
             return
         self._answers.void()
@@ -133,19 +133,14 @@ class Flusher:
             if isinstance(node, Directory):
                 self._kernel.expire_attrs(node.id)
             elif node.lookups:
-                names += [(folder.id, name) for folder, name in self._tree.names(node)]
+                names += self._tree.names(node)
             if self._lifetimes.is_immutable(node):
                 self._lifetimes.let_go(node)
             if count % _BATCH == 0:
                 await trio.lowlevel.checkpoint()
-        missing = self._metadata.take_missing()
         names += [
-            (folder.id, name)
-            for folder, name in missing
+            (folder, name)
+            for folder, name in self._absences.take_lent()
             if not isinstance(folder.children.get(name), Directory)  # it may have mounts on it
         ]
-        for start in range(0, len(names), _BATCH):
-            with trio.move_on_after(_NOTIFY_SECONDS) as scope:
-                await self._kernel.expire_names(names[start : start + _BATCH])
-            if scope.cancelled_caught:
-                return
+        await self._lifetimes.expire_in_kernel(names)

@@ -72,8 +72,8 @@ class Grants:
     def note_changing(self, file: int, is_changing: bool) -> None:
         """While we change a cache file, its open seal is no sign of damage. Any thread may call."""
 
-    def refuse_opens_until(self, until: float) -> None:
-        """Send to Python each open of a node whose attributes are valid no longer than that."""
+    def doubt_until(self, until: float) -> None:
+        """Answer nothing but reads for a node whose attributes are valid no longer than that."""
 
     def state(self, node: int) -> GrantState:
         return _NO_GRANT
@@ -129,9 +129,13 @@ class Grants:
     def offer_names(self, folder: int, names: list[tuple[bytes, int]], until: float) -> None:
         """Answer lookups of these names while their nodes' grants allow, and renew those."""
 
-    def take_back_name(self, folder: int, name: bytes) -> int:
-        """End the offer. Returns how many references it gave the kernel."""
-        return 0
+    def take_back_name(self, folder: int, name: bytes) -> tuple[int, float]:
+        """End the offer. Returns how many references it gave, and how long the last will hold."""
+        return 0, 0
+
+    def lent_nodes(self) -> list[int]:
+        """The nodes whose names the kernel may still hold from an offer."""
+        return []
 
     def set_root_acl(self, value: bytes, until: float) -> None:
         """Answer for the top folder's ACL. An empty value means that it has none."""

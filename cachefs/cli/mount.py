@@ -63,6 +63,7 @@ def mount(source: str, mountpoint: str, foreground: bool, **flags: Any) -> None:
         if foreground:
             raise UserError(f"{config.mountpoint} is already mounted, by another process")
         _share(same, config.maker)
+        mount_point.begin_job(same, output.complain)
         return output.say(f"{config.source} is already mounted at {config.mountpoint}")
     mount_point.prepare(config)
     if foreground:

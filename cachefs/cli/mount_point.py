@@ -3,7 +3,7 @@
 import errno
 import itertools
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from cachefs.cli import output, places
@@ -61,6 +61,14 @@ def find_same(config: Config, ignored: Collection[str]) -> MountInfo | None:
         how = "by `cachefs run`" if "transient" in other else f"with another {as_flags(other)}"
         raise UserError(f"{config.mountpoint} is already mounted, {how}")
     return mount
+
+
+def begin_job(mount: MountInfo, warn: Callable[[str], None]) -> None:
+    """Have a mount that was there already show all that has been done elsewhere until now."""
+    try:
+        client.call(mount, "begin", timeout=client.ANSWER_SECONDS)
+    except UserError as error:
+        warn(f"{os.fsdecode(mount.path)} may show the last changes only after its TTL: {error}")
 
 
 def prepare(config: Config) -> None:

@@ -15,6 +15,7 @@ def for_admin(admin: Admin) -> dict[str, Command]:
         "warm": Command(
             lambda r: admin.warm(r.paths, r.who, r.progress, bool(r.options.get("share"))), USERS
         ),
+        "begin": Command(lambda r: admin.begin_job(), USERS),
         "kept": Command(lambda r: admin.list_kept(r.path, r.who), USERS),
         "restore": Command(lambda r: admin.restore(r.path, r.who, r.options.get("id")), USERS),
         "settings": Command(lambda r: admin.settings(), ADMINS),

@@ -67,7 +67,7 @@ static int device = -1, data_folder = -1;
 static unsigned descriptors, most_descriptors;
 static bool any_passed;
 static bool has_adopted; /* so `first_free` may lead to slots that are in use */
-static uint64_t opens_need_until;
+static uint64_t doubted_until;
 static uint64_t changing[MAX_CHANGING]; /* the cache files that Python is changing, and zeros */
 static _Atomic uint64_t withdrawals;
 static struct descriptor *_Atomic unused; /* to be closed by a thread that may wait */
@@ -314,9 +314,9 @@ void grant_withdraw(uint64_t file) {
     EACH_OF_FILE(grant, file) grant->flags = (grant->flags & ~(MAY_OPEN | MAY_PASS)) | WITHDRAWN;
 }
 
-void grants_refuse_opens_until(double until) {
+void grants_doubt_until(double until) {
     LOCKED;
-    opens_need_until = until > 0 ? milliseconds(until) + 1 : 0;
+    doubted_until = until > 0 ? milliseconds(until) + 1 : 0;
 }
 
 /* Its handles read on. Returns its state until now. */
@@ -341,7 +341,7 @@ uint64_t grant_open(uint64_t node, bool for_python, struct backing *backing) {
     LOCKED;
     struct grant *grant = find(BY_NODE, node);
     if (!grant) return 0;
-    if (!for_python && (!(grant->flags & MAY_OPEN) || grant->until < opens_need_until)) return 0;
+    if (!for_python && (!(grant->flags & MAY_OPEN) || grant->until < doubted_until)) return 0;
     bool first_to_pass = !opens_of(grant) && (grant->flags & (MAY_PASS | HELD)) == MAY_PASS;
     if (first_to_pass && !backing->file) backing->file = grant->key[BY_FILE];
     else if (!first_to_pass || backing->file == grant->key[BY_FILE]) {
@@ -398,7 +398,7 @@ bool grant_attributes(uint64_t node, unsigned flags, struct attributes *attribut
     double now = nanos_on(CLOCK_MONOTONIC) * 1e-9;
     LOCKED;
     struct grant *grant = find(BY_NODE, node);
-    if (!grant || flags & ~grant->flags) return false;
+    if (!grant || flags & ~grant->flags || grant->until < doubted_until) return false;
     *attributes = *(const struct attributes *)grant->attributes;
     return (*seconds = grant->until * 1e-3 - now) > 0;
 }

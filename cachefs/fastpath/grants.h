@@ -39,7 +39,7 @@ struct grant_state grant_end(uint64_t node);
 bool grant_revoke(uint64_t file);
 void grant_withdraw(uint64_t file);
 void grants_note_changing(uint64_t file, bool is_changing);
-void grants_refuse_opens_until(double until);
+void grants_doubt_until(double until);
 struct grant_state grant_state(uint64_t node);
 uint64_t grant_open(uint64_t node, bool for_python, struct backing *);
 int grant_release(uint64_t fh);

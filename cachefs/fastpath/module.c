@@ -102,10 +102,10 @@ METHOD(note_changing) {
     Py_RETURN_NONE;
 }
 
-METHOD(refuse_opens_until) {
+METHOD(doubt_until) {
     double until;
     PARSE("d", &until);
-    grants_refuse_opens_until(until);
+    grants_doubt_until(until);
     Py_RETURN_NONE;
 }
 
@@ -353,7 +353,14 @@ METHOD(take_back_name) {
     uint64_t folder;
     const char *name;
     PARSE("Ky", &folder, &name);
-    return PyLong_FromUnsignedLongLong(name_take_back(folder, name));
+    double seconds = 0;
+    uint64_t lookups = name_take_back(folder, name, &seconds);
+    return Py_BuildValue("Kd", lookups, seconds);
+}
+
+METHOD(lent_nodes) {
+    PARSE("");
+    return gather(names_each_lent);
 }
 
 METHOD(set_root_acl) {
@@ -549,8 +556,8 @@ static PyMethodDef methods[] = {
     ENTRY(unwatch_closes), ENTRY(take_use), ENTRY(take_uses), ENTRY(open_files),
     ENTRY(passed_nodes), ENTRY(take_passed), ENTRY(offer_names), ENTRY(take_back_name),
     ENTRY(take_busy_folders), ENTRY(read_files), ENTRY(write_files), ENTRY(list_folder),
-    ENTRY(note_openers), ENTRY(start_closer),
-    ENTRY(counters), ENTRY(try_passthrough), ENTRY(refuse_opens_until), ENTRY(keep_one_copy),
+    ENTRY(note_openers), ENTRY(start_closer), ENTRY(lent_nodes),
+    ENTRY(counters), ENTRY(try_passthrough), ENTRY(doubt_until), ENTRY(keep_one_copy),
     ENTRY(require_passes), ENTRY(clear_passes), ENTRY(bind_caller), ENTRY(let_enter),
     ENTRY(let_read), ENTRY(add_reader), ENTRY(has_reader), ENTRY(remove_reader),
     ENTRY(take_used_passes), ENTRY(relay_lookups),

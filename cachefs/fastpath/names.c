@@ -14,7 +14,8 @@ struct name {
     struct name *next;
     uint64_t folder, node;
     const void *text; /* shared */
-    uint64_t lookups; /* the kernel's references that Python has not heard of */
+    uint32_t lookups; /* the kernel's references that Python has not heard of */
+    uint32_t lent;    /* until when the kernel may keep it, in ticks */
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -23,8 +24,14 @@ static size_t bucket_count, name_count;
 /* Lookups by folder. A collision only costs a count, and these are hints. */
 static struct folder_use busy[MAX_BUSY_FOLDERS];
 
+#define TICKS_A_SECOND 16
 #define SENT_BACK 1024
 static _Atomic uint32_t sent_back[SENT_BACK]; /* thread ids, plus 1 */
+
+static uint32_t ticks_in(double seconds) {
+    double ticks = (nanos_on(CLOCK_MONOTONIC) * 1e-9 + seconds) * TICKS_A_SECOND;
+    return ticks < UINT32_MAX ? ticks : UINT32_MAX;
+}
 
 static struct name **find(uint64_t folder, const char *text) {
     uint64_t hash = folder;
@@ -59,12 +66,13 @@ void name_offer(uint64_t folder, const char *text, uint64_t node) {
     }
 }
 
-/* Returns how many lookups were answered with it. */
-uint64_t name_take_back(uint64_t folder, const char *text) {
+/* Returns how many lookups were answered with it. The kernel may keep it for `seconds` more. */
+uint64_t name_take_back(uint64_t folder, const char *text, double *seconds) {
     LOCKED;
     struct name **at = name_count ? find(folder, text) : NULL, *name = at ? *at : NULL;
     if (!name) return 0;
     uint64_t lookups = name->lookups;
+    *seconds = ((double)name->lent - ticks_in(0)) / TICKS_A_SECOND;
     *at = name->next;
     share(&name->text, NULL), free(name);
     if (--name_count < bucket_count / 8 && bucket_count > 1024) resize(bucket_count / 4);
@@ -96,11 +104,23 @@ uint64_t name_look_up(const struct fuse_in_header *in, struct attributes *attrib
     if (sent_back[in->pid % SENT_BACK] == in->pid + 1) return 0;
     LOCKED;
     struct name *name = name_count ? *find(folder, (const char *)(in + 1)) : NULL;
-    if (!name || !is_granted(in, name->node, attributes, seconds)) return 0;
+    /* The kernel asks early for a call that would make the name. Only the source may refuse it. */
+    if (!name || name->lent > ticks_in(0) || name->lookups == UINT32_MAX) return 0;
+    if (!is_granted(in, name->node, attributes, seconds)) return 0;
+    if (!passes_are_required()) name->lent = ticks_in(*seconds);
     if (S_ISDIR(attributes->mode)) return name->lookups++, name->node;
     struct folder_use *use = &busy[spread(folder) % MAX_BUSY_FOLDERS];
     *use = (struct folder_use){folder, use->folder == folder ? use->lookups + 1 : 1};
     return name->lookups++, name->node;
+}
+
+/* Also those whose time ended in the last second: the kernel's began a little later than ours. */
+void names_each_lent(void (*visit)(void *, uint64_t), void *context) {
+    uint32_t since = ticks_in(-1);
+    LOCKED;
+    for (size_t i = 0; i < bucket_count; i++)
+        for (const struct name *name = buckets[i]; name; name = name->next)
+            if (name->lent > since) visit(context, name->node);
 }
 
 size_t names_take_busy(struct folder_use uses[MAX_BUSY_FOLDERS]) {

@@ -105,8 +105,8 @@ class NativeGrants(Grants):
     ) -> None:
         _native.grant(node, file, packed, flags, _monotonic(until), chunks)
 
-    def refuse_opens_until(self, until: float) -> None:
-        _native.refuse_opens_until(_monotonic(until))
+    def doubt_until(self, until: float) -> None:
+        _native.doubt_until(_monotonic(until))
 
     def end(self, node: int) -> GrantState:
         return GrantState(*_native.end(node))
@@ -135,6 +135,7 @@ class NativeGrants(Grants):
     def let_read(self, identity: int, folder: int, until: float) -> None:
         _native.let_read(identity, folder, _monotonic(until))
 
+    lent_nodes = staticmethod(_native.lent_nodes)
     relay_lookups = staticmethod(_native.relay_lookups)
     keep_one_copy = staticmethod(_native.keep_one_copy)
     require_passes = staticmethod(_native.require_passes)

@@ -23,7 +23,10 @@ class Pages(enum.Enum):
 class Node:
     """What the kernel knows as an inode. There can be millions, so it is as small as it can be."""
 
-    __slots__ = ("checked", "id", "lookups", "name", "packed", "pages", "parent", "state")
+    __slots__ = (
+        *("checked", "id", "lent", "lookups", "name", "packed", "pages", "parent", "state"),
+        "vouched",
+    )
 
     def __init__(self, number: int, packed: bytes) -> None:
         self.id = number
@@ -31,6 +34,9 @@ class Node:
         self.parent: Directory | None = None
         self.name = b""
         self.checked = NEVER  # when the source last showed it, under its name if it has one
+        # The source's client may answer from its cache. The server had these attributes this late.
+        self.vouched = NEVER
+        self.lent = NEVER  # until when the kernel may keep its name
         self.lookups = 0  # the kernel's references, and our own
         self.state = State.STABLE  # only a regular file has others
         self.pages = Pages.NONE
@@ -86,6 +92,8 @@ class Kernel:
 
     # Whether a file that skips the page cache can still be mapped (Linux 6.6).
     maps_direct_files = False
+    # Whether a folder's name can be expired without ending the mounts on it (Linux 6.2).
+    expires_folders = False
 
     def begin_streak(self, terms: StreakTerms) -> Streak | None:
         """None if the front cannot take one."""

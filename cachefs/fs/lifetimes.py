@@ -1,4 +1,9 @@
-"""How long an answer from the source holds: for the TTL, or under --immutable until a flush."""
+"""How long an answer from the source holds: for the TTL, or under --immutable until a flush.
+
+A lock and a job's start end all answers early: what came before them is *in doubt*. The source's
+client has a cache of its own, so a later answer may be just as old. It will do for a `stat`, as on
+NFS. But a cached copy is opened only once the server itself has *vouched* for the file.
+"""
 
 import contextlib
 import math
@@ -12,9 +17,12 @@ from cachefs.file.node import Directory, Kernel, Node, Spawn
 from cachefs.fs.nodes import Name, Tree
 from cachefs.fs.patterns import Patterns
 from cachefs.model import NEVER
+from cachefs.origin.devices import Devices
 
 # While the tree has more nodes than this, immutable ones are forgotten like any other.
 _MOST_NODES = 2_000_000
+_NAMES_A_BATCH = 256
+_PATIENCE_SECONDS = 2.0
 
 
 class Lifetimes:
@@ -24,6 +32,7 @@ class Lifetimes:
         immutable: Patterns,
         tree: Tree,
         grants: Grants,
+        devices: Devices,
         kernel: Kernel,
         spawn: Spawn,
     ) -> None:
@@ -33,6 +42,10 @@ class Lifetimes:
         self._shared = config.shared
         self._covered: dict[Directory, bool] = {}
         self._folder_moves = tree.folder_moves
+        self._devices, self._flushed = devices, NEVER
+        self._locks: list[float] = []  # when each was taken
+        self._job_began = self.doubted_before = trio.current_time()
+        self._announce_doubt()
 
     def covers(self, folder: Directory) -> bool:
         """Whether all that is in a folder is immutable, and so the list of its names too."""
@@ -55,14 +68,56 @@ class Lifetimes:
 
     def holds(self, node: Node, asked: float) -> bool:
         """Whether what the source showed of a node at that time can still be trusted."""
-        if trio.current_time() - asked < self._ttl and asked > self._tree.doubted_before:
+        if trio.current_time() - asked < self._ttl and asked > self.doubted_before:
             return True
         return asked > NEVER and self.is_immutable(node)
+
+    def is_vouched(self, node: Node) -> bool:
+        """Whether the server has shown it since the last cause for doubt."""
+        vouched = node.vouched
+        return vouched > self.doubted_before or (vouched > NEVER and self.is_immutable(node))
+
+    def true_at(self, device: int, asked: float, from_server: bool) -> float:
+        """The latest time at which an answer is sure to have been the server's."""
+        return asked if from_server else asked - self._devices.cache_seconds(device)
+
+    def vouch(self, node: Node, asked: float, true_at: float) -> None:
+        """After a node was expired, no answer from the client's cache counts, however late."""
+        if true_at > node.vouched and (node.vouched > NEVER or true_at == asked):
+            node.vouched = true_at
+
+    def vouch_for_new(self, node: Node, asked: float, true_at: float) -> None:
+        """A flush could not expire the nodes that were yet to be made."""
+        if true_at < self._flushed:
+            node.vouched = NEVER
+        else:
+            node.vouched = asked if self.is_immutable(node) else true_at
+
+    def note_flush(self) -> None:
+        self._flushed = trio.current_time()
+
+    def note_new_job(self) -> None:
+        self._job_began = trio.current_time()
+        self._announce_doubt()
+
+    @contextlib.contextmanager
+    def under_lock(self) -> Iterator[None]:
+        self._locks.append(since := trio.current_time())
+        self._announce_doubt()
+        try:
+            yield
+        finally:
+            self._locks.remove(since)
+            self._announce_doubt()
 
     def is_listed(self, folder: Directory) -> bool:
         return folder.listed is not None and self.holds(folder, folder.listed)
 
     def grant_seconds(self, node: Node) -> float:
+        """For how long after its check the front may answer for it."""
+        return self.vouched_seconds(node) if self.is_vouched(node) else NEVER
+
+    def vouched_seconds(self, node: Node) -> float:
         """On a shared mount a grant also stands for rights, which end with the TTL."""
         return math.inf if not self._shared and self.is_immutable(node) else self._grant_seconds
 
@@ -82,6 +137,15 @@ class Lifetimes:
         if crossed := before ^ self._immutable_under(tops):
             self._expire(crossed)
 
+    async def expire_in_kernel(self, names: list[Name]) -> None:
+        """The kernel locks a folder to forget a name, so this gives up behind a call that hangs."""
+        for start in range(0, len(names), _NAMES_A_BATCH):
+            batch = [(folder.id, name) for folder, name in names[start : start + _NAMES_A_BATCH]]
+            with trio.move_on_after(_PATIENCE_SECONDS) as scope:
+                await self._kernel.expire_names(batch)
+            if scope.cancelled_caught:
+                return
+
     def let_go(self, node: Node) -> None:
         """An immutable node was flushed."""
         self._tree.drop_other_names(node)  # or a check of one name would vouch for all
@@ -90,6 +154,10 @@ class Lifetimes:
 
     def dropped(self, folder: Directory) -> None:
         self._covered.pop(folder, None)
+
+    def _announce_doubt(self) -> None:
+        self.doubted_before = max([self._job_began, *self._locks])
+        self._grants.doubt_until(self.doubted_before + self._grant_seconds)
 
     def _matches(self, at: Name) -> bool:
         if self.covers(at[0]):
@@ -106,7 +174,6 @@ class Lifetimes:
         names = []
         for node in nodes:
             if node.parent and not isinstance(node, Directory):
-                self._grants.offer_names(node.parent.id, [(node.name, node.id)], NEVER)
                 names += [(folder.id, name) for folder, name in self._tree.names(node)]
             self._tree.expire_all_of(node)
             self._kernel.expire_attrs(node.id)

@@ -1,4 +1,4 @@
-"""Listing folders."""
+"""Listing folders. Outside --immutable each listing has the names that the source has now."""
 
 from collections.abc import Awaitable, Callable, Iterator
 
@@ -15,10 +15,10 @@ from cachefs.fs.pin_audit import PinAudit
 from cachefs.fs.places import Places
 from cachefs.fs.rights import Rights
 from cachefs.fs.sightings import Sightings
-from cachefs.model import Attrs, Caller, Who, is_examined
+from cachefs.model import NEVER, SETTLE_SECONDS, Attrs, Caller, Who, is_examined
 from cachefs.origin.source import Cursor, Source
 
-_JUST_SEEN_SECONDS = 1.0
+_OPEN_TO_READ_SECONDS = 0.1  # a check at opendir does for a readdir that follows at once
 BYTES_A_NAME = 32  # to guess a folder's length from its size
 
 # The offset after it, its name, and its node or the little that is known without one.
@@ -51,6 +51,8 @@ class Listing:
         self.names: list[bytes] = []
         self.scan: Scan | None = None
         self.has_begun = False
+        self.checked = NEVER  # when the folder was last compared with the source's
+        self.is_current = False  # whether the tree had all of its names then
         # The names that an earlier daemon gave out. They keep their offsets, and the rest follow.
         self.given: set[bytes] | None = None
         self._merged = 0
@@ -86,6 +88,8 @@ class Listings:
         self._metadata, self._rights, self._pin_audit = metadata, rights, pin_audit
         self._lifetimes, self._absences = lifetimes, absences
         self._source, self._shared = source, config.shared
+        # When each folder was scanned, and its version then, if any new name would change that.
+        self._versions: dict[Directory, tuple[float, tuple[int, ...]]] = {}
         self.before_listing: Callable[[Directory, Who], Awaitable[None]] = _nothing  # it may scan
 
     def likely_length(self, folder: Directory) -> int:
@@ -96,15 +100,14 @@ class Listings:
     async def open(self, folder: Directory, caller: Caller) -> Listing:
         if self._shared:
             await self._rights.check_list(folder, caller)
+        listing, began = Listing(folder, caller.who), trio.current_time()
         await self.before_listing(folder, caller.who)
-        if not self._shared and not caller.insists and self._may_have_moved(folder):
-            # Only now can the kernel still be told to resolve the path anew.
-            await self._source.link.unless_away(
-                lambda: self._places.reach(
-                    folder, lambda place: self._source.check_place(None, place), False
-                )
-            )
-        return Listing(folder, caller.who)
+        # Only now can the kernel still be told to resolve the path anew.
+        await self._check(listing, caller, began)
+        return listing
+
+    def dropped(self, folder: Directory) -> None:
+        self._versions.pop(folder, None)
 
     async def entries(self, listing: Listing, offset: int, rewound: bool) -> Iterator[Entry]:
         """Some entries from an offset on. Use them at once."""
@@ -151,6 +154,19 @@ class Listings:
         if scan.done and (scan.cursor.names_only or not scan.bare):
             self._finish(scan)
 
+    async def clear_doubts(self, folder: Directory, nodes: list[Node], who: Who) -> None:
+        """Have the server vouch for these files of one folder, in one trip to a thread."""
+        if names := [node.name for node in nodes if self.is_in_doubt(node)]:
+            asked = trio.current_time()
+            page = await self._places.reach(
+                folder, lambda place: self._source.ask_server(who, place, names), True
+            )
+            for name, packed in self._sightings.confirm(folder, page, asked, from_server=True):
+                self._sightings.observe((folder, name), Attrs.unpack(packed), asked, True)
+
+    def is_in_doubt(self, node: Node) -> bool:
+        return not self._lifetimes.is_vouched(node)
+
     def _finish(self, scan: Scan) -> None:
         folder = scan.folder
         for name in folder.children.keys() - scan.names:
@@ -161,19 +177,49 @@ class Listings:
             if folder.losses == scan.losses:
                 folder.listed = scan.started
                 if all(map(folder.children.__contains__, scan.names)):
-                    age = self._source.clocks.age(scan.attrs) - (trio.current_time() - scan.started)
-                    self._absences.note_listed(folder, scan.who, scan.attrs, age)
+                    self._note_whole(scan)
             self._pin_audit.note_listed(folder)
 
-    def _may_have_moved(self, folder: Directory) -> bool:
-        if folder is self._tree.root or self._lifetimes.is_listed(folder):
-            return False
-        return trio.current_time() - folder.checked > _JUST_SEEN_SECONDS
+    def _note_whole(self, scan: Scan) -> None:
+        folder, attrs = scan.folder, scan.attrs
+        if self._tree.touched_since(attrs.identity, scan.started):
+            return
+        self._absences.note_listed(folder, scan.who, scan.started)
+        # A change within the same tick of the server's clock would leave the stamps as they are.
+        age = self._source.clocks.age(attrs) - (trio.current_time() - scan.started)
+        if age >= SETTLE_SECONDS and self._source.devices.stamps_folders(attrs.dev):
+            self._versions[folder] = scan.started, attrs.version
+
+    async def _check(self, listing: Listing, caller: Caller, began: float) -> None:
+        """Find out, with one call at most, whether the tree has the names of when a call began."""
+        folder, source = listing.folder, self._source
+        is_listed = self._lifetimes.is_listed(folder)
+        listed, version = self._versions.get(folder, (NEVER, None))
+
+        async def compare() -> None:
+            found = await self._places.reach(
+                folder, lambda place: source.stat(caller.who, place, True), caller.insists
+            )
+            listing.is_current = found.version == version and listed == folder.listed
+
+        async def check_place() -> None:
+            await self._places.reach(folder, lambda at: source.check_place(caller.who, at), False)
+
+        was_just_scanned = folder.listed is not None and folder.listed >= began
+        listing.is_current = was_just_scanned or (is_listed and self._lifetimes.covers(folder))
+        if not listing.is_current and is_listed and listed == folder.listed:
+            if not await source.link.unless_away(compare):
+                listing.is_current = True  # as far as can be known
+        elif not listing.is_current and not caller.insists and folder is not self._tree.root:
+            await source.link.unless_away(check_place)
+        listing.checked = trio.current_time()
 
     async def _begin(self, listing: Listing) -> None:
-        folder, link = listing.folder, self._source.link
+        folder, link, now = listing.folder, self._source.link, trio.current_time()
+        if listing.has_begun or now - listing.checked > _OPEN_TO_READ_SECONDS:
+            await self._check(listing, Caller(listing.who), now)
         listing.has_begun, listing.scan = True, None
-        if not self._lifetimes.is_listed(folder):
+        if not listing.is_current or folder.listed in (None, NEVER):
             is_known = folder.listed is not None
             names_only = not is_known and self._source.devices.lists_names_only(folder.attrs.dev)
             scan = Scan(folder, listing.who, names_only and not self._lifetimes.covers(folder))

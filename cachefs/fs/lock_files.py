@@ -1,45 +1,28 @@
 """A lock often guards other files than its own, so those are checked again when it is taken."""
 
 import contextlib
-from collections.abc import Iterator
 
-import trio
-
-from cachefs.cache.grants import Grants
-from cachefs.file.node import Directory, Kernel, Node
-from cachefs.fs.metadata import Metadata
+from cachefs.file.node import Directory, Node
+from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.nodes import Name, Tree
 from cachefs.model import NEVER
 
 _MOST_NAMES = 4096
-# The kernel locks a folder to forget a name, so it may wait behind a call that hangs.
-_PATIENCE_SECONDS = 2.0
 
 
 class LockFiles:
-    def __init__(
-        self, tree: Tree, metadata: Metadata, grants: Grants, kernel: Kernel, grant_seconds: float
-    ) -> None:
-        self._tree, self._metadata, self._grants, self._kernel = tree, metadata, grants, kernel
-        self._grant_seconds = grant_seconds
-        self._guards: list[float] = []
+    def __init__(self, tree: Tree, lifetimes: Lifetimes) -> None:
+        self._tree, self._lifetimes = tree, lifetimes
 
-    @contextlib.contextmanager
-    def guarding(self) -> Iterator[None]:
-        """Meanwhile, the first open of each file and folder asks the source, as on NFS."""
-        self._guards.append(since := trio.current_time())
-        self._announce()
-        try:
-            yield
-        finally:
-            self._guards.remove(since)
-            self._announce()
+    def guarding(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, the first open of each file and folder asks the server, as on NFS."""
+        return self._lifetimes.under_lock()
 
     async def forget_names_near(self, node: Node) -> None:
-        """Those that were missing a moment ago, and those that begin as the file's name does."""
-        names = self._metadata.take_missing()
+        """Those that begin as the file's name does."""
+        names = []
         if folder := node.parent:
-            folder.attrs_checked = NEVER
+            folder.attrs_checked = folder.vouched = NEVER
             folder.listed = None if folder.listed is None else NEVER
             stem = node.name.lstrip(b".").partition(b".")[0]
             is_short = len(folder.children) <= _MOST_NAMES
@@ -55,13 +38,6 @@ class LockFiles:
 
     async def _forget(self, names: list[Name]) -> None:
         # Before Linux 6.2, forgetting a folder's name would end the mounts on it.
-        files = [
-            (at.id, name) for at, name in names if not isinstance(at.children.get(name), Directory)
-        ]
-        if files:
-            with trio.move_on_after(_PATIENCE_SECONDS):
-                await self._kernel.expire_names(files)
-
-    def _announce(self) -> None:
-        self._tree.doubted_before = since = max(self._guards, default=NEVER)
-        self._grants.refuse_opens_until(since + self._grant_seconds)
+        await self._lifetimes.expire_in_kernel(
+            [at for at in names if not isinstance(at[0].children.get(at[1]), Directory)]
+        )

@@ -1,11 +1,10 @@
 """Lookups and attributes: when the source must be asked, and what to answer while it is away."""
 
 import contextlib
-import math
+import stat
 from collections.abc import Awaitable, Callable
 
 import trio
-from cachetools import TTLCache
 
 from cachefs.cache.entry import stored_attrs
 from cachefs.cache.records import Records
@@ -17,7 +16,7 @@ from cachefs.file.node import Directory, Node
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.state import FOLLOWS_SOURCE, IN_MEMORY, RETIRED, State
 from cachefs.file.writing import Writing
-from cachefs.fs.absences import MISSING_SECONDS, Absences
+from cachefs.fs.absences import Absences
 from cachefs.fs.answers import Answers
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.nodes import Name, Tree
@@ -64,7 +63,6 @@ class Metadata:
         self._source, self._link, self._records, self._bypass = source, source.link, records, bypass
         self._lifetimes, self._absences = lifetimes, absences
         self._ttl, self._shared = config.ttl, config.shared
-        self._missing: TTLCache[Name, bool] = TTLCache(math.inf, 2 * MISSING_SECONDS)
         self.stat_seconds = 0.0  # what a single stat has cost lately
         # Whether a name that was never seen may be called missing while the source is away.
         self.may_be_made_here: Callable[[Name], bool] = lambda at: False
@@ -108,16 +106,40 @@ class Metadata:
             return None
         return node
 
-    async def lookup(self, folder: Directory, name: bytes, caller: Caller) -> Node | None:
+    def may_be_in_the_way(self, at: Name, is_busy: bool) -> bool:
+        """Whether the kernel's lookup may be for mkdir, O_EXCL or the like, which EEXIST would end.
+
+        FUSE does not say. But from Linux 5.11 such a call has the name looked up even if the kernel
+        holds it, which gives it away. Otherwise only files, and folders among many in use, are
+        taken from a scan: a trip for each would slow every epoch.
+        """
+        node = at[0].children.get(at[1])
+        if node is None or self._shared or node.state is State.VIRTUAL:
+            return False
+        if self._lifetimes.is_immutable(node):
+            return False
+        self._tree.take_back(node)  # which tells for how long the front has lent it
+        return node.lent > trio.current_time() or not (is_busy or stat.S_ISREG(node.attrs.mode))
+
+    def lend(self, node: Node, seconds: float) -> None:
+        """The kernel gets a reference, and may keep the name this long."""
+        node.lookups += 1
+        if seconds:
+            node.lent = trio.current_time() + seconds
+            self._tree.take_back(node)  # so that `may_be_in_the_way` sees an early lookup
+
+    async def lookup(
+        self, folder: Directory, name: bytes, caller: Caller, anew: bool = False
+    ) -> Node | None:
         """The node of a name, or None. It must be claimed before the next await."""
-        if node := self.fresh(folder, name, caller.who):
+        if not anew and (node := self.fresh(folder, name, caller.who)):
             return node
         at = folder, name
         if protected.is_store(name) or self._absences.is_missing(at, caller.who):
             return None
         with self._tree.holding(folder):
             while True:
-                if not await self._link.unless_away(lambda: self._learn(at, caller)):
+                if not await self._link.unless_away(lambda: self._learn(at, caller, anew)):
                     known, node = await self._recall(at, caller.who)
                     if known:
                         return node
@@ -129,7 +151,7 @@ class Metadata:
                 if folder.children.get(name) is node:
                     return node
 
-    async def lookup_for_kernel(self, at: Name, caller: Caller) -> Node | None:
+    async def lookup_for_kernel(self, at: Name, caller: Caller, anew: bool) -> Node | None:
         """mkdir, link and the like get no second try if the lookup of their new name is sent back.
 
         So in a folder that has moved, a name that is missing both there and under the old path is
@@ -137,11 +159,11 @@ class Metadata:
         """
         path = self._places.path(*at)
         try:
-            return await self.lookup(*at, caller)
+            return await self.lookup(*at, caller, anew)
         except SourceChanged:
             if caller.insists or await self._source.exists(caller.who, path):
                 raise
-            if await self.lookup(*at, caller._replace(insists=True)):
+            if await self.lookup(*at, caller._replace(insists=True), anew):
                 raise
             return None
 
@@ -157,25 +179,27 @@ class Metadata:
         if node.state is State.CHECKING:
             await self._await_check(node)
 
-    def predates_a_lock(self, node: Node) -> bool:
-        """Whether its name was last checked before a lock that is held now."""
-        doubted = self._tree.doubted_before
-        if doubted == NEVER or node.checked > doubted or node.state in IN_MEMORY:
+    def is_in_doubt(self, node: Node, is_cached: bool) -> bool:
+        """Whether an open must ask the server first. One that fetches does so anyway."""
+        if node.state in IN_MEMORY or self._lifetimes.is_vouched(node):
             return False
-        return not self._lifetimes.holds(node, node.checked)
+        return is_cached or not self._lifetimes.holds(node, node.checked)
 
-    async def revalidate_name(self, node: Node, who: Who) -> None:
+    async def clear_doubt(self, node: Node, who: Who) -> None:
         await self.revalidate(node, who)
-        if node.parent and self.predates_a_lock(node):
-            with contextlib.suppress(SourceChanged, PermissionError):
-                await self.lookup(node.parent, node.name, Caller(who))
+        if (folder := node.parent) and not self._lifetimes.is_vouched(node):
+            at = folder, node.name
+            with self._tree.holding(folder), contextlib.suppress(SourceChanged, PermissionError):
+                await self._link.unless_away(lambda: self._refresh_name(at, Caller(who)))
+
+    def note_opened(self, node: Node, asked: float) -> None:
+        self._sightings.note_opened(node, asked)
 
     async def refresh(self, node: Node, who: Who) -> None:
         """Ask the source for a node's attributes now."""
         file, asked = self._files.get(node), trio.current_time()
         if isinstance(node, Directory):
-            found = await self._places.reach(node, lambda at: self._source.stat(who, at), True)
-            return self._sightings.update(node, found, asked)
+            return await self._refresh_folder(node, Caller(who), sync=False)
         follows = node.state in FOLLOWS_SOURCE
         if node.parent and not (follows and file and self._access.descriptor(file)):
             await self._refresh_name((node.parent, node.name), Caller(who))
@@ -191,27 +215,14 @@ class Metadata:
 
         The next epoch will ask for a cached file again, so it stays while its folder is in use.
         """
+        self._tree.take_back(node)
+        node.lent = NEVER
         is_plain = node.parent and node.state is State.STABLE
         if is_plain and self._records.grants.state(node.id).file:
             self._tree.forget_later(node, count)
             self._sightings.offer(node)
         else:
             self._tree.forget(node, count)
-
-    def tell_missing(self, at: Name) -> float:
-        """Returns how long the kernel may take this name for missing."""
-        self._absences.look_ahead(at[0])
-        seconds = 0 if self._shared or self._bypass else min(self._ttl, MISSING_SECONDS)
-        if seconds:
-            seconds = max(0, seconds - (self._absences.age(at, None) or 0))
-            self._missing[at] = True
-        return seconds
-
-    def take_missing(self) -> list[Name]:
-        """The names that the kernel may now take for missing."""
-        names = list(self._missing)
-        self._missing.clear()
-        return names
 
     def note_right(self, at: Name, who: Who, asked: float) -> None:
         """The source has shown this caller the name."""
@@ -234,7 +245,7 @@ class Metadata:
 
     def _time_left(self, checked: float) -> float:
         age = trio.current_time() - checked
-        if age < self._ttl:
+        if age < self._ttl and checked > self._lifetimes.doubted_before:
             return min(self._ttl - age, FOREVER)
         return min(self._ttl, _SHORT_SECONDS) if self._link.problem else 0
 
@@ -269,29 +280,43 @@ class Metadata:
             # Any other name may be new, and a job must not take a checkpoint for missing.
             return self.may_be_made_here(at), None
         node = self._sightings.new_node(at, attrs)
-        node.checked = NEVER
+        node.checked = node.vouched = NEVER
         if isinstance(node, Directory):
             node.attrs_checked = NEVER
         return True, node
 
-    async def _learn(self, at: Name, caller: Caller) -> None:
+    async def _learn(self, at: Name, caller: Caller, anew: bool) -> None:
         """Bring a name up to date in the cheapest way."""
-        # After a flush or a lock only the name's own stat gets past the client's attribute cache.
-        if not (known := at[0].children.get(at[1])) or known.checked > self._tree.doubted_before:
-            await self.before_asking(at, caller.who)
-        if self.fresh(*at, caller.who) or await self._absences.confirm(at, caller):
+        began = trio.current_time()
+        await self.before_asking(at, caller.who)
+        if (node := self.fresh(*at, caller.who)) and (not anew or node.checked >= began):
+            return
+        if self._absences.is_missing(at, caller.who):
             return
         asked, losses = trio.current_time(), at[0].losses
-        await self._refresh_name(at, caller)
+        await self._refresh_name(at, caller, anew)
         if at[1] not in at[0].children:
             self._absences.note_missing(at, caller.who, asked, losses)
             await self.after_miss(at[0], caller.who)
 
-    async def _refresh_name(self, at: Name, caller: Caller) -> None:
+    async def _refresh_folder(self, folder: Directory, caller: Caller, sync: bool) -> None:
+        asked = trio.current_time()
+        sync |= not self._lifetimes.is_vouched(folder)
+        found = await self._places.reach(
+            folder, lambda at: self._source.stat(caller.who, at, sync), caller.insists
+        )
+        self._sightings.update(folder, found, asked)
+        self._lifetimes.vouch(folder, asked, self._lifetimes.true_at(found.dev, asked, sync))
+
+    async def _refresh_name(self, at: Name, caller: Caller, anew: bool = False) -> None:
         folder, name = at
+        # A client keeps a folder's names, also missing ones, until it sees the folder change.
+        if anew or not self._lifetimes.is_vouched(folder):
+            if self._source.devices.cache_seconds(folder.attrs.dev):
+                await self._refresh_folder(folder, caller, sync=True)
         known = folder.children.get(name)
-        sync = bool(self._bypass) and self._bypass.match(self._places.path(*at))
-        sync |= known is not None and known.checked <= self._tree.doubted_before
+        in_doubt = known is not None and not self._lifetimes.is_vouched(known)
+        sync = in_doubt or (bool(self._bypass) and self._bypass.match(self._places.path(*at)))
 
         def look_up(place: Place) -> Awaitable[Attrs | None]:
             return self._source.look_up(caller.who, origin.Name(place, name), sync)
@@ -305,10 +330,13 @@ class Metadata:
                 raise
             self.stat_seconds += (min(trio.current_time() - asked, 0.1) - self.stat_seconds) / 8
             if attrs:
-                taken = self._sightings.observe(at, attrs, asked)
+                taken = self._sightings.observe(at, attrs, asked, sync)
             else:
                 taken = self._sightings.observe_missing(at, asked)
+            node = folder.children.get(name)
+            if in_doubt and node and node.checked > asked > node.vouched:
+                continue  # a scan overtook this answer, with one that may be from the cache
             # While a change of ours is under way, the table holds what was true before it.
-            if taken or (attrs and name in folder.children):
+            if taken or (attrs and node):
                 return self.note_right(at, caller.who, asked)
             await trio.sleep(0.002)

@@ -56,8 +56,8 @@ class Tree:
         self._touched: dict[Hashable, float] = {}
         self._touches_dropped = NEVER
         self.folder_moves = 0
-        # What the source showed before then must be checked again. See lock_files.py.
-        self.doubted_before = NEVER
+        # Names that have left the table unbeknown to the kernel, and until when it may hold them.
+        self._lost_names: dict[Name, float] = {}
 
     def known(self, number: int) -> Node | None:
         return self.nodes.get(number) or (self.recall(number) if self.recall else None)
@@ -202,11 +202,17 @@ class Tree:
     def take_back(self, node: Node) -> None:
         """Stop the fast path from answering for its names, and count the references it gave."""
         for folder, name in self.names(node):
-            node.lookups += self._grants.take_back_name(folder.id, name)
+            self._take_back_name(node, folder, name)
+
+    def take_lost_names(self) -> list[Name]:
+        lost, self._lost_names = self._lost_names, {}
+        return list(lost)
 
     def expire(self, node: Node) -> None:
-        """Have the source asked at the next lookup."""
-        node.checked = NEVER
+        """Have the server asked at the next lookup or open."""
+        node.checked = node.vouched = NEVER
+        if node.parent and not isinstance(node, Directory):  # this ends its grant's time
+            self._grants.offer_names(node.parent.id, [(node.name, node.id)], NEVER)
         self.take_back(node)
 
     def expire_all_of(self, node: Node) -> None:
@@ -301,12 +307,25 @@ class Tree:
 
     def expire_touches(self) -> None:
         cutoff = trio.current_time() - _TOUCH_SECONDS
+        self._lost_names = {at: end for at, end in self._lost_names.items() if end > cutoff}
         if old := [time for time in self._touched.values() if time < cutoff]:
             self._touches_dropped = max(old)
             self._touched = {key: time for key, time in self._touched.items() if time >= cutoff}
 
+    def _take_back_name(self, node: Node, folder: Directory, name: bytes) -> None:
+        lookups, seconds = self._grants.take_back_name(folder.id, name)
+        if lookups:
+            node.lookups += lookups
+            node.lent = max(node.lent, trio.current_time() + seconds)
+
+    def _note_lost_name(self, node: Node, at: Name) -> None:
+        # The kernel knows of our own changes.
+        if node.lent > NEVER and not self.touched_since(at, trio.current_time()):
+            self._lost_names[at] = node.lent
+
     def _take_name(self, node: Node, folder: Directory, name: bytes) -> None:
-        node.lookups += self._grants.take_back_name(folder.id, name)
+        self._take_back_name(node, folder, name)
+        self._note_lost_name(node, (folder, name))
         names = self.names(node)
         names.remove((folder, name))
         node.parent, node.name = names[0] if names else (None, b"")
@@ -321,6 +340,7 @@ class Tree:
     def _unlist(self, node: Node) -> None:
         self.take_back(node)
         for folder, name in self.names(node):
+            self._note_lost_name(node, (folder, name))
             del folder.children[name]
             folder.listed = None
             folder.losses += 1

@@ -144,15 +144,21 @@ class Opener:
     async def _bring_up_to_date(self, file: OpenFile, caller: Caller) -> None:
         # It may have rested. Or it has a writer, so only a change that we see drops its pages.
         has_rested = not self._changes.seconds_to_rest(file.node)
-        if self._metadata.predates_a_lock(file.node):
-            await self._metadata.revalidate_name(file.node, caller.who)
-            self._second_tries.check(file.node, False, caller)
+        if is_asked := self._metadata.is_in_doubt(file.node, is_cached=False):
+            await self._clear_doubt(file, caller)
         elif has_rested or (file.state in FOLLOWS_SOURCE and file.writers):
             await self._metadata.revalidate(file.node, caller.who)
         if self._files.is_passed_through(file):
             await self._copies.check_seal(file)
         await self._copies.load(file)
+        if not is_asked and self._metadata.is_in_doubt(file.node, bool(file.cached or file.reader)):
+            await self._clear_doubt(file, caller)
         await self._settle_doubts(file)
+
+    async def _clear_doubt(self, file: OpenFile, caller: Caller) -> None:
+        await self._metadata.clear_doubt(file.node, caller.who)
+        if not caller.insists:
+            self._second_tries.check(file.node, False, caller)
 
     async def _settle_doubts(self, file: OpenFile) -> None:
         if file.check is not None or (file.cached and file.cached.is_unconfirmed):
@@ -210,7 +216,9 @@ class Opener:
                 await self._filling.load_all(file, Claim.OPEN)
         elif not file.reader:
             self._traffic.note_wait()
+            asked = trio.current_time()
             await self._fetching.connect(file, Claim.OPEN, caller.insists)
+            self._metadata.note_opened(file.node, asked)
             fetched = file.attrs.size if file.is_whole else 0
         elif recheck and file.state is State.STABLE and not caller.insists:
             await self._link.unless_away(lambda: self._recheck(file))

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 import trio
 
 from cachefs.cache.grants import Grants
+from cachefs.errors import SOURCE_FAULTS, tolerate
 from cachefs.file.access import Access
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.node import Directory, Node
@@ -75,7 +76,7 @@ class OwnChanges:
             if file.users == 1 and not file.awaited_opens:
                 file.close_reader()
         elif not self._access.descriptor(file):
-            with contextlib.suppress(OSError):  # its handles will have no other way to reach it
+            with tolerate(SOURCE_FAULTS):  # its handles will have no other way to reach it
                 await self._access.connect(file)
 
     def note_deleted(self, node: Node, is_last_name: bool) -> None:

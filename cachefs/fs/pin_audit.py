@@ -1,6 +1,5 @@
 """Gives back the room of pinned files that the source has lost. Eviction never would."""
 
-import contextlib
 import functools
 
 import trio
@@ -8,6 +7,7 @@ from cachetools import LRUCache
 
 from cachefs.cache.records import Records
 from cachefs.file.node import Directory
+from cachefs.fs.chores import chore
 from cachefs.fs.nodes import Name
 from cachefs.fs.places import Places
 from cachefs.model import Attrs, join, relative_to
@@ -41,7 +41,7 @@ class PinAudit:
             if trio.current_time() > next_round and self._records.pins.paths:
                 next_round, self._suspects[b""] = trio.current_time() + _ROUND_SECONDS, True
             while self._suspects and not self._source.link.problem:
-                with contextlib.suppress(OSError):
+                with chore("a check of pinned files"):
                     await self._audit(*self._suspects.popitem())
 
     def _concerns_pins(self, key: bytes) -> bool:

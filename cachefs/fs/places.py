@@ -15,6 +15,7 @@ from cachetools import TTLCache
 from cachefs.cache.catalog import Catalog
 from cachefs.errors import SourceChanged
 from cachefs.file.node import Directory, Kernel, Node, Spawn
+from cachefs.fs.chores import chore
 from cachefs.fs.nodes import Name, Tree
 from cachefs.model import NEVER, Attrs, join
 from cachefs.origin import source as origin
@@ -242,7 +243,7 @@ class Places:
 
     async def _announce(self, folder: Node) -> None:
         """Until the kernel looks a moved folder up by its new name, getcwd fails in it."""
-        with contextlib.suppress(OSError):
+        with chore("a look for a moved folder"):
             place = Place(folder.attrs.identity, b"", folder.attrs)
             if (path := await self._source.path_of_anchor(None, place)) and not folder.parent:
                 self.on_folder_found(path)

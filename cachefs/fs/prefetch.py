@@ -1,6 +1,5 @@
 """Making files ready that nobody has open: for `cachefs warm`, and the siblings of small files."""
 
-import contextlib
 import itertools
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +17,7 @@ from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.node import Directory, Node, Spawn
 from cachefs.file.open_file import OpenFiles
 from cachefs.file.state import State
+from cachefs.fs.chores import chore
 from cachefs.fs.listing import Listings
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
@@ -119,8 +119,11 @@ class Prefetcher:
 
         items = [each for each in map(item, filter(self.fits_a_batch, nodes)) if each.key]
         absent = await (self._loader.find_absent if only_fetch else self._loader.take_stored)(items)
+        stored, asked = set(ready), trio.current_time()
         if absent and claim is not None:
             await self._loader.fetch(absent, who, claim, prepare)
+        for node in ready - stored:
+            self._sightings.note_opened(node, asked)
         return ready
 
     def note_open(self, folder: Directory, who: Who, fetched: bool) -> None:
@@ -160,7 +163,7 @@ class Prefetcher:
             while self._due and not self._link.problem:
                 folder = next(iter(self._due))
                 streak, who = self._due.pop(folder)
-                with contextlib.suppress(OSError):
+                with chore("a prefetch"):
                     await self._take_turn(folder, streak, who)
                 await trio.lowlevel.checkpoint()
         finally:
@@ -180,8 +183,9 @@ class Prefetcher:
             for name in itertools.islice(names, _NAMES_A_TURN):
                 streak.left -= 1
                 node = folder.children.get(name)
-                if node and self.fits_a_batch(node) and not self._grants.state(node.id).file:
-                    yield node
+                if node and self.fits_a_batch(node):
+                    if not self._is_granted(node) or self._listings.is_in_doubt(node):
+                        yield node
 
         was_left, is_urgent = streak.left, streak.fetches and folder.name == _BYTECODE_FOLDER
         most, scale = (_BYTECODE_BATCH, 1) if is_urgent else (batch.MAX_FILES, self._scale)
@@ -196,4 +200,9 @@ class Prefetcher:
         if group:
             space = self._space
             fetch = streak.fetches and space.free >= _SPARE_ROOM and not space.problem
-            await self.load_batch(group, who, Claim.FREE if fetch else None)
+            if unloaded := [node for node in group if not self._is_granted(node)]:
+                await self.load_batch(unloaded, who, Claim.FREE if fetch else None)
+            await self._listings.clear_doubts(folder, list(filter(self._is_granted, group)), who)
+
+    def _is_granted(self, node: Node) -> bool:
+        return bool(self._grants.state(node.id).file)

@@ -1,11 +1,10 @@
 """Revalidating all of a busy folder's names in one go."""
 
-import contextlib
-
 import trio
 
 from cachefs.config import Config
 from cachefs.file.node import Directory, Spawn
+from cachefs.fs.chores import chore
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.listing import BYTES_A_NAME, Listings
 from cachefs.fs.metadata import Metadata
@@ -60,6 +59,11 @@ class Rescans:
         if self._shared or not self._lifetimes.covers(folder):
             self._count(folder, who, count)
 
+    def is_busy(self, folder: Directory) -> bool:
+        """Whether scans keep its names fresh."""
+        usage = folder.usage
+        return isinstance(usage, _Usage) and trio.current_time() - usage.scanned < self._window
+
     def note_asking(self, folder: Directory, who: Who) -> None:
         """In an immutable folder only the lookups count that reach the source."""
         if self._lifetimes.covers(folder) and not (
@@ -95,7 +99,7 @@ class Rescans:
                 usage.lookups = 0
                 usage.since = usage.scanned = trio.current_time()
                 if not self._link.problem:
-                    with contextlib.suppress(OSError):
+                    with chore("a scan"):
                         await self._time_scan(folder, usage, who)
         finally:
             usage.scanning = False

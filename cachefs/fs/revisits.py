@@ -4,7 +4,6 @@ Such a job asks little in each of many folders, one after the other. So the firs
 needs is scanned, and those below it that it used last time are scanned ahead of it, in parallel.
 """
 
-import contextlib
 from dataclasses import dataclass
 
 import trio
@@ -12,9 +11,10 @@ import trio
 from cachefs.config import Config
 from cachefs.file.node import Directory, Spawn
 from cachefs.fs.absences import Absences
+from cachefs.fs.chores import chore
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.listing import Listings
-from cachefs.fs.nodes import Name, Tree
+from cachefs.fs.nodes import Name
 from cachefs.model import NEVER, Who
 from cachefs.origin.source import Source
 
@@ -27,8 +27,6 @@ _WORKERS = 8
 _PATIENCE_SECONDS = 0.25
 _SHORTEST_TTL_SECONDS = 1.0  # with less, what is scanned ahead expires before its use
 _LONGEST_ROUND_SECONDS = 30.0
-# A scan may bring attributes from the client's cache, which NFS keeps this long.
-_AFTER_A_LOCK_SECONDS = 60.0
 # Python looks for several such names in a package, and then lists it.
 _PACKAGE_PROBE = b"__init__."
 
@@ -54,7 +52,6 @@ class Revisits:
     def __init__(
         self,
         config: Config,
-        tree: Tree,
         lifetimes: Lifetimes,
         absences: Absences,
         listings: Listings,
@@ -62,7 +59,6 @@ class Revisits:
         spawn: Spawn,
     ) -> None:
         self._lifetimes, self._absences, self._listings = lifetimes, absences, listings
-        self._tree = tree
         self._link, self._devices, self._spawn = source.link, source.devices, spawn
         self._is_on = config.ttl >= _SHORTEST_TTL_SECONDS
         self._round = min(max(config.ttl, _SHORTEST_TTL_SECONDS) / 2, _LONGEST_ROUND_SECONDS)
@@ -115,8 +111,6 @@ class Revisits:
         await self._join(folder)
 
     def _may_try(self, folder: Directory) -> bool:
-        if trio.current_time() - self._tree.doubted_before < _AFTER_A_LOCK_SECONDS:
-            return False
         is_due = trio.current_time() - self._habit(folder).tried > self._round
         return is_due and folder not in self._scans and not self._link.problem
 
@@ -141,7 +135,7 @@ class Revisits:
         try:
             if habit := self._habits.get(folder):
                 habit.tried = trio.current_time()
-                with contextlib.suppress(OSError):
+                with chore("a scan"):
                     await self._listings.scan(folder, who, insists=False)
                     if visit:
                         self._look_below(folder, visit)

@@ -42,7 +42,7 @@ class Sightings:
         self._pin_audit, self._grants, self._devices = pin_audit, grants, devices
         self._bypass, self._lifetimes = bypass, lifetimes
 
-    def observe(self, at: Name, attrs: Attrs, asked: float) -> bool:
+    def observe(self, at: Name, attrs: Attrs, asked: float, from_server: bool = False) -> bool:
         """False if a change of ours has outdated the answer."""
         if (tree := self._tree).recall:
             tree.last_with_number(attrs)  # an earlier daemon's node gets its name back
@@ -51,6 +51,7 @@ class Sightings:
             return False
         if node and _outdates(node, at, asked):
             return True
+        true_at = self._lifetimes.true_at(attrs.dev, asked, from_server)
         is_new_name = not (node and self._devices.same_file(node.attrs, attrs))
         if is_new_name or not node:
             if tree.touched_since(attrs.identity, asked):
@@ -60,10 +61,12 @@ class Sightings:
                 if not (node := self._arrive(at, attrs)):
                     self._changes.first_seen(node := self.new_node(at, attrs))
                     node.checked = asked
+                    self._lifetimes.vouch_for_new(node, asked, true_at)
                     return True
         tree.prefer_name(node, at)
         self._changes.note_seen_again(node, attrs)
         node.checked = asked
+        self._lifetimes.vouch(node, asked, true_at)
         self.update(node, attrs, asked)
         if is_new_name:
             self._places.doubt_spellings(node)
@@ -84,27 +87,38 @@ class Sightings:
                 self.match_bypass(node)
             self._changes.observe(node, attrs, asked)
 
-    def confirm(self, folder: Directory, page: Page, asked: float) -> Page:
+    def confirm(
+        self, folder: Directory, page: Page, asked: float, from_server: bool = False
+    ) -> Page:
         """`observe` in bulk, for files that have not changed. Returns the other entries."""
         find, touched_since, stable = folder.children.get, self._tree.touched_since, State.STABLE
-        offers, others, is_immutable = [], [], self._lifetimes.covers(folder)
+        lifetimes = self._lifetimes
+        offers, others, is_immutable = [], [], lifetimes.covers(folder)
+        true_at = lifetimes.true_at(folder.attrs.dev, asked, from_server)
         for entry in page:
             node = find(entry[0])
             if (
                 type(node) is Node
                 and node.state is stable
                 and node.parent is folder
-                and (not is_immutable or self._lifetimes.is_immutable(node))
+                and (not is_immutable or lifetimes.is_immutable(node))
                 and node.checked <= asked
                 and agree(node.packed, entry[1])
                 and not touched_since((folder, entry[0]), asked)
             ):
                 node.checked = asked
-                offers.append((node.name, node.id))
+                lifetimes.vouch(node, asked, true_at)
+                if lifetimes.is_vouched(node):
+                    offers.append((node.name, node.id))
             else:
                 others.append(entry)
-        self._grants.offer_names(folder.id, offers, asked + self._lifetimes.grant_seconds(folder))
+        self._grants.offer_names(folder.id, offers, asked + lifetimes.vouched_seconds(folder))
         return others
+
+    def note_opened(self, node: Node, asked: float) -> None:
+        """The file was opened on the source by its path, and the server gave its attributes."""
+        self._lifetimes.vouch(node, asked, asked)
+        self.offer(node)
 
     def observe_missing(self, at: Name, asked: float) -> bool:
         if self._tree.touched_since(at, asked):
@@ -123,6 +137,8 @@ class Sightings:
                 return
             until = node.checked + self._lifetimes.grant_seconds(node)
             self._grants.offer_names(node.parent.id, [(node.name, node.id)], until)
+            if node.lent > trio.current_time():  # that has renewed its grant: see `Metadata.lend`
+                self._tree.take_back(node)
 
     def new_node(self, at: Name, attrs: Attrs) -> Node:
         earlier = self._tree.last_with_number(attrs)
@@ -130,7 +146,7 @@ class Sightings:
         if earlier and self._devices.same_file(earlier.attrs, attrs) and self._is_in_use(earlier):
             self._tree.share_locks(earlier, node)
         self._tree.add_name(*at, node)
-        self._tree.unclaimed[at[0]] = node.checked = trio.current_time()
+        self._tree.unclaimed[at[0]] = node.checked = node.vouched = trio.current_time()
         if isinstance(node, Directory):
             node.attrs_checked = node.checked
         self.match_bypass(node)

@@ -1,6 +1,5 @@
 """The file system, put together. It runs with or without a mount."""
 
-import contextlib
 import functools
 import gc
 import itertools
@@ -20,6 +19,8 @@ from cachefs.file.state import State
 from cachefs.fs.absences import Absences
 from cachefs.fs.answers import Answers
 from cachefs.fs.attributes import Attributes
+from cachefs.fs.chores import chore
+from cachefs.fs.job_starts import JobStarts
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.links import Links
 from cachefs.fs.listing import Listings
@@ -84,9 +85,11 @@ class Vfs:
 
         self.answers = answers = Answers(link, config.ttl)
         immutable = Patterns(config.immutable, roots)
-        self.lifetimes = lifetimes = Lifetimes(config, immutable, tree, grants, kernel, spawn)
-        self._absences = absences = Absences(
-            config, tree, places, lifetimes, answers, source, bypass, spawn
+        self.lifetimes = lifetimes = Lifetimes(
+            config, immutable, tree, grants, source.devices, kernel, spawn
+        )
+        self.absences = absences = Absences(
+            config, tree, places, lifetimes, answers, source.devices, bypass
         )
         tree.keeps, tree.on_name = lifetimes.keeps, absences.note_name
         lifecycle.grant_seconds = lifetimes.grant_seconds
@@ -99,7 +102,8 @@ class Vfs:
             *(config, tree, places, sightings, answers, lifetimes, absences, files, access),
             *(changes, file.writing, source, records, bypass),
         )
-        self.lock_files = LockFiles(tree, metadata, grants, kernel, config.grant_seconds)
+        self.lock_files = LockFiles(tree, lifetimes)
+        self.job_starts = JobStarts(config, tree, lifetimes, metadata, answers, grants, kernel)
         self.passes = passes = Passes(
             tree, places, files, grants, source, config.grant_seconds, spawn
         )
@@ -111,9 +115,7 @@ class Vfs:
             *(config, tree, places, sightings, metadata, lifetimes, absences, rights),
             *(self._pin_audit, source),
         )
-        self._revisits = revisits = Revisits(
-            config, tree, lifetimes, absences, listings, source, spawn
-        )
+        self._revisits = revisits = Revisits(config, lifetimes, absences, listings, source, spawn)
         self.rescans = Rescans(config, tree, metadata, listings, lifetimes, revisits, link, spawn)
         metadata.before_asking, metadata.after_miss = self._before_asking, revisits.after_miss
         listings.before_listing = revisits.before_listing
@@ -210,7 +212,7 @@ class Vfs:
             await trio.sleep(_POLL_SECONDS)
             for number in self._grants.passed_nodes():
                 if node := self.tree.nodes.get(number):
-                    with contextlib.suppress(OSError):
+                    with chore("a check of an open file"):
                         await self.metadata.revalidate(node, files.opener_of(node))
 
     async def _drop_unclaimed(self) -> None:
@@ -231,7 +233,7 @@ class Vfs:
 
     async def _prune_kept(self) -> None:
         while True:
-            with contextlib.suppress(OSError):
+            with chore("pruning kept files"):
                 await self._source.prune_kept(None)
             await trio.sleep(_PRUNE_KEPT_SECONDS)
 
@@ -250,5 +252,5 @@ class Vfs:
         self.file.changes.dropped(node)
         self.prefetcher.dropped(node)
         if isinstance(node, Directory):
-            for part in self.lifetimes, self._absences, self._revisits:
+            for part in self.lifetimes, self.absences, self.listings, self._revisits:
                 part.dropped(node)

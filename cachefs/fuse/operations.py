@@ -17,7 +17,7 @@ from cachefs.file.handles import Handle
 from cachefs.file.intents import Intent
 from cachefs.file.node import Directory, Node
 from cachefs.file.state import RETIRED
-from cachefs.fs.nodes import natural_number
+from cachefs.fs.nodes import Name, natural_number
 from cachefs.fs.opening import Opened
 from cachefs.fs.vfs import Vfs
 from cachefs.fuse.guard import Guard
@@ -76,16 +76,18 @@ class Operations(pyfuse3.Operations):
             again = self._sent_back.get(ctx.pid) if caller.insists else None
             is_opening = again is not None and again.is_opening
             prepares = again is not None and (is_opening or not self._is_file(again.looked_up))
-            node = None if is_opening else self._metadata.fresh(folder, name, caller.who)
+            is_busy = self._vfs.rescans.is_busy(folder)
+            anew = self._metadata.may_be_in_the_way((folder, name), is_busy)
+            node = None if is_opening or anew else self._metadata.fresh(folder, name, caller.who)
             node = None if prepares and node and self._is_file(node.id) else node
         if node is None:
             with self._question(ctx.pid):
-                node = await self._look_up(folder, name, caller, prepares, is_opening)
+                node = await self._look_up((folder, name), caller, anew, prepares, is_opening)
         if again:
             self._sent_back.note_lookup(ctx.pid, node.id if node else 0)
         if node is None:
             missing = EntryAttributes()
-            missing.entry_timeout = self._metadata.tell_missing((folder, name))
+            missing.entry_timeout = self._vfs.absences.lend((folder, name))
             return missing
         if caller.who and (node.parent, node.name) == (folder, name):
             asked = self._metadata.shown_at((folder, name), caller.who)
@@ -226,10 +228,6 @@ class Operations(pyfuse3.Operations):
             return self.folders.add(listing)
 
     async def readdir(self, fh: int, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        def reply(name: bytes, node: Node | Attrs, offset: int) -> bool:
-            entry = self._entry(node) if isinstance(node, Node) else _bare_entry(node)
-            return pyfuse3.readdir_reply(token, name, entry, offset)
-
         with self._question(fh >> FH_BITS):
             listing, given = self.folders[fh & _FH], 0
             if start_id == 0:
@@ -239,13 +237,15 @@ class Operations(pyfuse3.Operations):
             )
             dots = (b".", listing.folder), (b"..", listing.folder.parent or listing.folder)
             for offset in range(start_id, _DOTS):
-                reply(*dots[offset], offset + 1)
+                name, folder = dots[offset]
+                pyfuse3.readdir_reply(token, name, self._entry(folder), offset + 1)
             for offset, name, node in entries:
-                if not reply(name, node, offset + _DOTS):
+                entry = self._entry(node) if isinstance(node, Node) else _bare_entry(node)
+                if not pyfuse3.readdir_reply(token, name, entry, offset + _DOTS):
                     break
                 given = offset
                 if isinstance(node, Node):
-                    node.lookups += 1
+                    self._metadata.lend(node, entry.entry_timeout)
             self.folders.note_given(fh & _FH, given)
 
     async def releasedir(self, fh: int) -> None:
@@ -324,10 +324,11 @@ class Operations(pyfuse3.Operations):
             await self._vfs.repeats.remove_xattr(intent, node, name, self._caller(ctx))
 
     async def _look_up(
-        self, folder: Directory, name: bytes, caller: Caller, prepares: bool, is_opening: bool
+        self, at: Name, caller: Caller, anew: bool, prepares: bool, is_opening: bool
     ) -> Node | None:
+        folder, name = at
         try:
-            node = await self._metadata.lookup_for_kernel((folder, name), caller)
+            node = await self._metadata.lookup_for_kernel(at, caller, anew)
         except PermissionError:
             if caller.who and isinstance(known := folder.children.get(name), Directory):
                 self._relinker.refused(known, caller.who)
@@ -390,8 +391,9 @@ class Operations(pyfuse3.Operations):
         return FileInfo(fh=opened.fh, keep_cache=True, direct_io=opened.direct)
 
     def _claim(self, node: Node) -> EntryAttributes:
-        node.lookups += 1
-        return self._entry(node)
+        entry = self._entry(node)
+        self._metadata.lend(node, entry.entry_timeout)
+        return entry
 
     def _entry(self, node: Node) -> EntryAttributes:
         """pyfuse3 takes `st_ino` for the node's id. The front moves the generation there."""

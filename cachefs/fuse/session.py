@@ -27,6 +27,7 @@ _INIT_OUT = struct.Struct("=IIIIHHIIHHII24x")
 _INIT, _NOTIFY_INODE, _NOTIFY_ENTRY, _EXPIRE_ONLY = 26, 2, 3, 1
 _PROTOCOL_MINOR = 40
 _INTERRUPT_BIT, _MINOR_WITH_PROBE = 1, 29
+_MINOR_WITH_EXPIRY = 38
 
 _ASYNC_READ, _ATOMIC_O_TRUNC, _BIG_WRITES, _DONT_MASK = 1, 1 << 3, 1 << 5, 1 << 6
 _POSIX_LOCKS, _FLOCK_LOCKS = 1 << 1, 1 << 10
@@ -105,6 +106,7 @@ class Session(Kernel):
             mount, *offered = self._journal.load(Kind.NOTE, Note.CONNECTION)
             self._device, self.mount = device, MountInfo(*mount)
             self._minor, self._kernel_has_passthrough, self.maps_direct_files = offered
+            self.expires_folders = self._minor >= _MINOR_WITH_EXPIRY
             return
         # Root needs no ACL, and on a shared mount the source applies them. Each costs a request.
         applies_acls = may_have_acls() and os.geteuid() != 0
@@ -219,7 +221,7 @@ class Session(Kernel):
         request = os.read(self._device, _MAX_WRITE + 4096).ljust(128, b"\0")
         unique = IN_HEADER.unpack_from(request)[2]
         _, minor, readahead, offered, offered2 = _INIT_IN.unpack_from(request, IN_HEADER.size)
-        self._minor = minor
+        self._minor, self.expires_folders = minor, minor >= _MINOR_WITH_EXPIRY
         offered2 = offered2 if offered & _INIT_EXT else 0
         self._kernel_has_passthrough = bool(offered2 & _PASSTHROUGH)
         self.maps_direct_files = bool(offered2 & _DIRECT_IO_ALLOW_MMAP)

@@ -155,11 +155,15 @@ class Takeover:
             journal.close_backing(backing)
 
     async def _recall_rest(self) -> None:
-        is_stricter = self._config.ttl < self._journal.load(Kind.NOTE, Note.TTL)
+        old_ttl = self._journal.load(Kind.NOTE, Note.TTL)
+        is_stricter, lent = self._config.ttl < old_ttl, trio.current_time() + old_ttl
 
         async def expire(nodes: list[Node]) -> None:
             """The kernel keeps what it was told for as long as the old TTL allowed."""
             names = []
+            for node in nodes:
+                if node.lookups and not self._config.shared:
+                    node.lent = max(node.lent, lent)
             for node in nodes if is_stricter else ():
                 self._session.expire_attrs(node.id)
                 if node.parent and not isinstance(node, Directory):

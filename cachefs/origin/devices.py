@@ -1,5 +1,6 @@
 """The file systems under the source: our numbers for them, and what tells their files apart."""
 
+import math
 import os
 import stat
 import threading
@@ -22,6 +23,11 @@ _NAMES_ONLY = ("lustre", "gpfs", "beegfs")
 _COPIERS = (*_SMB, "ceph", "xfs", "btrfs", "zfs")
 # Their folders' stamps move with each new name. Those of object stores, for one, do not.
 _STAMPED_FOLDERS = (*_FIXED_BIRTHS, "beegfs")
+# Their clients hear of each change from the server.
+_COHERENT = ("lustre", "gpfs", "ceph")
+# How long their clients keep attributes, unless an option of the mount says otherwise.
+_CACHE_SECONDS = {"nfs": 60, "nfs4": 60} | dict.fromkeys(_SMB, 1)
+_CACHE_OPTIONS = ("actimeo", "acregmax", "acdirmax")
 # With these the client takes a lock, but no server hears of it.
 _LOCAL_LOCK_OPTIONS = {"nolock", "nobrl", "localflock"} | {
     f"local_lock={kind}" for kind in ("all", "flock", "posix")
@@ -30,6 +36,17 @@ _LOCAL_LOCK_OPTIONS = {"nolock", "nobrl", "localflock"} | {
 
 def _kernel_number(mount: MountInfo) -> int:
     return os.makedev(*map(int, mount.device.split(":")))
+
+
+def _cache_seconds(mount: MountInfo | None) -> float:
+    if mount is None:
+        return math.inf
+    if (kind := mount.type.removeprefix("fuse.")) in _CACHE_SECONDS:
+        options = (option.partition("=") for option in mount.options.split(","))
+        given = [int(value) for name, _, value in options if name in _CACHE_OPTIONS]
+        return max([_CACHE_SECONDS[kind], *given])
+    is_local = not mount.is_remote and not mount.type.startswith("fuse")
+    return 0 if is_local or kind in _COHERENT else math.inf
 
 
 class Devices:
@@ -45,6 +62,7 @@ class Devices:
         self._fixed_births: set[int] = set()
         self._automounters: set[int] = set()
         self._types: dict[int, str] = {}
+        self._cache_seconds: dict[int, float] = {}
         self._copiers: set[int] = set()
         self._lockless: set[int] = set()
         self._local_locks: set[int] = set()
@@ -89,6 +107,10 @@ class Devices:
 
     def stamps_folders(self, number: int) -> bool:
         return self._types.get(number, "").removeprefix("fuse.") in _STAMPED_FOLDERS
+
+    def cache_seconds(self, number: int) -> float:
+        """How old an answer can be that the client gives without asking its server."""
+        return self._cache_seconds.get(number, math.inf)
 
     def keeps_listings(self, number: int) -> bool:
         """NFS lists from its pages, and then asks for each entry's attributes by itself."""
@@ -144,7 +166,7 @@ class Devices:
 
     def _learn(self, number: int, mount: MountInfo | None) -> None:
         kind, options = (mount.type, mount.options.split(",")) if mount else ("", [])
-        self._types[number] = kind
+        self._types[number], self._cache_seconds[number] = kind, _cache_seconds(mount)
         may_copy = kind.startswith("fuse.") and kind not in _NO_FILE_SERVERS
         if kind in _COPIERS or "vers=4.2" in options or may_copy:
             self._copiers.add(number)

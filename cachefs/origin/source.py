@@ -196,6 +196,16 @@ class Source:
         return attrs
 
     @_asks
+    def ask_server(self, place: Place, names: list[bytes]) -> Page:
+        """The server's attributes for those of a folder's names that the caller can reach."""
+        page = []
+        with self._paths.folder(place) as folder:
+            for name in names:
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    page.append((name, self._paths.stat(folder, name, sync=True).pack()))
+        return page
+
+    @_asks
     def stat(self, place: Place, sync: bool = False) -> Attrs:
         with self._paths.at(place) as fd:
             return self._paths.stat(fd, sync=sync)

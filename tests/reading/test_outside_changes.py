@@ -125,12 +125,11 @@ def test_a_reshaped_tree_shows_after_the_ttl(at):
     assert sorted(os.listdir(at.seen)) == sorted(os.listdir(at.real))
 
 
-def test_a_missing_name_is_forgotten_within_a_second_whatever_the_ttl(mount, source):
+def test_a_missing_name_is_not_remembered_whatever_the_ttl(mount, source):
     mounted = mount("--ttl", "inf")
     assert os.listdir(mounted.path) == []
     assert not (mounted / "done").exists()
     (source / "done").write_text("yes")
-    time.sleep(1.1)
     assert (mounted / "done").read_text() == "yes"
 
 

@@ -1,7 +1,6 @@
-"""What keeps imports fast: listings that answer for missing names, and looking ahead."""
+"""What keeps imports fast: immutable listings that answer for missing names, and looking ahead."""
 
 import errno
-import fcntl
 import os
 import shutil
 import subprocess
@@ -50,9 +49,9 @@ def visit(root, packages=PACKAGES):
             assert (root / package / name).read_text() == name
 
 
-def test_a_listing_answers_for_the_names_that_it_lacks(tree, slow, mount):
+def test_an_immutable_listing_answers_for_the_names_that_it_lacks(tree, slow, mount):
     nas = slow(tree, attr_timeout=60, kind="nfs")
-    seen = mount("--ttl=1h", source=nas.path) / "env/p0"
+    seen = mount("--ttl=1h", "--immutable=env/", source=nas.path) / "env/p0"
     os.listdir(seen)
     time.sleep(1)
     nas.reset()
@@ -61,29 +60,17 @@ def test_a_listing_answers_for_the_names_that_it_lacks(tree, slow, mount):
     assert nas.counters().calls < 10
 
 
-# Nothing says that the folders of an unknown file system have stamps that move.
-@pytest.mark.parametrize("kind", ["nfs", "unknown"])
-def test_a_name_made_elsewhere_shows_within_a_second_of_a_listing(tree, slow, mount, kind):
-    seen = mount("--ttl=inf", source=slow(tree, kind=kind).path) / "env/p0"
-    os.listdir(seen)
-    (tree / "env/p0/new").touch()
-    time.sleep(0.7)
-    (seen / "new").exists()  # the kernel may remember this answer only for what is left
-    time.sleep(0.35)
-    assert (seen / "new").exists()
-
-
 def test_a_folder_that_has_just_changed_is_always_asked(tree, mount):
     seen = mount("--ttl=inf", source=tree) / "env/p0"
     (tree / "env/p0/first").touch()
     os.listdir(seen)
     (tree / "env/p0/second").touch()
-    assert (seen / "second").exists()
+    assert "second" in os.listdir(seen)
 
 
 def test_a_listing_hides_no_other_spelling_and_no_unlisted_name(tree, slow, mount):
     nas = slow(tree, ignore_case=True, kind="nfs")
-    made = mount("--ttl=inf", source=nas.path)
+    made = mount("--immutable=env/", source=nas.path)
     for package, name in (("p0", "readme"), ("p1", "M0.PY")):
         os.listdir(made / f"env/{package}")
         assert (made / f"env/{package}/{name}").exists()
@@ -94,22 +81,17 @@ def test_a_listing_hides_no_other_spelling_and_no_unlisted_name(tree, slow, moun
         assert nas.counters().lookups
 
 
-def test_a_listing_does_not_answer_for_a_bypassed_name_or_past_a_lock(tree, mount):
-    seen = mount("--ttl=inf", "--bypass=*.log", source=tree) / "env"
+def test_a_listing_does_not_answer_for_a_bypassed_name(tree, mount):
+    seen = mount("--immutable=env/", "--bypass=*.log", source=tree) / "env"
     os.listdir(seen / "p0")
     (tree / "env/p0/new.log").touch()
     assert (seen / "p0/new.log").exists()
-    os.listdir(seen / "p1")
-    (tree / "env/p1/new").touch()
-    with open(seen / "p2/README", "r+") as guard:
-        fcntl.flock(guard, fcntl.LOCK_EX)
-        assert (seen / "p1/new").exists()
 
 
 def test_a_listing_tells_no_other_user_what_is_missing(tree, slow, mount):
     nas = slow(tree, kind="nfs")
     nas.deny(BOB.uid, "/env/p0/")
-    made = mount("--shared", "--ttl=1", source=nas.path)
+    made = mount("--shared", "--ttl=1", "--immutable=env/", source=nas.path)
     steps = ("list", "env/p0"), ("stat", "env/p0/absent"), ("stat", "env/p0/lacking")
     for user in ALICE, BOB:
         assert attempt(user, made.path, *steps)[1:] == attempt(user, nas.path, *steps)[1:]

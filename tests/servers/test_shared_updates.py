@@ -10,7 +10,6 @@ import filelock
 import pytest
 
 from rig.jobs import Job, together
-from rig.mounts import SETTLE_SECONDS
 
 pytestmark = pytest.mark.also_plain
 TURNS = 15
@@ -86,7 +85,6 @@ def test_a_neighbours_polling_hides_no_new_name_from_the_next_holder(here):
         while True:
             (here.seen / "sub/done").exists()
 
-    time.sleep(SETTLE_SECONDS)  # only the listing of a folder at rest answers for missing names
     os.listdir(here.seen / "sub")
     with Job(poll):
         time.sleep(0.1)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TextIO
 
-from cachefs.cli import output
+from cachefs.cli import mount_point, output
 from cachefs.cli.job import command, layout, lease, summary
 from cachefs.errors import UserError, cause, explain
 from cachefs.system import namespaces
@@ -50,6 +50,9 @@ def _run(job: Job, ignored: list[signal.Signals], stack: contextlib.ExitStack) -
         held = lease.Lease(config, job.typed, plan.points, _tell)
         stack.callback(held.release)
         watched.append(summary.Watched(held.mount, held.has_joined))
+    for mount, was_there in watched:
+        if was_there:
+            mount_point.begin_job(mount, _tell)
     # Now, so that a bad path fails before the job and not after it.
     file = None if job.summary_file is None else stack.enter_context(_create(job.summary_file))
     meter = summary.Meter(watched)

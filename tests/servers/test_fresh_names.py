@@ -1,0 +1,192 @@
+"""What a call must see of another machine's changes, whatever the TTL and the client's cache."""
+
+import fcntl
+import os
+import time
+
+import pytest
+
+from rig.jobs import outcome
+from rig.mounts import SETTLE_SECONDS, cachefs
+
+pytestmark = pytest.mark.fast_only
+NAMES = [f"f{number}" for number in range(40)]
+CACHING_CLIENT = {"attr_timeout": 3600, "no_readdirplus": True}
+
+
+@pytest.fixture(scope="module")
+def trees(stock):
+    made = [stock.folder() for _ in range(20)]
+    for root in made:
+        (root / "data/sub").mkdir(parents=True)
+        for name in ("lock", *NAMES):
+            (root / "data" / name).write_text("old")
+    time.sleep(SETTLE_SECONDS)
+    return made
+
+
+@pytest.fixture
+def tree(trees):
+    return trees.pop()
+
+
+def texts(folder):
+    return {(folder / name).read_text() for name in NAMES}
+
+
+def rewrite(folder):
+    for name in NAMES:
+        (folder / name).write_text("new")
+
+
+@pytest.mark.parametrize("look", ["list", "stat"])
+def test_nothing_from_the_clients_cache_vouches_for_a_file_under_a_lock(tree, slow, mount, look):
+    nas = slow(tree, server_locks=True, **CACHING_CLIENT)
+    seen = mount("--ttl=1", source=nas.path) / "data"
+    assert texts(seen) == {"old"}
+    for name in NAMES:  # the client forgets the atime of a file that was read, and so asks again
+        (nas.path / "data" / name).stat()
+    time.sleep(1)
+    rewrite(tree / "data")
+    with open(seen / "lock", "r+") as guard:
+        fcntl.flock(guard, fcntl.LOCK_EX)
+        if look == "list":
+            os.listdir(seen)
+        else:
+            for name in NAMES[:20]:
+                (seen / name).stat()
+            time.sleep(0.3)  # for the scan that a busy folder gets
+        assert texts(seen) == {"new"}
+
+
+@pytest.mark.parametrize("flags", [(), ("--immutable=*",)], ids=["mutable", "immutable"])
+def test_nothing_from_the_clients_cache_vouches_for_a_file_after_a_flush(tree, slow, mount, flags):
+    nas = slow(tree, **CACHING_CLIENT)
+    made = mount("--ttl=1h", *flags, source=nas.path)
+    made.run("pin", made / "data")
+    assert texts(made / "data") == {"old"}
+    for name in NAMES:
+        (nas.path / "data" / name).stat()
+    rewrite(tree / "data")
+    made.run("flush", made.path)
+    os.listdir(made / "data")
+    assert texts(made / "data") == {"new"}
+
+
+def test_a_new_mount_gets_past_the_clients_cache(tree, slow, mount):
+    nas = slow(tree, **CACHING_CLIENT)
+    made = mount(source=nas.path)
+    assert texts(made / "data") == {"old"}
+    made.stop()
+    for name in NAMES:
+        (nas.path / "data" / name).stat()
+    rewrite(tree / "data")
+    os.listdir(made.start() / "data")
+    assert texts(made / "data") == {"new"}
+
+
+@pytest.mark.parametrize("kind", ["nfs", "unknown"])
+def test_a_name_that_another_node_has_made_is_never_missing(tree, slow, mount, kind):
+    here, there = (mount("--ttl=1h", source=slow(tree, kind=kind).path) / "data" for _ in "ab")
+    for step in range(3):
+        name = f"step{step}"
+        assert name not in os.listdir(here)
+        assert not (here / name).exists()
+        (there / name).write_text(name)
+        if step:
+            assert (here / name).read_text() == name
+        assert name in os.listdir(here)
+    (there / "step0").unlink()
+    assert "step0" not in os.listdir(here)
+
+
+def test_a_miss_and_an_unchanged_listing_cost_one_call(tree, slow, mount):
+    nas = slow(tree, kind="nfs", attr_timeout=3600)
+    seen = mount("--ttl=1h", source=nas.path) / "data"
+    os.listdir(seen)
+    (seen / "first").exists()
+    nas.reset()
+    for number in range(10):
+        assert not (seen / f"absent{number}").exists()
+        assert len(os.listdir(seen)) == len(NAMES) + 2
+    assert (nas.counters().calls, nas.counters().readdirs) == (20, 0)
+
+
+MAKERS = {
+    "mkdir": os.mkdir,
+    "create": lambda path: path.touch(exist_ok=False),
+    "symlink": lambda path: path.symlink_to("lock"),
+    "link": lambda path: os.link(path.with_name("lock"), path),
+}
+
+
+@pytest.mark.parametrize("known_by", ["reading", "listing", "the fast path"])
+def test_a_name_that_another_node_has_removed_can_be_made_at_once(tree, mount, known_by):
+    made = mount("--ttl=1h", source=tree)
+    seen = made / "data"
+    if known_by == "the fast path":
+        made.run("warm", seen)
+    os.listdir(seen) if known_by == "listing" else texts(seen)
+    for name, make in zip(NAMES, MAKERS.values(), strict=False):
+        assert outcome(make, seen / name) == "EEXIST"
+    for name, make in zip(NAMES[10:], MAKERS.values(), strict=False):
+        (tree / "data" / name).unlink()
+        make(seen / name)
+        assert os.path.lexists(tree / "data" / name)
+
+
+def test_a_folder_that_was_renamed_away_is_made_anew(tree, mount):
+    seen = mount("--ttl=1h", source=tree) / "data/sub"
+    for turn in range(3):
+        os.makedirs(seen, exist_ok=True)
+        (seen / "result").write_text(str(turn))
+        (tree / "data/sub").rename(tree / f"data/old{turn}")
+    assert [(tree / f"data/old{turn}/result").read_text() for turn in range(3)] == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("start", ["run", "mount"])
+def test_a_job_sees_all_that_was_done_before_it_started(tree, slow, mount, start):
+    def begin_job():
+        if start == "run":
+            cachefs("run", made.path, "--", "true")
+        else:
+            made.start()
+
+    nas = slow(tree, **CACHING_CLIENT)
+    made = mount("--ttl=1h", source=nas.path)
+    seen = made / "data"
+    made.run("warm", seen)
+    assert texts(seen) == {"old"}
+    for name in NAMES:
+        (nas.path / "data" / name).stat()
+    rewrite(tree / "data")
+    (tree / "data/f0").write_text("longer")
+    begin_job()
+    assert (seen / "f0").stat().st_size == 6
+    os.listdir(seen)
+    assert texts(seen) == {"new", "longer"}
+
+
+def test_a_jobs_start_shows_removals_and_drops_no_data(tree, slow, mount):
+    nas = slow(tree)
+    made = mount("--ttl=1h", source=nas.path)
+    assert texts(made / "data") == {"old"}
+    assert (made / "data/lock").exists() and (made / "data/sub").exists()
+    (tree / "data/lock").unlink()
+    (tree / "data/sub").rmdir()
+    nas.reset()
+    made.start()
+    assert not (made / "data/lock").exists() and not (made / "data/sub").exists()
+    assert texts(made / "data") == {"old"}
+    assert nas.counters().read_bytes == 0
+
+
+def test_a_jobs_start_leaves_an_immutable_tree_alone(tree, slow, mount):
+    nas = slow(tree)
+    made = mount("--ttl=1h", "--immutable=*", source=nas.path)
+    made.run("warm", made.path)
+    assert texts(made / "data") == {"old"}
+    made.start()
+    nas.reset()
+    assert texts(made / "data") == {"old"}
+    assert nas.counters().calls == 0
