@@ -16,7 +16,7 @@ from pathlib import Path
 
 import xxhash
 
-from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, UserError, os_error, tolerate
+from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, CacheInUse, UserError, os_error, tolerate
 from cachefs.journal import Custody
 from cachefs.model import Bytes, Piece
 from cachefs.storage.seals import SealBroken, Seals, seal
@@ -328,7 +328,7 @@ class Store:
         while not _try_lock(folder):
             waited = time.monotonic() - started
             if waited >= patience and (waited >= 60 * patience or not _is_closing(folder)):
-                raise UserError(
+                raise CacheInUse(
                     f"the cache folder {self.cache_dir} is in use by another mount; "
                     "give this one its own --cache-dir"
                 )

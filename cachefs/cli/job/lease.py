@@ -13,7 +13,7 @@ from cachefs.cli import launch, mount_point, unmount
 from cachefs.cli.job.points import Points
 from cachefs.config import Config
 from cachefs.control import client, protocol
-from cachefs.errors import CACHE_DISK_FAULTS, SOCKET_FAULTS, UserError, tolerate
+from cachefs.errors import CACHE_DISK_FAULTS, SOCKET_FAULTS, CacheInUse, UserError, tolerate
 from cachefs.system.mounts import MountInfo
 
 # A job that joins a mount takes these as it finds them. All others must be equal.
@@ -133,9 +133,7 @@ class Lease:
             folder = first.with_name(f"{first.name}.{number}") if number > 1 else first
             try:
                 status = launch.start(dataclasses.replace(self.config, cache_dir=folder))
-            except UserError as error:
-                if "is in use by another mount" not in str(error):
-                    raise
+            except CacheInUse:
                 continue
             if number > 1:
                 self._warn(
