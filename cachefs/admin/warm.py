@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import math
 import os
 import stat
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -115,18 +116,33 @@ class Warmer:
         self._replicas = replicas
 
     async def warm(
-        self, paths: list[bytes], who: Who, progress: Report, only_owned: bool = False
+        self,
+        paths: list[bytes],
+        who: Who,
+        progress: Report,
+        only_owned: bool = False,
+        after: tuple[float, int] = (math.inf, 0),
     ) -> Report:
-        async with self.planned(paths, who, progress, only_owned) as plan:
-            room = progress["total"] + len(plan.files) * BLOCK
+        """A long list comes in parts, each `after` what the last one's report gave.
+
+        That is when the first part started, so that none evicts another, and the room so far.
+        """
+        started, room = after
+        async with self.planned(paths, who, progress, only_owned, started) as plan:
+            room += progress["total"] + len(plan.files) * BLOCK
             async with self._space.sharing.asking(room, plan.started):
-                return await self.fetch(plan, Claim.MODEST)
+                return await self.fetch(plan, Claim.MODEST) | {"after": [plan.started, room]}
 
     @contextlib.asynccontextmanager
     async def planned(
-        self, paths: list[bytes], who: Who, progress: Report, only_owned: bool = False
+        self,
+        paths: list[bytes],
+        who: Who,
+        progress: Report,
+        only_owned: bool = False,
+        started: float = math.inf,
     ) -> AsyncIterator[Plan]:
-        plan = Plan(who, progress, self._catalog.clock(), only_owned)
+        plan = Plan(who, progress, min(started, self._catalog.clock()), only_owned)
         try:
             await _in_parallel(functools.partial(self._add_path, plan), paths)
             while plan.unscanned:

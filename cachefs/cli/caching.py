@@ -1,22 +1,22 @@
 """The commands that steer the cache: flush, verify, warm, pin and unpin."""
 
-import codecs
 import contextlib
-import os
+import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
 
-from cachefs.cli import output, peer_report
-from cachefs.control import client, protocol
+from cachefs.cli import output, path_lists
+from cachefs.control import client
 from cachefs.control.protocol import Message
-from cachefs.errors import UserError
 from cachefs.system.mounts import MountInfo
 from cachefs.units import show_size
 
 _MAX_SHOWN = 20
+_MAX_ERRORS = 1000
+_PART_PATHS = 50_000  # the daemon holds a node for each, so this bounds its memory too
 
 _paths = click.argument("paths", metavar="PATH...", type=output.PATH, nargs=-1, required=True)
 _optional_paths = click.argument("paths", metavar="[PATH]...", type=output.PATH, nargs=-1)
@@ -128,7 +128,8 @@ def _fetch(
 ) -> None:
     if not paths and not from_file:
         raise click.UsageError("give a PATH or --from-file")
-    report = _call_each(op, [*paths, *(_read_list(from_file) if from_file else [])], **options)
+    listed = path_lists.read(from_file) if from_file else ()
+    report = _call_each(op, itertools.chain(paths, listed), **options)
     shortfall = report["shortfall_bytes"]
     if as_json:
         output.print_json(report)
@@ -154,40 +155,43 @@ def _fetch(
         sys.exit(1)
 
 
-def _read_list(name: str) -> list[str]:
-    # Paths are bytes, whatever the locale.
-    with open(0 if name == "-" else os.path.expanduser(name), "rb") as file:
-        data = file.read(protocol.MAX_PATH_BYTES + 1).removeprefix(codecs.BOM_UTF8)
-    if b"\0" in data:
-        raise UserError(f"{name} is not a list of paths in UTF-8: it holds NUL bytes")
-    if len(data) > protocol.MAX_PATH_BYTES:
-        raise UserError(f"{name} is too long: at most 256 MiB")
-    if not (paths := [os.fsdecode(line.strip()) for line in data.splitlines() if line.strip()]):
-        raise UserError(f"{name} lists no paths")
-    return paths
-
-
-def _call_each(op: str, paths: Sequence[str], **options: Any) -> Message:
+def _call_each(op: str, paths: Iterable[str], **options: Any) -> Message:
     """Send each mount its paths, and add up the reports."""
-    locator = client.Locator()
+    total: Message = {}
+    after: dict[MountInfo, object] = {}
+    is_fetch = op in ("warm", "pin")
+    with output.progress_bar("Fetching") if is_fetch else contextlib.nullcontext() as show:
+
+        def progress(state: Message) -> None:
+            earlier = {"done": "cached_bytes", "total": "total_bytes", "files": "files"}
+            if show:
+                show(state | {key: state[key] + total.get(of, 0) for key, of in earlier.items()})
+
+        for mount, part in _parts(paths, _PART_PATHS if op == "warm" else None):
+            report = client.call(
+                mount, op, part, show and progress, after=after.get(mount), **options
+            )
+            after[mount] = report.pop("after", None)
+            report = _with_shown_paths(mount, report)
+            total = {key: total[key] + value if total else value for key, value in report.items()}
+            if is_fetch:
+                del total["errors"][_MAX_ERRORS:]
+    return total
+
+
+def _parts(paths: Iterable[str], most: int | None) -> Iterator[tuple[MountInfo, list[bytes]]]:
+    """With no `most`, a mount gets all its paths at once: a pin is made whole or not at all."""
+    locator, count, size = client.Locator(), 0, 0
     by_mount: dict[MountInfo, list[bytes]] = {}
     for path in paths:
         mount, inner = locator.locate(path, or_source=True)
         by_mount.setdefault(mount, []).append(inner)
-    total: Message = {}
-    for mount, inner_paths in by_mount.items():
-        with (
-            output.progress_bar("Fetching")
-            if op in ("warm", "pin")
-            else contextlib.nullcontext() as progress
-        ):
-            report = _with_shown_paths(
-                mount, client.call(mount, op, inner_paths, progress, **options)
-            )
-        if options.get("share"):
-            report |= peer_report.others(client.call(mount, "status"))
-        total = {key: total[key] + value if total else value for key, value in report.items()}
-    return total
+        count, size = count + 1, size + len(inner)
+        client.check_size(count, size)
+        if count == most:
+            yield from by_mount.items()
+            by_mount, count, size = {}, 0, 0
+    yield from by_mount.items()
 
 
 def _with_shown_paths(mount: MountInfo, report: Message) -> Message:

@@ -134,6 +134,11 @@ def connect(mount: MountInfo) -> socket.socket:
     )
 
 
+def check_size(paths: int, size: int) -> None:
+    if paths > protocol.MAX_PATHS or size > protocol.MAX_PATH_BYTES:
+        raise UserError(f"too many paths: at most {protocol.MAX_PATHS:,} and 256 MiB at a time")
+
+
 def call(
     mount: MountInfo,
     op: str,
@@ -142,8 +147,6 @@ def call(
     timeout: float | None = None,
     **options: object,
 ) -> Any:
-    if len(paths) > protocol.MAX_PATHS or sum(map(len, paths)) > protocol.MAX_PATH_BYTES:
-        raise UserError(f"too many paths: at most {protocol.MAX_PATHS:,} and 256 MiB at a time")
     for _ in range(0 if op in _NOT_REPEATED else _TRIES - 1):
         with contextlib.suppress(_Ended):  # the next daemon takes it
             return _call(mount, {"op": op, **options}, paths, progress, timeout)

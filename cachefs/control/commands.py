@@ -1,5 +1,7 @@
 """Which request runs which of the admin's commands, and who may send it."""
 
+import math
+
 from cachefs.admin.face import Admin
 from cachefs.admin.leaving import Leaving
 from cachefs.control.request import Request
@@ -13,7 +15,10 @@ def for_admin(admin: Admin) -> dict[str, Command]:
         "users": Command(lambda r: admin.by_user(None if r.is_admin else r.who), USERS),
         "ls": Command(lambda r: admin.ls(r.path, r.who, r.is_admin), USERS),
         "warm": Command(
-            lambda r: admin.warm(r.paths, r.who, r.progress, bool(r.options.get("share"))), USERS
+            lambda r: admin.warm(
+                r.paths, r.who, r.progress, bool(r.options.get("share")), _after(r)
+            ),
+            USERS,
         ),
         "begin": Command(lambda r: admin.begin_job(), USERS),
         "kept": Command(lambda r: admin.list_kept(r.path, r.who), USERS),
@@ -33,6 +38,15 @@ def for_jobs(leaving: Leaving) -> dict[str, Command]:
         "claimants": Command(lambda r: leaving.other_claimants(_pid(r)), ADMINS),
         "leave": Command(lambda r: leaving.leave(_pid(r)), ADMINS),
     }
+
+
+def _after(request: Request) -> tuple[float, int]:
+    match request.options.get("after"):
+        case None:
+            return math.inf, 0
+        case [float(started), int(room)] if started >= 0 and 0 <= room < 1 << 63:
+            return started, room
+    raise UserError("the request's `after` is not what a report gave")
 
 
 def _pid(request: Request) -> int:
