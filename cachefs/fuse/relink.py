@@ -4,13 +4,13 @@ The kernel drops the name when a lookup of it fails: because the folder has move
 user of a shared mount was refused. So we look the folder up, as the user who last did.
 """
 
-import contextlib
 import os
 import subprocess
 
 import trio
 from cachetools import LRUCache
 
+from cachefs.errors import EXHAUSTED, GONE, REFUSED, tolerate
 from cachefs.file.node import Directory, Spawn
 from cachefs.fs.places import Places
 from cachefs.model import Identity, Who
@@ -38,7 +38,7 @@ class Relinker:
 async def _stat(path: bytes, who: Who) -> None:
     await trio.sleep(_AFTER_REPLY_SECONDS)
     # In another process: a thread of ours that waited on our own mount could never be killed.
-    with contextlib.suppress(OSError):
+    with tolerate(GONE | REFUSED | EXHAUSTED):
         await trio.run_process(
             ["stat", "--", path],
             check=False,

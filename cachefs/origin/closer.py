@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from cachefs.errors import EXHAUSTED, SOURCE_FAULTS, tolerate
 from cachefs.journal import Custody
 
 _REPORT = "closer 1"
@@ -33,7 +34,7 @@ class Closer:
             if self.pids and not os.waitpid(self.pids[0], os.WNOHANG)[0]:
                 return
         self.pids = []
-        with contextlib.suppress(OSError):  # the next daemon then takes the locks again
+        with tolerate(EXHAUSTED):  # the next daemon then takes the locks again
             self._report = self._report or os.pipe()
             self.pids = [self._start(self._report[1])]
 
@@ -59,7 +60,7 @@ class Closer:
 
     async def recover(self, take_again: Callable[[], Awaitable[None]]) -> None:
         if not await self._kept_earlier_locks():
-            with contextlib.suppress(OSError):
+            with tolerate(SOURCE_FAULTS):
                 await take_again()
         self._doubts -= 1
         self.rely_on()

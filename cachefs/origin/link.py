@@ -1,7 +1,6 @@
 """The link to the source: calls in threads, retries, and whether it answers."""
 
 import collections
-import contextlib
 import errno
 import math
 import os
@@ -12,7 +11,7 @@ from typing import TypeVar
 import trio
 
 from cachefs import logs, meters
-from cachefs.errors import SourceChanged, cause
+from cachefs.errors import SOURCE_FAULTS, UNREACHABLE, SourceChanged, cause, tolerate
 from cachefs.model import Who
 from cachefs.origin.paths import Paths
 from cachefs.origin.stopwatch import Stopwatch
@@ -22,20 +21,7 @@ T = TypeVar("T")
 # How long a hung source may keep a caller from what the cache holds.
 GRACE_SECONDS = 2.0
 
-_UNREACHABLE = frozenset(
-    {
-        errno.ETIMEDOUT,
-        errno.ENOTCONN,
-        errno.ECONNABORTED,
-        errno.ECONNRESET,
-        errno.ECONNREFUSED,
-        errno.EHOSTDOWN,
-        errno.EHOSTUNREACH,
-        errno.ENETDOWN,
-        errno.ENETUNREACH,
-    }
-)
-PASSING = _UNREACHABLE | {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR}
+PASSING = UNREACHABLE | {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EINTR}
 # An error that lasts this long while the source's root answers belongs to the file.
 _FILE_ERROR_SECONDS = 10.0
 _FIRST_DELAY, _LAST_DELAY = 0.05, 2.0
@@ -179,7 +165,7 @@ class Link:
 
     async def _probe(self, doubt: bool) -> None:
         def probe() -> None:
-            with contextlib.suppress(OSError):
+            with tolerate(SOURCE_FAULTS):
                 self._paths.reattach()
             if doubt:
                 self._probing.add(started := time.monotonic())
@@ -193,6 +179,8 @@ class Link:
             await trio.to_thread.run_sync(probe, limiter=self._probes, abandon_on_cancel=True)
             self._outage = None
         except OSError as error:
+            if error.errno not in SOURCE_FAULTS:  # it must not end the daemon
+                logs.fault(self._paths.path, f"source: {cause(error)}")
             self._outage = cause(error) if error.errno in PASSING else None
 
     def _has_slow_calls(self) -> bool:
@@ -227,7 +215,7 @@ class Link:
                 if error.errno not in PASSING or isinstance(error, SourceChanged):
                     raise
                 self._doubted = True
-                if self._outage or error.errno in _UNREACHABLE:
+                if self._outage or error.errno in UNREACHABLE:
                     patience = _FILE_ERROR_SECONDS
                 elif patience <= 0:
                     logs.fault(os.path.join(self._paths.path, about), f"source: {cause(error)}")

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from cachefs.errors import SourceChanged, os_error
+from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error
 from cachefs.journal import Custody, Journal, Kind, Note
 from cachefs.model import Attrs, Who
 from cachefs.origin.anchors import Anchors, Key
@@ -195,7 +195,9 @@ class Paths:
                 with closing(anchor):
                     self.stat(anchor, sync=True)
                 return False
-        except OSError:
+        except OSError as error:
+            if error.errno not in SOURCE_FAULTS:
+                raise
             self.anchors.drop(key)
         return True
 
