@@ -115,7 +115,7 @@ class _Daemon:
                 metrics.serve(config, admin.totals, spawn, insist=self._is_first)
         if self._is_first:
             parts.upkeep.start()
-        await session.connect(parts.operations, parts.source.may_have_acls)
+        await session.connect(parts.operations)
         self._mount = session.mount
         assert session.mount
         session.use_cache(parts.store.data, parts.native_descriptors)

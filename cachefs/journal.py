@@ -38,6 +38,7 @@ class Kind(enum.IntEnum):
     NOTE = 18
     CHANGER = 19
     LOST_LOCKS = 20  # by the serial of their descriptor
+    UNKEPT_BYTES = 21  # by node
 
 
 class Note(enum.IntEnum):

@@ -8,7 +8,7 @@ from cachefs.errors import PathError, UserError, about
 from cachefs.file.node import Kernel
 from cachefs.fs.nodes import Tree
 from cachefs.model import Who
-from cachefs.origin.protected import Kept
+from cachefs.origin.protected import OVERWRITTEN, Kept
 from cachefs.origin.source import Source
 
 
@@ -41,14 +41,16 @@ class Restorer:
         for path, kept in sorted(newest.items()):
             with about(path):
                 try:
-                    await self._source.restore(who, kept)
+                    # Of a folder's files most were overwritten on purpose.
+                    replaces = path == top and kept.reason == OVERWRITTEN
+                    await self._source.restore(who, kept, replaces)
                 except FileExistsError:
                     taken.append(path)
                     continue
             await self._announce(path)
             restored.append(path)
         if not restored:
-            reason = "it exists, and a restore never overwrites; move it away first"
+            reason = "it exists; move it away first"
             raise PathError(taken[0], reason)
         return {
             "restored": list(map(os.fsdecode, restored)),
@@ -60,6 +62,8 @@ class Restorer:
             return await self._source.find_kept(who, path)
 
     async def _announce(self, path: bytes) -> None:
-        """Make the restored name show at once, though it was remembered as missing."""
+        """Make the restored name show at once, whatever was remembered of it."""
         folder, name = self._tree.expect_new(path)
+        if replaced := folder.children.get(name):
+            self._tree.expire(replaced)
         await self._source.link.unless_away(lambda: self._kernel.expire_names([(folder.id, name)]))

@@ -13,7 +13,6 @@ MAY_PASS = 2  # pass them through
 MAY_STAT = 4  # answer for the attributes
 MAY_SHARE_LOCK = 8  # answer a request for a shared flock
 HELD = 16  # Python has handles, so the cache file stays
-NO_ACL = 128  # answer that it has no ACL
 
 MAX_IDENTITIES = 32  # as in fastpath/passes.h
 
@@ -137,9 +136,6 @@ class Grants:
         """The nodes whose names the kernel may still hold from an offer."""
         return []
 
-    def set_root_acl(self, value: bytes, until: float) -> None:
-        """Answer for the top folder's ACL. An empty value means that it has none."""
-
     def relay_lookups(self, thread: int) -> None:
         """Answer none for this thread until its next open."""
 
@@ -156,24 +152,11 @@ class Grants:
     def let_enter(self, identity: int, folder: int, packed: bytes, until: float) -> None:
         """Answer its lookups of this folder's name."""
 
-    def let_read(self, identity: int, folder: int, until: float) -> None:
-        """Answer its lookups and opens of the files in this folder that have it as a reader."""
+    def add_reader(self, node: int, identity: int, until: float) -> None:
+        """Answer its lookups and opens of this file, while its grant and attributes last."""
 
     def clear_passes(self) -> None:
         """Undo all of the last three calls."""
-
-    def take_used_passes(self) -> list[tuple[int, int]]:
-        """The folders in which files were looked up since the last call, and by whom."""
-        return []
-
-    def add_reader(self, node: int, identity: int) -> None:
-        """It lasts as long as the node's grant and attributes do."""
-
-    def has_reader(self, node: int, identity: int) -> bool:
-        return False
-
-    def remove_reader(self, identity: int) -> None:
-        """From every node."""
 
     def stall_age(self) -> int:
         return 0

@@ -16,7 +16,10 @@ from cachefs.units import show_size
 @click.option("--id", "kept_id", metavar="ID", help="This version, not the newest.")
 @output.json_option
 def restore(path: str | None, list_only: bool, kept_id: str | None, as_json: bool) -> None:
-    """Bring back a file that --protect kept, or all under a folder. It never overwrites.
+    """Bring back a file that --protect kept, or all under a folder.
+
+    A file that was overwritten in place gets its old version back, and the present one is kept.
+    No other file is replaced.
 
     \b
     Examples:

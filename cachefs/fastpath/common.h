@@ -2,7 +2,7 @@
  * decide nothing. Each file includes only the headers of those before it in this list:
  *
  *   shared, journal, pending, channel, stalls, affinity, turns, passes, grants, names, locks,
- *   openers, root_acl, batch, closer, reads, serve, replies, streaks, relay, module
+ *   openers, capabilities, batch, closer, reads, serve, replies, streaks, relay, module
  */
 #pragma once
 #ifndef _GNU_SOURCE
@@ -17,6 +17,7 @@
 
 /* Headers older than Linux 6.9 lack these. */
 #define OP_COPY_FILE_RANGE 47
+#define OP_TMPFILE 51
 #define OPEN_NOFLUSH (1u << 5)
 #define OPEN_PASSTHROUGH (1u << 7)
 struct open_reply { uint64_t fh; uint32_t flags; int32_t backing_id; };

@@ -43,7 +43,7 @@ struct grant {
     uint64_t flags : 8;
     uint64_t until : 40; /* when the attributes expire, in milliseconds */
     uint64_t slot : 24;
-    uint32_t readers[]; /* on a shared mount: a bit for each identity that may read this version */
+    struct readers readers[]; /* one, on a shared mount */
 };
 
 /* What a grant needs only while it is open or held. Slot 0 means none. */
@@ -281,7 +281,7 @@ bool grant_set(uint64_t node, uint64_t file, const void *attributes, unsigned fl
     }
     if (passes_are_required() && grant->attributes &&
         memcmp(grant->attributes, attributes, offsetof(struct attributes, blocks)))
-        *grant->readers = 0;
+        grant->readers->identities = 0;
     share(&grant->attributes, attributes);
     grant->flags = flags | (grant->flags & PASSED);
     grant->until = milliseconds(until);
@@ -469,23 +469,16 @@ void grant_end_read(struct descriptor *descriptor) {
     unref(descriptor);
 }
 
-void grant_add_reader(uint64_t node, unsigned identity) {
+void grant_add_reader(uint64_t node, unsigned identity, double until) {
     LOCKED;
     struct grant *grant = find(BY_NODE, node);
-    if (grant && passes_are_required()) *grant->readers |= 1u << (identity - 1);
+    if (grant && passes_are_required()) readers_add(grant->readers, identity, until);
 }
 
 bool grant_has_reader(uint64_t node, unsigned identity) {
     LOCKED;
     struct grant *grant = find(BY_NODE, node);
-    return grant && passes_are_required() && *grant->readers >> (identity - 1) & 1;
-}
-
-void grants_remove_reader(unsigned identity) {
-    LOCKED;
-    for (size_t i = 0; passes_are_required() && i < bucket_count; i++)
-        for (struct grant *grant = buckets[BY_NODE][i]; grant; grant = grant->next[BY_NODE])
-            *grant->readers &= ~(1u << (identity - 1));
+    return grant && passes_are_required() && readers_have(grant->readers, identity);
 }
 
 void grant_count_read(uint64_t node, uint32_t served) {

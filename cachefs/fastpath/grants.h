@@ -7,7 +7,6 @@
 #define MAY_STAT 4        /* answer for the attributes */
 #define MAY_SHARE_LOCK 8  /* answer a request for a shared flock */
 #define HELD 16           /* Python has handles, so the cache file stays */
-#define NO_ACL 128        /* answer that it has no ACL */
 
 #define MAX_USES 256
 
@@ -48,9 +47,8 @@ uint64_t grant_node(uint64_t fh);
 bool grant_attributes(uint64_t node, unsigned flags, struct attributes *, double *seconds);
 void grant_count_read(uint64_t node, uint32_t served);
 void grant_end_read(struct descriptor *);
-void grant_add_reader(uint64_t node, unsigned identity);
+void grant_add_reader(uint64_t node, unsigned identity, double until);
 bool grant_has_reader(uint64_t node, unsigned identity);
-void grants_remove_reader(unsigned identity);
 int64_t grant_count_fetched(uint64_t node, int64_t bytes);
 double grant_take_use(uint64_t file);
 int grants_take_uses(struct use[MAX_USES]);

@@ -10,7 +10,6 @@
 #include "passes.h"
 #include "reads.h"
 #include "relay.h"
-#include "root_acl.h"
 #include "stalls.h"
 #include "streaks.h"
 
@@ -363,14 +362,6 @@ METHOD(lent_nodes) {
     return gather(names_each_lent);
 }
 
-METHOD(set_root_acl) {
-    PyObject *value;
-    double until;
-    PARSE("Sd", &value, &until);
-    root_acl_set(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value), until);
-    Py_RETURN_NONE;
-}
-
 METHOD(relay_lookups) {
     unsigned thread;
     PARSE("I", &thread);
@@ -421,45 +412,13 @@ METHOD(let_enter) {
     Py_RETURN_NONE;
 }
 
-METHOD(let_read) {
-    unsigned identity;
-    uint64_t folder;
-    double until;
-    PARSE("IKd", &identity, &folder, &until);
-    pass_to_read(identity, folder, until);
-    Py_RETURN_NONE;
-}
-
 METHOD(add_reader) {
     uint64_t node;
     unsigned identity;
-    PARSE("KI", &node, &identity);
-    grant_add_reader(node, identity);
+    double until;
+    PARSE("KId", &node, &identity, &until);
+    grant_add_reader(node, identity, until);
     Py_RETURN_NONE;
-}
-
-METHOD(has_reader) {
-    uint64_t node;
-    unsigned identity;
-    PARSE("KI", &node, &identity);
-    return PyBool_FromLong(grant_has_reader(node, identity));
-}
-
-METHOD(remove_reader) {
-    unsigned identity;
-    PARSE("I", &identity);
-    grants_remove_reader(identity);
-    Py_RETURN_NONE;
-}
-
-METHOD(take_used_passes) {
-    PARSE("");
-    struct used_pass used[MAX_USED_PASSES];
-    size_t count = passes_take_used(used);
-    PyObject *list = PyList_New(count);
-    for (size_t i = 0; list && i < count; i++)
-        put(&list, i, Py_BuildValue("KI", used[i].folder, used[i].identity));
-    return list;
 }
 
 METHOD(take_busy_folders) {
@@ -559,9 +518,9 @@ static PyMethodDef methods[] = {
     ENTRY(note_openers), ENTRY(start_closer), ENTRY(lent_nodes),
     ENTRY(counters), ENTRY(try_passthrough), ENTRY(doubt_until), ENTRY(keep_one_copy),
     ENTRY(require_passes), ENTRY(clear_passes), ENTRY(bind_caller), ENTRY(let_enter),
-    ENTRY(let_read), ENTRY(add_reader), ENTRY(has_reader), ENTRY(remove_reader),
-    ENTRY(take_used_passes), ENTRY(relay_lookups),
-    ENTRY(set_root_acl), ENTRY(attach), ENTRY(note_changing), {0},
+    ENTRY(add_reader),
+    ENTRY(relay_lookups),
+    ENTRY(attach), ENTRY(note_changing), {0},
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -93,8 +93,7 @@ static bool is_granted(const struct fuse_in_header *in, uint64_t node, struct at
     unsigned identity = caller_identity(in);
     if (identity && may_enter(identity, node, attributes)) return *seconds = 0, true;
     return identity && grant_has_reader(node, identity) &&
-           grant_attributes(node, MAY_OPEN | MAY_STAT, attributes, seconds) &&
-           may_read_in(identity, in->nodeid, in->pid, node);
+           grant_attributes(node, MAY_OPEN | MAY_STAT, attributes, seconds);
 }
 
 /* Returns the node, or 0. */

@@ -129,21 +129,14 @@ class NativeGrants(Grants):
     def let_enter(self, identity: int, folder: int, packed: bytes, until: float) -> None:
         _native.let_enter(identity, folder, packed, _monotonic(until))
 
-    def set_root_acl(self, value: bytes, until: float) -> None:
-        _native.set_root_acl(value, _monotonic(until))
-
-    def let_read(self, identity: int, folder: int, until: float) -> None:
-        _native.let_read(identity, folder, _monotonic(until))
+    def add_reader(self, node: int, identity: int, until: float) -> None:
+        _native.add_reader(node, identity, _monotonic(until))
 
     lent_nodes = staticmethod(_native.lent_nodes)
     relay_lookups = staticmethod(_native.relay_lookups)
     keep_one_copy = staticmethod(_native.keep_one_copy)
     require_passes = staticmethod(_native.require_passes)
     clear_passes = staticmethod(_native.clear_passes)
-    add_reader = staticmethod(_native.add_reader)
-    has_reader = staticmethod(_native.has_reader)
-    remove_reader = staticmethod(_native.remove_reader)
-    take_used_passes = staticmethod(_native.take_used_passes)
     revoke = staticmethod(_native.revoke)
     withdraw = staticmethod(_native.withdraw)
     note_changing = staticmethod(_native.note_changing)

@@ -37,7 +37,7 @@ static unsigned long process_of(uint32_t thread) {
 }
 
 void openers_note(const struct fuse_in_header *in) {
-    bool opens = in->opcode == FUSE_OPEN || in->opcode == FUSE_OPENDIR;
+    bool opens = in->opcode == FUSE_OPEN || in->opcode == FUSE_OPENDIR || in->opcode == OP_TMPFILE;
     if (!opens && in->opcode != FUSE_CREATE && in->opcode != FUSE_MKDIR) return;
     if (!stamps || !in->pid) return;
     uint32_t now = nanos_on(CLOCK_BOOTTIME) / NANOS;

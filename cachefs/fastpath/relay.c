@@ -116,6 +116,8 @@ static bool send_request(struct fuse_in_header *in) {
 
 void relay(struct fuse_in_header *in) {
     struct fuse_out_header out = {sizeof out, -ENOMEM, in->unique};
+    /* libfuse does not know it. It is a create in all but its number, with O_TMPFILE in its flags. */
+    if (in->opcode == OP_TMPFILE) in->opcode = FUSE_CREATE;
     if (!pending_begin(in) || !send_request(in)) reply_deliver(device, &out);
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "capabilities.h"
 #include "grants.h"
 #include "journal.h"
 #include "locks.h"
@@ -34,6 +35,8 @@ static void complete(const struct fuse_in_header *in, char *body, const char *en
     case FUSE_OPENDIR:
         return give_handle(in, in->nodeid, (void *)body);
     case FUSE_CREATE:
+        if (!(((struct open_reply *)(entry + 1))->fh & FH_READ_ONLY))
+            capabilities_note_none(entry->nodeid);
         give_handle(in, entry->nodeid, (void *)(entry + 1));
         /* fall through */
     case FUSE_LOOKUP:

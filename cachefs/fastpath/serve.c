@@ -7,6 +7,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "capabilities.h"
 #include "grants.h"
 #include "journal.h"
 #include "locks.h"
@@ -14,7 +15,6 @@
 #include "passes.h"
 #include "pending.h"
 #include "reads.h"
-#include "root_acl.h"
 #include "stalls.h"
 
 #define FOREVER (1u << 30) /* seconds */
@@ -32,13 +32,12 @@ static bool reply(int device, uint64_t unique, int error, const void *body, size
 static bool is_allowed(const struct fuse_in_header *in, uint32_t flags) {
     if (!passes_are_required()) return true;
     unsigned identity = caller_identity(in);
-    return identity && !(flags & (O_APPEND | OPEN_TO_EXECUTE)) && caller_has_just_found(in) &&
-           grant_has_reader(in->nodeid, identity);
+    return identity && !(flags & O_APPEND) && grant_has_reader(in->nodeid, identity);
 }
 
 static bool serve_open(int device, struct fuse_in_header *in) {
     const struct fuse_open_in *request = (const void *)(in + 1);
-    if (request->flags & (O_ACCMODE | O_TRUNC) || !disk_is_usable()) return false;
+    if (request->flags & (O_ACCMODE | O_TRUNC | OPEN_TO_EXECUTE) || !disk_is_usable()) return false;
     if (!is_allowed(in, request->flags)) return false;
     /* We see no read of a passed-through handle, so its cache file is checked at each open: here
      * if it joins other handles, and in `backing_open` if it is the first. */
@@ -65,6 +64,7 @@ static bool serve_open(int device, struct fuse_in_header *in) {
 
 static bool serve_release(int device, const struct fuse_in_header *in) {
     uint64_t fh = ((const struct fuse_release_in *)(in + 1))->fh;
+    if (!(fh & FH_READ_ONLY)) capabilities_forget(in->nodeid);
     if (!(fh & FH_NATIVE)) return false;
     backing_close(grant_release(fh));
     return reply(device, in->unique, 0, NULL, 0);
@@ -127,17 +127,9 @@ static bool serve_flock(int device, const struct fuse_in_header *in) {
 static bool serve_getxattr(int device, const struct fuse_in_header *in) {
     const struct fuse_getxattr_in *request = (const void *)(in + 1);
     const char *name = (const char *)(request + 1);
-    /* The kernel asks for this before each write; a nosuid mount has none. */
-    if (!strcmp(name, "security.capability")) return reply(device, in->unique, ENODATA, NULL, 0);
-    if (strcmp(name, "system.posix_acl_access")) return false;
-    struct attributes attributes;
-    double seconds;
-    char acl[MAX_ACL];
-    int size = in->nodeid == FUSE_ROOT_ID                                      ? root_acl_get(acl)
-               : grant_attributes(in->nodeid, NO_ACL, &attributes, &seconds) ? 0
-                                                                             : -1;
-    if (size < 0 || (unsigned)size > request->size) return false;
-    return reply(device, in->unique, size ? 0 : ENODATA, acl, size);
+    return !strcmp(name, "security.capability") &&
+           capabilities_are_absent(in->nodeid, request->size) &&
+           reply(device, in->unique, ENODATA, NULL, 0);
 }
 
 static bool answer(int device, struct fuse_in_header *in, char *scratch) {
@@ -162,6 +154,12 @@ static bool answer(int device, struct fuse_in_header *in, char *scratch) {
                reply(device, in->unique, 0, NULL, 0);
     case FUSE_GETXATTR:
         return serve_getxattr(device, in);
+    case FUSE_SETXATTR:
+        capabilities_forget(in->nodeid);
+        return false;
+    case FUSE_WRITE:
+        capabilities_note_none(in->nodeid);
+        return false;
     case FUSE_IOCTL: /* Python's open() asks each file whether it is a terminal */
         return reply(device, in->unique, ENOTTY, NULL, 0);
     default:

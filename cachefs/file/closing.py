@@ -108,10 +108,14 @@ class Closing:
         if file.is_loaded and not is_findable and not self._files.native_opens(file):
             self._lifecycle.stop_native_opens(file)
         if self._files.native_opens(file):
+            if file.keeps_reader or file.right_is_in_doubt:
+                return
             if not is_findable and (file.is_loaded or file.reader):
                 return
         elif file.state is State.FOLLOWING:
             self._lifecycle.apply(file.node, Event.CLOSED)
+        if file.right_is_in_doubt:
+            self._copies.drop(file)
         file.close_reader()
         del self._files.by_node[file.node.id]
         self._remembering.forget_file(file.node.id)

@@ -15,6 +15,10 @@ def is_read_sparsely(head: bytes) -> bool:
     return head.startswith(_ELF)
 
 
+def is_program(head: bytes) -> bool:
+    return head.startswith((_ELF, b"#!"))
+
+
 def locks_to_read(head: bytes) -> bool:
     """HDF5 takes a shared flock at every open, which must not cost a trip to the source."""
     return head.startswith(_HDF5)

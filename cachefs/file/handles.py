@@ -24,6 +24,7 @@ class Handle:
     appending: int = NO_DESCRIPTOR
     is_unflushed: bool = False
     carries_mapped_pages: bool = False  # some that it wrote may be another handle's
+    wrote_a_program: bool = False
     pending_error: int = 0  # for its next close or fsync
 
     @property

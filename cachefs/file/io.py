@@ -9,15 +9,18 @@ import trio
 
 from cachefs.cache.catalog import Catalog
 from cachefs.errors import SourceChanged, os_error
-from cachefs.file import appends
+from cachefs.file import appends, formats
 from cachefs.file.access import Access
 from cachefs.file.changes import Changes
 from cachefs.file.closing import Closing
+from cachefs.file.early_close import EarlyClose
 from cachefs.file.handles import Handle, Handles
 from cachefs.file.intents import Intent
 from cachefs.file.lifecycle import Lifecycle
+from cachefs.file.modes import mode_allows, mode_decides
 from cachefs.file.node import Node
 from cachefs.file.open_file import OpenFile, OpenFiles
+from cachefs.file.overwrites import Overwrites
 from cachefs.file.pages import PageCache
 from cachefs.file.reading import Reading
 from cachefs.file.remembering import Remembering
@@ -47,8 +50,11 @@ class Io:
         catalog: Catalog,
         link: Link,
         remembering: Remembering,
+        overwrites: Overwrites,
+        early_close: EarlyClose,
     ) -> None:
-        self._remembering = remembering
+        self._remembering, self._overwrites = remembering, overwrites
+        self._early_close = early_close
         self._handles, self._files, self._lifecycle = handles, files, lifecycle
         self._access, self._changes, self._reading = access, changes, reading
         self._writing, self._closing, self._pages = writing, closing, pages
@@ -58,12 +64,21 @@ class Io:
     def file_of(self, handle: Handle) -> OpenFile:
         return self._files.by_node[handle.node]
 
+    def any_descriptor(self, file: OpenFile) -> SourceFile | None:
+        return self._access.descriptor(file)
+
     def begin(self, file: OpenFile, flags: int, who: Who, number: int = 0) -> Handle:
         """From here on the front passes no new open through, unless it does so already."""
         self._files.acquire(file.node)
         file.opening += 1
         if not file.writers:
             file.may_be_mapped = self._files.may_pass_through
+        if not may_read(flags) or mode_decides(file.attrs):
+            file.right_is_in_doubt |= not mode_allows(file.attrs, os.R_OK)
+        if may_write(flags) and not number:
+            # The last writer may have closed it, though we have not heard of that yet.
+            if not any(other.is_unflushed for other in self._handles.writers(file.node.id)):
+                self._overwrites.end_save(file)
         file.count_handle(1, may_read(flags), may_write(flags))
         return self._handles.add(file.node.id, flags, who, number)
 
@@ -92,6 +107,8 @@ class Io:
             self._remembering.note_local_bytes(file)
             file.was_read = False
             self._lifecycle.offer(file.node, Event.CLOSED)
+        if may_write(handle.flags) and not file.writers:
+            self._overwrites.end_save(file)
         if file.was_written and not file.writers:
             self._changes.note_writer_closed(file)
             self._closing.finish_soon(file)
@@ -193,6 +210,10 @@ class Io:
             self._remembering.note_local_bytes(file)
             return len(data)
         writer = await self.writer(handle, bool(flags & os.O_APPEND) and not from_mapping)
+        if not writer.flags & os.O_APPEND:
+            await self._overwrites.before_change(file, writer, offset)
+        if not offset:
+            handle.wrote_a_program = formats.is_program(bytes(data[:4]))
         # After a write through its page cache, the kernel asks for the fsync itself.
         sync = handle.is_direct and not from_mapping and bool(flags & os.O_DSYNC)
         pause = trio.current_time() - file.written_at
@@ -213,7 +234,9 @@ class Io:
             _resize_local(file, size)
             self._remembering.note_local_bytes(file)
         else:
-            await self._writing.truncate(file, await self.writer(handle), size)
+            writer = await self.writer(handle)
+            await self._overwrites.before_change(file, writer, size, empties=not size)
+            await self._writing.truncate(file, writer, size)
 
     async def flush(self, handle: Handle) -> None:
         """Report what the source would report at close."""
@@ -226,6 +249,8 @@ class Io:
             await self._push(handle, SourceFile.flush, handle.is_unflushed)
             await self._link.unless_away(lambda: self._writing.stamp(file))
             await file.await_backlog()
+            if not self._link.problem:
+                await self._early_close.after_flush(file, handle)
 
     async def sync(self, node: Node, handle: Handle | None, data_only: bool) -> None:
         """As on the source, it covers what any handle has written."""

@@ -1,5 +1,6 @@
 """The one place that changes a file's state, and the one that sends its grant."""
 
+import os
 from collections.abc import Callable
 
 import trio
@@ -7,8 +8,8 @@ import trio
 from cachefs.cache.entry import Entry
 from cachefs.cache.grants import MAY_OPEN, Grants
 from cachefs.file import formats
-from cachefs.file.acls import needs_no_acl
 from cachefs.file.copies import Copies
+from cachefs.file.modes import mode_allows, mode_decides
 from cachefs.file.node import Kernel, Node, Pages, Whereabouts
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.pages import PageCache
@@ -67,6 +68,7 @@ class Lifecycle:
         self._applying.add(file)  # its grant is sent once, when all of the step is taken
         try:
             if node is file.node:
+                _doubt_right(file, event, attrs or file.attrs)
                 self._apply_to_open(file, effects, attrs)
         finally:
             self._applying.discard(file)
@@ -101,6 +103,7 @@ class Lifecycle:
             self.resume_closed(node, State[record.state], False)
             node.packed = record.packed
         self._applying.add(file := self._files.acquire(node))
+        file.right_is_in_doubt = not mode_allows(file.attrs, os.R_OK)
         if node.state in RETIRED:
             self._whereabouts.take_names(node)
         for twin in twins:
@@ -206,7 +209,11 @@ class Lifecycle:
     def _facts(self, file: OpenFile, is_open_natively: bool) -> Facts:
         node, entry = file.node, file.cached
         has_stale_pages = node.pages is Pages.STALE or bool(file.drops)
-        in_doubt = not node.parent or (entry is not None and entry.is_unconfirmed)
+        in_doubt = (
+            file.right_is_in_doubt
+            or not node.parent
+            or (entry is not None and entry.is_unconfirmed)
+        )
         return Facts(
             file.is_whole and not (entry and entry.hides_chunks),
             file.handles > 0,
@@ -227,8 +234,6 @@ class Lifecycle:
         number = self._whereabouts.shown_number(node)
         if facts.locks_stay_here and number != self._whereabouts.lock_number(node):
             facts = facts._replace(locks_stay_here=False)  # the front knows only `st_ino`
-        if needs_no_acl(node.attrs):
-            facts = facts._replace(needs_no_acl=True)
         if (grant := grant_for(node.state, facts)) is None:
             self._grants.end(node.id)
             return
@@ -259,3 +264,14 @@ class Lifecycle:
             if entry and not file.gate.changing and file.check is None:
                 assert state in (State.STABLE, State.WRITING, State.SUPERSEDED)
                 assert entry.attrs == file.attrs
+
+
+def _doubt_right(file: OpenFile, event: Event, new: Attrs) -> None:
+    """A closed file that changes loses its copy, so the source is asked. An open one may not."""
+    old, is_closed_by_mode = file.attrs, not mode_allows(new, os.R_OK)
+    if mode_decides(new):
+        file.right_is_in_doubt = is_closed_by_mode
+    elif event is Event.CHANGED_WHILE_OPEN:
+        file.right_is_in_doubt = True
+    elif (old.mode, old.uid, old.gid) != (new.mode, new.uid, new.gid):
+        file.right_is_in_doubt |= is_closed_by_mode

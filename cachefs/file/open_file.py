@@ -121,6 +121,9 @@ class OpenFile:
 
         self.who = who  # whose rights its fetches have
         self.reader: SourceFile | None = None
+        self.keeps_reader = False  # its handles might not get another
+        # A copy proves the mounter's right to read it, unless that may have ended since the fetch.
+        self.right_is_in_doubt = False
         # Where locks are mandatory, only the descriptor that holds them may read and write.
         self.lock_holder: SourceFile | None = None
         self.connecting: trio.Event | None = None

@@ -1,5 +1,7 @@
 """The parts of this layer, put together."""
 
+from collections.abc import Callable
+
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.records import Records
 from cachefs.cache.replicas import Replicas
@@ -11,6 +13,7 @@ from cachefs.file.changes import Changes
 from cachefs.file.closing import Closing
 from cachefs.file.comparing import Comparing
 from cachefs.file.copies import Copies
+from cachefs.file.early_close import EarlyClose
 from cachefs.file.fetching import Fetching
 from cachefs.file.filling import Filling
 from cachefs.file.handles import Handles
@@ -18,9 +21,10 @@ from cachefs.file.intents import Intents
 from cachefs.file.io import Io
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.mirror import Mirror
-from cachefs.file.node import Kernel, Spawn, Whereabouts
+from cachefs.file.node import Kernel, Node, Spawn, Whereabouts
 from cachefs.file.one_copy import OneCopy
 from cachefs.file.open_file import OpenFiles
+from cachefs.file.overwrites import Overwrites
 from cachefs.file.pages import PageCache
 from cachefs.file.provisional import Provisional
 from cachefs.file.ranges import Ranges
@@ -49,6 +53,7 @@ class FileParts:
         whereabouts: Whereabouts,
         kernel: Kernel,
         spawn: Spawn,
+        protected_path: Callable[[Node], bytes | None],
     ) -> None:
         grants, store, disk = records.grants, records.store, records.disk
         self.traffic, self.handles = Traffic(), Handles()
@@ -98,10 +103,12 @@ class FileParts:
             *(files, lifecycle, copies, self.filling, self.reading, self.writing),
             *(pages, catalog, whereabouts, spawn, remembering),
         )
+        overwrites = Overwrites(source, protected_path, journal)
+        early_close = EarlyClose(self.handles, source.devices, spawn)
         self.io = Io(
             *(self.handles, files, lifecycle, access, changes, self.reading, self.writing),
             *(Streaks(files, self.writing, pages, kernel, spawn), self.closing, pages),
-            *(catalog, source.link, remembering),
+            *(catalog, source.link, remembering, overwrites, early_close),
         )
         self.resuming = Resuming(
             *(journal, remembering, files, lifecycle, copies, access, changes, pages, self.io),
@@ -124,6 +131,6 @@ class FileParts:
         )
         self.ranges = Ranges(
             *(files, access, changes, copies, self.writing, self.io),
-            *(pages, source.devices, source.link),
+            *(pages, source.devices, source.link, overwrites),
         )
         space.close_idle_entries = self.closing.close_idle_entries

@@ -13,6 +13,7 @@ from cachefs.file.handles import Handle
 from cachefs.file.io import Io
 from cachefs.file.node import Node
 from cachefs.file.open_file import OpenFile, OpenFiles
+from cachefs.file.overwrites import Overwrites
 from cachefs.file.pages import PageCache
 from cachefs.file.state import FOLLOWS_SOURCE, IN_MEMORY, RETIRED, State
 from cachefs.file.writing import Writing
@@ -37,15 +38,18 @@ class Ranges:
         pages: PageCache,
         devices: Devices,
         link: Link,
+        overwrites: Overwrites,
     ) -> None:
         self._files, self._access, self._changes, self._copies = files, access, changes, copies
         self._writing, self._io, self._pages = writing, io, pages
-        self._devices, self._link = devices, link
+        self._devices, self._link, self._overwrites = devices, link, overwrites
 
     async def allocate(self, handle: Handle, mode: int, offset: int, length: int) -> None:
         file, writer = self._io.file_of(handle), await self._writer(handle)
         end = offset + length
         zeroed = (offset, end) if mode & ~_KEEP_SIZE else (0, 0)
+        if mode & ~_KEEP_SIZE:
+            await self._overwrites.before_change(file, writer, offset)
         allocate = functools.partial(writer.allocate, mode, offset, length)
         await self._writing.alter(file, writer, zeroed, 0 if mode & _KEEP_SIZE else end, allocate)
 
@@ -61,6 +65,7 @@ class Ranges:
                 raise os_error(errno.EOPNOTSUPP)
             with contextlib.closing(file.reader.share()) as reader:
                 writer, end = await self._writer(handle), offset + length
+                await self._overwrites.before_change(target, writer, offset)
                 copy = functools.partial(writer.copy_from, reader, start, offset, length)
                 outcome = await self._writing.alter(target, writer, (offset, end), end, copy)
             if not await self._is_as_on_source(file):

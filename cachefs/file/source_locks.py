@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 
 from cachefs import logs
-from cachefs.errors import SourceChanged
+from cachefs.errors import SOURCE_FAULTS, SourceChanged, tolerate
 from cachefs.file.access import Access
 from cachefs.file.handles import Handle
 from cachefs.file.io import Io
@@ -205,18 +205,24 @@ class SourceLocks:
             both = flags & os.O_APPEND | os.O_RDWR | _APART * apart
             with contextlib.suppress(PermissionError, SourceChanged):
                 return (await self._access.open(file, who, both)).file
-        if not apart:
-            # One that is open already works also if the file has lost its name or its mode.
-            if handle and may_write(flags):
-                known = await self._io.writer(handle)
-            else:
-                await self._access.connect(file)
-                assert file.reader
-                known = file.reader
-            # On NFS, a descriptor's flock and its range locks would replace each other.
-            if not known.descriptor.holds_locks:
-                return known.share()
-        return (await self._access.open(file, who, flags | _APART * apart)).file
+        if not apart and not (known := await self._known(file, handle)).descriptor.holds_locks:
+            return known.share()
+        try:
+            return (await self._access.open(file, who, flags | _APART * apart)).file
+        except (PermissionError, FileNotFoundError, SourceChanged):
+            known, dev = await self._known(file, handle), file.attrs.dev
+            # On these, a descriptor's flock and its range locks would replace each other.
+            if known.descriptor.holds_locks and (apart or self._devices.is_nfs(dev)):
+                raise
+            return known.share()
+
+    async def _known(self, file: OpenFile, handle: Handle | None) -> SourceFile:
+        """One that is open already works also if the file has lost its name or its mode."""
+        if handle and may_write(handle.flags):
+            return await self._io.writer(handle)
+        await self._access.connect(file)
+        assert file.reader
+        return file.reader
 
     async def _disconnect(self, holding: Holding) -> None:
         descriptor, file = holding.descriptor, holding.file
@@ -230,7 +236,7 @@ class SourceLocks:
             return descriptor.close()
         if file.lock_holder is descriptor:
             file.lock_holder = None
-        with contextlib.suppress(OSError):
+        with tolerate(SOURCE_FAULTS):
             await self._writing.stamp(file)
         async with file.gate.change():
             if file.reader is descriptor:

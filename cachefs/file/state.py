@@ -6,7 +6,7 @@ Nothing here does any work. lifecycle.py applies it, and docs/architecture.md dr
 import enum
 from typing import NamedTuple
 
-from cachefs.cache.grants import HELD, MAY_OPEN, MAY_PASS, MAY_SHARE_LOCK, MAY_STAT, NO_ACL
+from cachefs.cache.grants import HELD, MAY_OPEN, MAY_PASS, MAY_SHARE_LOCK, MAY_STAT
 
 
 class State(enum.Enum):
@@ -177,7 +177,6 @@ class Facts(NamedTuple):
     needs_python_to_read: bool = False
     suits_passthrough: bool = False
     locks_stay_here: bool = False
-    needs_no_acl: bool = False
 
 
 class Grant(NamedTuple):
@@ -192,7 +191,7 @@ def grant_for(state: State, facts: Facts) -> Grant | None:
         return None
     flags = HELD * facts.is_held
     if state is S.STABLE:
-        flags |= MAY_STAT | MAY_SHARE_LOCK * facts.locks_stay_here | NO_ACL * facts.needs_no_acl
+        flags |= MAY_STAT | MAY_SHARE_LOCK * facts.locks_stay_here
         if facts.is_whole and not facts.needs_python_to_open:
             flags |= MAY_OPEN
         if facts.is_whole and facts.suits_passthrough and not facts.is_held:

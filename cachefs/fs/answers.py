@@ -52,7 +52,7 @@ class Answers:
     ) -> T:
         """The remembered answer while it is fresh or the source is away; else the source's.
 
-        One that `lasts` outlives the TTL, unless it also tells a caller's rights.
+        One that `lasts` outlives the TTL. A user's own tells their rights, and never does.
         """
 
         async def refresh() -> None:
@@ -66,9 +66,9 @@ class Answers:
                 self.put(who, key, asked, OSError(*error.args))
 
         known = self._known.get((who, key))
-        if known is None:
+        if known is None or (who and not self.is_fresh(who, key)):
             await refresh()
-        elif not (known[0] > self._void_before if lasts and not who else self.is_fresh(who, key)):
+        elif not (known[0] > self._void_before if lasts else self.is_fresh(who, key)):
             await self._link.unless_away(refresh)
         _, answer = self._known.get((who, key)) or cast("tuple[float, Any]", known)
         if isinstance(answer, OSError):

@@ -146,6 +146,9 @@ class Lifetimes:
             if scope.cancelled_caught:
                 return
 
+    def expire_under(self, folder: Directory) -> None:
+        self._expire(set(self._tree.walk(folder)))
+
     def let_go(self, node: Node) -> None:
         """An immutable node was flushed."""
         self._tree.drop_other_names(node)  # or a check of one name would vouch for all

@@ -102,6 +102,10 @@ class Listings:
             await self._rights.check_list(folder, caller)
         listing, began = Listing(folder, caller.who), trio.current_time()
         await self.before_listing(folder, caller.who)
+        if not self._shared:
+            await self._rights.check_mounters_list(
+                folder, self._lifetimes.is_listed(folder), caller
+            )
         # Only now can the kernel still be told to resolve the path anew.
         await self._check(listing, caller, began)
         return listing

@@ -77,9 +77,8 @@ class Lmdb:
         """A node for a lock file that is about to be created, or None for any other file."""
         if not _opens_lock(flags) or not await self._is_beside_database(at, caller):
             return None
-        if who := caller.who:
-            await self._rights.check_may_create(at[0], caller)
-        now, mode = time.time_ns(), stat.S_IFREG | 0o664
+        await self._rights.check_may_create(at[0], caller)
+        who, now, mode = caller.who, time.time_ns(), stat.S_IFREG | 0o664
         uid, gid = (who.uid, who.gid) if who else (os.geteuid(), os.getegid())
         node = self._sightings.new_node(at, Attrs(0, 0, now, now, 0, mode, 1, uid, gid, 0, 0, now))
         self._lifecycle.apply(node, Event.MADE_VIRTUAL)

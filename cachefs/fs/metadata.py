@@ -264,7 +264,7 @@ class Metadata:
     async def _recall(self, at: Name, who: Who) -> tuple[bool, Node | None]:
         """With the source away: whether we know the answer to a lookup, and what it is."""
         folder, name = at
-        if self._shared and not self._answers.knows(who, self._right_to(*at)):
+        if self._shared and not self._answers.is_fresh(who, self._right_to(*at)):
             return False, None
         key, ledger, row = self._places.key(*at), self._records.ledger, None
         if key and name not in folder.children:

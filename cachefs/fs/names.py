@@ -32,7 +32,8 @@ from cachefs.origin import protected
 from cachefs.origin import source as origin
 from cachefs.origin.link import PASSING
 from cachefs.origin.paths import Place
-from cachefs.origin.source import Loss, Source, Special, Stamps
+from cachefs.origin.source import Loss, Source, Special, Stamps, Target
+from cachefs.origin.source_file import SourceFile
 from cachefs.system import syscalls
 
 # The source differs from the tree, or the change was applied in spite of the error.
@@ -89,6 +90,17 @@ class Names:
                     return node, opened
         raise SourceChanged
 
+    async def create_nameless(
+        self, folder: Directory, flags: int, mode: int, umask: int, caller: Caller
+    ) -> tuple[Node, Opened]:
+        """O_TMPFILE. Like an unlinked file, it is reached through its descriptor."""
+
+        def create(place: Place) -> Awaitable[origin.Opened]:
+            return self._source.create(caller.who, origin.Name(place, b"."), flags, mode, umask)
+
+        descriptor, attrs = await self._places.reach(folder, create, caller.insists)
+        return await self._open_new(self._sightings.nameless_node(attrs), descriptor, flags, caller)
+
     async def make(self, at: Name, what: Special, caller: Caller) -> Node:
         def make(place: Place) -> Awaitable[Attrs]:
             return self._source.make(caller.who, origin.Name(place, at[1]), what)
@@ -103,7 +115,7 @@ class Names:
         if node.state is State.VIRTUAL:
             raise os_error(errno.EPERM)
 
-        def link(file: Place) -> Awaitable[Stamps]:
+        def link(file: Target) -> Awaitable[Stamps]:
             def into(place: Place) -> Awaitable[Stamps]:
                 return self._source.add_link(caller.who, file, origin.Name(place, at[1]))
 
@@ -111,7 +123,11 @@ class Names:
 
         async with self._own_changes.to(node) as change:
             with self._changing(at):
-                stamps = await self._places.reach(change.node, link, caller.insists)
+                if unlinked := self._unlinked(change.node):
+                    with contextlib.closing(unlinked.share()):
+                        stamps = await link(unlinked)
+                else:
+                    stamps = await self._places.reach(change.node, link, caller.insists)
                 if change.node.state not in RETIRED:
                     self._places.give_name(at, change.node)
             await change.restamp(stamps)
@@ -196,6 +212,11 @@ class Names:
         with self._changing(at):
             descriptor, attrs = await self._places.reach(at[0], create, caller.insists)
             node = self._adopt(at, attrs)
+        return await self._open_new(node, descriptor, flags, caller)
+
+    async def _open_new(
+        self, node: Node, descriptor: SourceFile, flags: int, caller: Caller
+    ) -> tuple[Node, Opened]:
         with self._files.holding(node) as file:
             file.who, file.stamped_at = caller.who, trio.current_time()
             self._copies.start_empty(file)
@@ -204,6 +225,11 @@ class Names:
             handle.is_unflushed = may_write(flags)
             await self._io.prepare_for_mapping(handle)
             return node, self._opener.hand_over(handle)
+
+    def _unlinked(self, node: Node) -> SourceFile | None:
+        """A descriptor of an open file that has no name."""
+        file = None if node.parent else self._files.get(node)
+        return self._io.any_descriptor(file) if file else None
 
     def _adopt(self, at: Name, attrs: Attrs) -> Node:
         self._places.lose_name(at)

@@ -28,7 +28,7 @@ from cachefs.fs.lmdb import Lmdb
 from cachefs.fs.metadata import Metadata
 from cachefs.fs.passes import Passes
 from cachefs.fs.prefetch import Prefetcher
-from cachefs.fs.rights import RIGHTS_FLAGS, Rights
+from cachefs.fs.rights import Rights
 from cachefs.fs.second_tries import SecondTries
 from cachefs.model import CHUNK, NEVER, Caller, may_read, may_write
 from cachefs.origin.link import Link
@@ -97,15 +97,9 @@ class Opener:
 
     async def _check_right(self, node: Node, file: OpenFile, flags: int, caller: Caller) -> float:
         if not caller.who:
+            await self._rights.check_mounters_open(file, flags, caller)
             return NEVER
-        if not flags & RIGHTS_FLAGS and await self._passes.allows(caller.who, node):
-            return NEVER
-        try:
-            allowed_at = await self._rights.check_open(file.node, flags, caller)
-        except PermissionError:
-            if not may_write(flags):
-                self._passes.refused(caller.who, node)
-            raise
+        allowed_at = await self._rights.check_open(file.node, flags, caller)
         self._files.last_opener[node.id] = caller.who
         return allowed_at
 

@@ -69,13 +69,16 @@ class OwnChanges:
         return is_used or node.attrs.nlink > 1
 
     async def prepare_for_loss(self, node: Node) -> None:
-        """Within `to`, for a file that is about to lose a name."""
+        """Within `to`, for a file that is about to lose a name, or may lose a right."""
         if not (file := self._files.get(node)):
             return
         if not self._files.has_handles(file):
             if file.users == 1 and not file.awaited_opens:
                 file.close_reader()
-        elif not self._access.descriptor(file):
+            return
+        file.keeps_reader = True
+        has_readers = self._files.has_read_only_handles(file)
+        if not (file.reader if has_readers else self._access.descriptor(file)):
             with tolerate(SOURCE_FAULTS):  # its handles will have no other way to reach it
                 await self._access.connect(file)
 

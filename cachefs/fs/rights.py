@@ -1,28 +1,34 @@
-"""What a caller may do on a shared mount, even with cached data.
+"""What a caller may do even with cached data. The kernel checks nothing.
 
-Only making the same call on the source, as that caller, shows every rule that the server has.
+Only making the same call on the source, as that caller, shows every rule that the server has. On a
+shared mount that is done for each user once a TTL. On a mount of one user, a cached version or a
+listing is itself the source's word that this user may read it.
 """
 
 import errno
 import functools
 import os
 import stat
+from collections.abc import Awaitable, Callable
 
 import trio
 
+from cachefs.errors import os_error
 from cachefs.file.access import Access
+from cachefs.file.modes import mode_allows, mode_decides
 from cachefs.file.node import Directory, Node
+from cachefs.file.open_file import OpenFile
 from cachefs.file.state import State
 from cachefs.fs.answers import Answers
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.fs.sightings import Sightings
-from cachefs.model import NEVER, Attrs, Caller, Who
+from cachefs.model import NEVER, Attrs, Caller, Who, may_read, may_write
 from cachefs.origin.source import Source, Target
 from cachefs.system import callers
 
 _EXECUTE = 0x20  # the kernel's own flag on the open behind execve
-RIGHTS_FLAGS = os.O_ACCMODE | os.O_APPEND | _EXECUTE
+_RIGHTS_FLAGS = os.O_ACCMODE | os.O_APPEND | _EXECUTE
 # Older kernels hide a thread's call for as long as it is in execve, which may be waiting for us.
 _CALL_SECONDS = 1.0
 
@@ -46,7 +52,7 @@ class Rights:
         if names and node.state is State.VIRTUAL:
             await self.check_may_create(names[0][0], caller)
             return NEVER
-        flags &= RIGHTS_FLAGS
+        flags &= _RIGHTS_FLAGS
         check = functools.partial(self._check_open, node, flags, caller)
         if not names:  # it can be opened through /proc, by anybody who could look it up
             await check()
@@ -64,6 +70,25 @@ class Rights:
                     raise
         return NEVER
 
+    async def check_mounters_open(self, file: OpenFile, flags: int, caller: Caller) -> None:
+        """What an open that is served from the cache or from memory would not find out."""
+        node, attrs = file.node, file.attrs
+        if node.state is State.VIRTUAL:
+            return
+        if flags & _EXECUTE and not (mode_decides(attrs) and mode_allows(attrs, os.X_OK)):
+            await self.check_access(node, os.X_OK, caller)
+        if may_write(flags) and not mode_allows(attrs, os.W_OK):
+            await self.check_open(node, flags, caller)
+        if may_read(flags) and file.right_is_in_doubt:
+            check = functools.partial(self._check_open, node, os.O_RDONLY, caller)
+            if await self._ask_unless_away(check, attrs, os.R_OK) and file.attrs == attrs:
+                file.right_is_in_doubt = False
+                file.changed()
+
+    async def check_mounters_list(self, folder: Directory, is_listed: bool, caller: Caller) -> None:
+        if not (mode_allows(folder.attrs, os.R_OK) and (is_listed or mode_decides(folder.attrs))):
+            await self.check_access(folder, os.R_OK, caller)
+
     async def check_list(self, folder: Directory, caller: Caller) -> None:
         async def check() -> None:
             flags = os.O_RDONLY | os.O_DIRECTORY
@@ -79,18 +104,29 @@ class Rights:
                 node, lambda at: self._source.check_access(caller.who, at, mask), caller.insists
             )
 
-        if mask and node.state is not State.VIRTUAL:
-            key = "access", self._places.path(node), mask, node.packed
-            await self._answers.get(caller.who, key, check)
+        def ask() -> Awaitable[None]:
+            return self._answers.get(caller.who, key, check)
+
+        if not mask or node.state is State.VIRTUAL:
+            return
+        attrs = node.attrs
+        key = "access", self._places.path(node), mask, attrs.version, attrs.mode
+        if caller.who:
+            await ask()
+        elif mask & os.W_OK or attrs.uid != os.geteuid() or not mode_allows(attrs, mask):
+            await self._ask_unless_away(ask, attrs, mask)
 
     async def check_endpoint(self, node: Node, tid: int, caller: Caller) -> None:
-        """The kernel opens a FIFO or connects to a socket by itself. We see only the lookup."""
-        mask, is_socket = 0, stat.S_ISSOCK(node.attrs.mode)
+        """The kernel opens a FIFO or connects to a socket by itself. We see only the lookup.
+
+        Any descriptor can be opened again through /proc, so it takes every right that could use.
+        """
+        may_open = True
         with trio.move_on_after(_CALL_SECONDS):
-            mask = await trio.to_thread.run_sync(
-                callers.rights_needed, tid, is_socket, abandon_on_cancel=True
-            )
-        await self.check_access(node, mask, caller)
+            may_open = await trio.to_thread.run_sync(callers.may_open, tid, abandon_on_cancel=True)
+        if may_open:
+            mask = os.W_OK if stat.S_ISSOCK(node.attrs.mode) else os.R_OK | os.W_OK
+            await self.check_access(node, mask, caller)
 
     async def check_may_create(self, folder: Directory, caller: Caller) -> None:
         """For a file that stays in memory, which a read-only source need not refuse."""
@@ -99,6 +135,15 @@ class Rights:
         except OSError as error:
             if error.errno != errno.EROFS:
                 raise
+
+    async def _ask_unless_away(
+        self, check: Callable[[], Awaitable[None]], attrs: Attrs, mask: int
+    ) -> bool:
+        """Returns whether the source has decided. While it is away, the mode does."""
+        has_answered = await self._source.link.unless_away(check)
+        if not has_answered and not mode_allows(attrs, mask):
+            raise os_error(errno.EACCES)
+        return has_answered
 
     async def _check_open(self, node: Node, flags: int, caller: Caller) -> None:
         asked, check = trio.current_time(), functools.partial(self._open, caller.who, flags)

@@ -140,11 +140,14 @@ class Sightings:
             if node.lent > trio.current_time():  # that has renewed its grant: see `Metadata.lend`
                 self._tree.take_back(node)
 
+    def nameless_node(self, attrs: Attrs) -> Node:
+        node = self._create(attrs)
+        node.checked = trio.current_time()
+        self._tree.on_change(node)
+        return node
+
     def new_node(self, at: Name, attrs: Attrs) -> Node:
-        earlier = self._tree.last_with_number(attrs)
-        node = self._tree.create(attrs, not (earlier and self._must_differ_from(earlier, attrs)))
-        if earlier and self._devices.same_file(earlier.attrs, attrs) and self._is_in_use(earlier):
-            self._tree.share_locks(earlier, node)
+        node = self._create(attrs)
         self._tree.add_name(*at, node)
         self._tree.unclaimed[at[0]] = node.checked = node.vouched = trio.current_time()
         if isinstance(node, Directory):
@@ -160,6 +163,13 @@ class Sightings:
             if matches != (node.state is State.BYPASSED):
                 with self._files.holding(node):
                     self._lifecycle.offer(node, Event.BYPASS if matches else Event.UNBYPASS)
+
+    def _create(self, attrs: Attrs) -> Node:
+        earlier = self._tree.last_with_number(attrs)
+        node = self._tree.create(attrs, not (earlier and self._must_differ_from(earlier, attrs)))
+        if earlier and self._devices.same_file(earlier.attrs, attrs) and self._is_in_use(earlier):
+            self._tree.share_locks(earlier, node)
+        return node
 
     def _must_differ_from(self, earlier: Node, attrs: Attrs) -> bool:
         """Whether a new node needs another `st_ino` than the last one with its inode number.

@@ -43,7 +43,7 @@ from cachefs.fs.revisits import Revisits
 from cachefs.fs.rights import Rights
 from cachefs.fs.second_tries import SecondTries
 from cachefs.fs.sightings import Sightings
-from cachefs.model import NEVER, Who
+from cachefs.model import Who
 from cachefs.origin.source import Source
 from cachefs.system import syscalls
 
@@ -77,7 +77,14 @@ class Vfs:
         bypass, protect = Patterns(config.bypass, roots), Patterns(config.protect, roots)
         self.tree = tree = Tree(source.first_attrs, grants, records.journal.generation)
         self.places = places = Places(tree, source, catalog, kernel, config.ttl, spawn)
-        self.file = file = FileParts(config, source, records, catalog, space, places, kernel, spawn)
+
+        def protected_path(node: Node) -> bytes | None:
+            paths = (places.path(*at) for at in tree.names(node)) if protect else ()
+            return next(filter(protect.match, paths), None)
+
+        self.file = file = FileParts(
+            config, source, records, catalog, space, places, kernel, spawn, protected_path
+        )
         files, lifecycle, access, changes = file.files, file.lifecycle, file.access, file.changes
         tree.on_drop, places.on_name_lost = self._dropped, lifecycle.note_name_lost
         self._journal = records.journal
@@ -104,10 +111,8 @@ class Vfs:
         )
         self.lock_files = LockFiles(tree, lifetimes)
         self.job_starts = JobStarts(config, tree, lifetimes, metadata, answers, grants, kernel)
-        self.passes = passes = Passes(
-            tree, places, files, grants, source, config.grant_seconds, spawn
-        )
-        answers.on_void = self._void_grants
+        self.passes = passes = Passes(tree, files, grants, config.grant_seconds)
+        answers.on_void = passes.void
         if config.shared:
             grants.require_passes()
         self.rights = rights = Rights(tree, places, sightings, answers, access, source)
@@ -138,7 +143,7 @@ class Vfs:
         own = OwnChanges(tree, files, lifecycle, access, file.writing, grants, source.anchors)
         self.attributes = Attributes(
             *(places, own, answers, lifetimes, rights, self.second_tries, files, access),
-            *(file.io, source, grants, config.grant_seconds, kernel, spawn),
+            *(file.io, source, kernel, spawn),
         )
         self.names = Names(
             *(tree, places, sightings, metadata, own, answers, lifetimes, rights, self.opener),
@@ -185,7 +190,6 @@ class Vfs:
                     if isinstance(folder := self.tree.nodes.get(number), Directory):
                         who = self.file.files.last_opener.get(number)
                         self.rescans.note_lookups(folder, who, lookups)
-                self.passes.tick()
                 if tick % 4 == 0:
                     await self._drop_unclaimed()
                 if tick % _TIDY_TICKS == 0:
@@ -237,10 +241,6 @@ class Vfs:
                 await self._source.prune_kept(None)
             await trio.sleep(_PRUNE_KEPT_SECONDS)
 
-    def _void_grants(self) -> None:
-        self.passes.void()
-        self._grants.set_root_acl(b"", NEVER)
-
     def _dropped(self, node: Node) -> None:
         grants = self._grants
         if (file := grants.state(node.id).file) and (when := grants.take_use(file)):
@@ -248,7 +248,6 @@ class Vfs:
         grants.end(node.id)
         self.node_records.dropped(node)
         self.places.dropped(node)
-        self.passes.dropped(node)
         self.file.changes.dropped(node)
         self.prefetcher.dropped(node)
         if isinstance(node, Directory):

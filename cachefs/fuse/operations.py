@@ -172,9 +172,11 @@ class Operations(pyfuse3.Operations):
     ) -> tuple[FileInfo, EntryAttributes]:
         async with self._once(parent_inode, ctx) as intent:
             at, caller = (self._tree.directory(parent_inode), name), self._caller(ctx)
-            node, opened = await self._vfs.repeats.create(
-                intent, at, flags, mode, ctx.umask, caller
-            )
+            how = flags, mode, ctx.umask, caller
+            if flags & os.O_TMPFILE == os.O_TMPFILE:  # it leaves no trace, so it can be repeated
+                node, opened = await self._vfs.names.create_nameless(at[0], *how)
+            else:
+                node, opened = await self._vfs.repeats.create(intent, at, *how)
             return self._info(opened, ctx), self._claim(node)
 
     async def read(self, fh: int, off: int, size: int) -> bytes:

@@ -1,18 +1,16 @@
 """The connection to the kernel: the opening handshake, the request loop and notifications."""
 
-import contextlib
 import errno
 import os
 import select
 import socket
 import struct
-from collections.abc import Callable
 
 import pyfuse3
 import trio
 
 from cachefs.config import Config
-from cachefs.errors import UserError
+from cachefs.errors import UserError, tolerate
 from cachefs.fastpath.native import Front, NativeGrants, NativeStreak
 from cachefs.file.node import Kernel
 from cachefs.fuse.wire import IN_HEADER, OUT_HEADER
@@ -32,7 +30,7 @@ _MINOR_WITH_EXPIRY = 38
 _ASYNC_READ, _ATOMIC_O_TRUNC, _BIG_WRITES, _DONT_MASK = 1, 1 << 3, 1 << 5, 1 << 6
 _POSIX_LOCKS, _FLOCK_LOCKS = 1 << 1, 1 << 10
 _READDIRPLUS, _PARALLEL_DIROPS = 1 << 13, 1 << 18
-_HANDLE_KILLPRIV, _POSIX_ACL, _MAX_PAGES, _INIT_EXT = 1 << 19, 1 << 20, 1 << 22, 1 << 30
+_HANDLE_KILLPRIV, _MAX_PAGES, _INIT_EXT = 1 << 19, 1 << 22, 1 << 30
 _DIRECT_IO_ALLOW_MMAP, _PASSTHROUGH = 1 << 4, 1 << 5  # in flags2
 # Not AUTO_INVAL_DATA: it drops a file's pages at our own writes too. See file/pages.py.
 _WANTED = (
@@ -53,6 +51,9 @@ _MAX_TASKS = 16384
 _IDLE_TASKS = 16
 # From minor 14 on libfuse splices requests in, which costs it a megabyte of pages for each.
 _MINOR_FOR_LIBFUSE = 13
+# The kernel has forgotten the request, the node or the mount, or has another file under the name.
+_NOT_WANTED = {errno.ENOENT, errno.ENODEV, errno.ENOTCONN, errno.ECONNABORTED, errno.ENOTDIR}
+_NOT_WANTED |= {errno.ENAMETOOLONG, errno.ENOMEM}
 
 
 class Session(Kernel):
@@ -95,9 +96,7 @@ class Session(Kernel):
             )
         return "fast", "passthrough needs root (CAP_SYS_ADMIN)"
 
-    async def connect(
-        self, operations: pyfuse3.Operations, may_have_acls: Callable[[], bool]
-    ) -> None:
+    async def connect(self, operations: pyfuse3.Operations) -> None:
         """Mount and shake hands, unless an earlier daemon has."""
         # pyfuse3 takes the socket for /dev/fuse, and so mounts nothing itself.
         pyfuse3.init(operations, f"/dev/fd/{self._theirs.fileno()}", set())
@@ -108,11 +107,9 @@ class Session(Kernel):
             self._minor, self._kernel_has_passthrough, self.maps_direct_files = offered
             self.expires_folders = self._minor >= _MINOR_WITH_EXPIRY
             return
-        # Root needs no ACL, and on a shared mount the source applies them. Each costs a request.
-        applies_acls = may_have_acls() and os.geteuid() != 0
         self._device = fuse_device.attach(self._config)
         self.mount = mounts.holding(bytes(self._config.mountpoint))
-        self._greet_kernel(applies_acls)
+        self._greet_kernel()
         offered = [self._minor, self._kernel_has_passthrough, self.maps_direct_files]
         self._journal.save(Kind.NOTE, Note.CONNECTION, (tuple(self.mount or ()), *offered))
         self._journal.save(Kind.NOTE, Note.TTL, self._config.ttl)
@@ -139,6 +136,8 @@ class Session(Kernel):
                 reply = OUT_HEADER.pack(OUT_HEADER.size, -errno.EAGAIN, unique | _INTERRUPT_BIT)
                 os.write(self._device, reply)
         except OSError as error:
+            if error.errno not in {errno.EINVAL, *_NOT_WANTED}:
+                raise
             return error.errno == errno.EINVAL  # it has no interrupt
         return True
 
@@ -201,7 +200,7 @@ class Session(Kernel):
         self._send(code, 0, body)
 
     def _send(self, code: int, unique: int, body: bytes) -> None:
-        with contextlib.suppress(OSError):  # the kernel has forgotten the node, or the mount
+        with tolerate(_NOT_WANTED):
             os.write(
                 self._device, OUT_HEADER.pack(OUT_HEADER.size + len(body), code, unique) + body
             )
@@ -217,7 +216,7 @@ class Session(Kernel):
         if error := OUT_HEADER.unpack_from(self._ours.recv(4096))[1]:
             raise UserError(f"libfuse refused to start: {os.strerror(-error)}")
 
-    def _greet_kernel(self, applies_acls: bool) -> None:
+    def _greet_kernel(self) -> None:
         request = os.read(self._device, _MAX_WRITE + 4096).ljust(128, b"\0")
         unique = IN_HEADER.unpack_from(request)[2]
         _, minor, readahead, offered, offered2 = _INIT_IN.unpack_from(request, IN_HEADER.size)
@@ -228,7 +227,7 @@ class Session(Kernel):
         passthrough = bool(
             self._kernel_has_passthrough and self._grants and self._config.passthrough
         )
-        flags = (_WANTED | _POSIX_LOCKS | _FLOCK_LOCKS | _POSIX_ACL * applies_acls) & offered
+        flags = (_WANTED | _POSIX_LOCKS | _FLOCK_LOCKS) & offered
         reply = _INIT_OUT.pack(
             *(7, min(minor, _PROTOCOL_MINOR), readahead, flags, _MAX_BACKGROUND, _MAX_BACKGROUND),
             *(_MAX_WRITE, 1, _MAX_WRITE // os.sysconf("SC_PAGESIZE"), 0),

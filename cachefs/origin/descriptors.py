@@ -3,17 +3,20 @@
 import concurrent.futures
 import contextlib
 import errno
+import fcntl
 import itertools
 import os
 import queue
+import stat
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cachefs.errors import SourceChanged, os_error
+from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error, tolerate
 from cachefs.journal import Custody, Journal, Kind
-from cachefs.model import may_write
-from cachefs.origin.paths import SAFE_OPEN, Paths, Place
+from cachefs.model import may_read, may_write
+from cachefs.origin.paths import SAFE_OPEN, Paths, Place, closing
+from cachefs.system.syscalls import descriptor_path
 
 # What a descriptor keeps of the flags of an open.
 DESCRIPTOR_FLAGS = os.O_ACCMODE | os.O_APPEND
@@ -48,6 +51,12 @@ class Descriptors:
         self._journal.save(Kind.DESCRIPTOR, serial, record)
         return serial
 
+    def hold_anew(self, fd: int) -> None:
+        """Its number stands for another open file now, and the keepers must close the old one."""
+        if serial := self._held.get(fd):
+            self._custody.let_go(_name(serial))
+            self._custody.hold(_name(serial), fd)
+
     def inherit(self) -> Iterator[tuple[int, int, Any]]:
         """The serial, number and record of each that an earlier daemon had held."""
         for serial, record in self._journal.load_all(Kind.DESCRIPTOR):
@@ -80,12 +89,15 @@ class Descriptors:
         if serial := self._held.pop(fd, 0):
             self._journal.drop(Kind.DESCRIPTOR, serial)
             self._custody.let_go(_name(serial))
-        with contextlib.suppress(OSError):
+        with tolerate(SOURCE_FAULTS):  # a writer has had its errors at its own close
             os.close(fd)
 
 
 class Descriptor:
-    """It outlives a remount of the source, and is never closed under a call."""
+    """It outlives a remount of the source, and is never closed under a call.
+
+    A writer's can be *set aside*: it then only names its file, until a call needs more.
+    """
 
     number = -1
     serial = 0  # once the keepers hold it
@@ -103,6 +115,11 @@ class Descriptor:
         self._suspect = False
         self._doubts = self._doubts_met = 0
         self.number = descriptors.add(open_file)
+        # O_PATH or O_RDONLY while it is set aside, which an earlier daemon may have done.
+        access = fcntl.fcntl(self.number, fcntl.F_GETFL) & (os.O_PATH | os.O_ACCMODE)
+        self._aside = access if may_write(flags) and access in (os.O_PATH, os.O_RDONLY) else None
+        self._swap = threading.Lock()
+        self._transfers = 0  # calls under way that need more than O_PATH
         _prepare(self.number)
 
     def share(self) -> None:
@@ -131,19 +148,37 @@ class Descriptor:
         if self.number >= 0 and self._owners > 0:
             self._descriptors.abandon(self.number)
 
+    def set_aside(self) -> None:
+        """Close it on the source, unless it is in use. Raises what that close reports."""
+        with self.borrowed(os.O_PATH) as fd, self._swap:
+            with self._lock:
+                if self._transfers or self.holds_locks or self._aside == os.O_PATH:
+                    return
+                before, self._aside = self._aside, os.O_PATH
+            try:
+                os.close(os.dup(fd))
+                self._replace(os.open(descriptor_path(fd), os.O_PATH))
+            except OSError:
+                self._aside = before
+                raise
+
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[int]:
+    def borrowed(self, access: int = os.O_RDONLY) -> Iterator[int]:
+        """`access` is what the call needs: O_PATH, O_RDONLY, or O_RDWR for all that it had."""
+        transfers = access != os.O_PATH
         with self._lock:
             if not self._users:
                 raise os_error(errno.EBADF)
             self._users += 1
+            self._transfers += transfers
         try:
             gone = self._suspect and not self._reopen()
             if (doubts := self._doubts) != self._doubts_met:
-                with contextlib.suppress(OSError):
-                    os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_DONTNEED)
+                _advise(self.number, os.POSIX_FADV_DONTNEED)
                 self._doubts_met = doubts
             try:
+                if transfers and self._aside is not None:
+                    self._take_up(access)
                 yield self.number
             except SourceChanged:
                 raise
@@ -153,7 +188,40 @@ class Descriptor:
                     raise SourceChanged from None
                 raise
         finally:
+            with self._lock:
+                self._transfers -= transfers
             self._leave()
+
+    def _take_up(self, access: int) -> None:
+        with self._swap:
+            only_reads = access == os.O_RDONLY and may_read(self.flags)
+            if self._aside is not None and not (only_reads and self._aside == os.O_RDONLY):
+                self._replace(self._open_again(os.O_RDONLY if only_reads else self.flags))
+                self._aside = os.O_RDONLY if only_reads else None
+                _prepare(self.number)
+
+    def _open_again(self, flags: int) -> int:
+        """Its opener has had this right, and a file's mode does not take it from an owner."""
+        path, known = descriptor_path(self.number), self._paths.identify(self.number)
+        try:
+            fd = os.open(path, flags)
+        except PermissionError:
+            mode = stat.S_IMODE(os.stat(path).st_mode)
+            os.chmod(path, mode | stat.S_IRUSR | stat.S_IWUSR)
+            try:
+                fd = os.open(path, flags)
+            finally:
+                os.chmod(path, mode)
+        with closing(fd):
+            # The SMB client opens by name.
+            if not self._paths.devices.same_file(known, self._paths.stat(fd)):
+                raise SourceChanged
+            return os.dup(fd)
+
+    def _replace(self, fd: int) -> None:
+        with closing(fd):
+            os.dup2(fd, self.number, inheritable=False)
+        self._descriptors.hold_anew(self.number)
 
     def _reopen(self) -> bool:
         """Put a fresh descriptor in place of one that failed. False if the file is not found."""
@@ -168,13 +236,15 @@ class Descriptor:
                 os.dup2(fd, self.number, inheritable=False)
         except (PermissionError, SourceChanged):
             return False
-        self._suspect = False
+        self._suspect, self._aside = False, None
         return True
 
     def _is_alive(self) -> bool:
         try:
             self._paths.stat(self.number, sync=True)
         except OSError as error:
+            if error.errno not in SOURCE_FAULTS:
+                raise
             return may_write(self.flags) and error.errno not in _DEAD
         self._suspect = False
         return True
@@ -193,5 +263,9 @@ def _name(serial: int) -> str:
 
 def _prepare(fd: int) -> None:
     # The source's own read-ahead would fetch chunks that another thread is fetching.
-    with contextlib.suppress(OSError):
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+    _advise(fd, os.POSIX_FADV_RANDOM)
+
+
+def _advise(fd: int, advice: int) -> None:
+    with tolerate({errno.EBADF, errno.ESPIPE}):  # it is O_PATH, or a FIFO has taken the name
+        os.posix_fadvise(fd, 0, 0, advice)

@@ -126,13 +126,22 @@ class Devices:
         """As far as is known of the file systems met so far."""
         return not (self._lockless or self._local_locks)
 
+    def is_smb(self, number: int) -> bool:
+        return self._types.get(number, "").removeprefix("fuse.") in _SMB
+
+    def is_nfs(self, number: int) -> bool:
+        return self._types.get(number, "").removeprefix("fuse.") in ("nfs", "nfs4")
+
+    def checks_rights_on_client(self, number: int) -> bool:
+        """NFSv3 has no open, so access(2) tells all that one would, without its trip."""
+        return self._types.get(number) == "nfs"
+
     def lacks_ctime(self, number: int) -> bool:
         """Samba reports the mtime in its place, which any program can set."""
         return self._types.get(number) in _SMB
 
     def has_mandatory_locks(self, number: int) -> bool:
-        kind = self._types.get(number, "").removeprefix("fuse.")
-        return kind in _SMB and number not in self._local_locks
+        return self.is_smb(number) and number not in self._local_locks
 
     def copies_by_itself(self, one: Attrs, other: Attrs) -> bool:
         """Elsewhere the source's client would fetch what the cache may hold."""

@@ -1,6 +1,6 @@
-"""Protected files. One that is deleted or replaced is *kept* on the source. All calls block.
+"""Protected files. One that is deleted, replaced or overwritten is *kept* on the source.
 
-docs/formats.md describes the layout.
+All calls block. docs/formats.md describes the layout.
 """
 
 import contextlib
@@ -15,18 +15,22 @@ from typing import NamedTuple
 
 import xxhash
 
-from cachefs.errors import os_error
+from cachefs.errors import SOURCE_FAULTS, os_error, tolerate
 from cachefs.model import join, relative_to
-from cachefs.origin.paths import Paths
+from cachefs.origin.copying import copy_file
+from cachefs.origin.paths import Paths, closing
 from cachefs.system import syscalls
 
 PREFIX = b".cachefs-kept-"
 FORMAT = 1
 MAX_FILES = 10_000  # in one store
+OVERWRITTEN = "overwritten"
 
 _STORE = re.compile(re.escape(PREFIX) + rb"\d+")
 _RECORD = re.compile(r"v1-([0-9a-f]{16})-(\d{1,19})\.json")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_PART = ".part"  # a copy that is not whole yet
+_ABANDONED_SECONDS = 86400
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK)
 
 
@@ -56,7 +60,7 @@ def remove_store(path: str) -> None:
             _remove(store, name.removesuffix(".json"))
     finally:
         os.close(store)
-    with contextlib.suppress(OSError):  # it holds something else too
+    with tolerate({errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT}):  # it holds something else too
         os.rmdir(path)
 
 
@@ -78,12 +82,10 @@ class Protector:
         """
         name = path.rpartition(b"/")[2]
         with self._store_for(path, self._paths.stat(folder).dev) as (top, store):
-            inner = relative_to(path, top) or b""
-            stem = f"v1-{xxhash.xxh3_64_hexdigest(inner)}-{time.time_ns()}"
-            record = {"format": FORMAT, "path": os.fsdecode(inner), "reason": reason}
+            stem, record = _new_record(path, top, reason)
             moved = False
             try:
-                _write_record(store, stem, json.dumps(record).encode())
+                _write_record(store, stem, record)
                 moved = _link_or_move(folder, name, store, stem, link=reason == "replaced")
                 yield not moved
             except OSError:
@@ -93,7 +95,23 @@ class Protector:
                 if not _is_last_link(store, stem):
                     _remove(store, stem)
                 raise
-            with contextlib.suppress(OSError):
+            with tolerate(SOURCE_FAULTS):
+                self._prune(store)
+
+    def keep_copy(self, original: int, path: bytes) -> None:
+        """Keep a file that is about to be changed in place. The copy gets its name once whole."""
+        with self._store_for(path, self._paths.stat(original).dev) as (top, store):
+            stem, record = _new_record(path, top, OVERWRITTEN)
+            try:
+                _write_record(store, stem, record)
+                how = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                with closing(os.open(stem + _PART, how, 0o600, dir_fd=store)) as copy:
+                    copy_file(original, copy)
+                os.rename(stem + _PART, stem, src_dir_fd=store, dst_dir_fd=store)
+            except OSError:
+                _remove(store, stem)
+                raise
+            with tolerate(SOURCE_FAULTS):
                 self._prune(store)
 
     def find(self, path: bytes) -> list[Kept]:
@@ -129,9 +147,21 @@ class Protector:
                 os.rename(kept.id, name, src_dir_fd=store, dst_dir_fd=folder)
             _remove(store, kept.id)
 
+    def restore_over(self, kept: Kept) -> None:
+        """Put a file back in place of the regular file that has its name, which is kept in turn."""
+        with (
+            self._paths.opened(kept.store, _FOLDER) as store,
+            self._paths.parent(kept.path) as (folder, name),
+        ):
+            if not stat.S_ISREG(self._paths.stat(folder, name).mode):
+                raise os_error(errno.EEXIST)
+            with self.keeping(folder, kept.path, "replaced"):
+                os.rename(kept.id, name, src_dir_fd=store, dst_dir_fd=folder)
+            _remove(store, kept.id)
+
     def prune_all(self) -> None:
         for path in self._stores_for(b""):
-            with contextlib.suppress(OSError), self._paths.opened(path, _FOLDER) as store:
+            with tolerate(SOURCE_FAULTS), self._paths.opened(path, _FOLDER) as store:
                 self._prune(store)
 
     def _stores_for(self, path: bytes) -> set[bytes]:
@@ -140,7 +170,7 @@ class Protector:
         for top in [*_folders_above(path), path]:
             stores.add(join(top, own))
             if os.geteuid() == 0:
-                with contextlib.suppress(OSError), self._paths.opened(top, _FOLDER) as fd:
+                with tolerate(SOURCE_FAULTS), self._paths.opened(top, _FOLDER) as fd:
                     names = map(os.fsencode, os.listdir(fd))
                     stores.update(join(top, name) for name in names if is_store(name))
         return stores
@@ -187,13 +217,25 @@ class Protector:
                         yield Kept(path, stem, join(top, inner), size, when, record["reason"])
 
     def _prune(self, store: int) -> None:
-        matches = filter(None, map(_RECORD.fullmatch, os.listdir(store)))
+        names = set(os.listdir(store))
+        matches = filter(None, map(_RECORD.fullmatch, names))
         seen: dict[str, int] = {}
         for rank, match in enumerate(sorted(matches, key=lambda match: -int(match[2]))):
-            seen[match[1]] = seen.get(match[1], 0) + 1
-            too_old = time.time() - int(match[2]) / 1e9 > self._age
-            if too_old or seen[match[1]] > self._count or rank >= MAX_FILES:
-                _remove(store, match[0].removesuffix(".json"))
+            stem, age = match[0].removesuffix(".json"), time.time() - int(match[2]) / 1e9
+            if stem in names:
+                seen[match[1]] = seen.get(match[1], 0) + 1
+                is_due = age > self._age or seen[match[1]] > self._count or rank >= MAX_FILES
+            else:  # another machine may be copying it now
+                is_due = age > _ABANDONED_SECONDS
+            if is_due:
+                _remove(store, stem)
+
+
+def _new_record(path: bytes, top: bytes, reason: str) -> tuple[str, bytes]:
+    """The name that a file gets in the store under `top`, and the text that describes it."""
+    inner = relative_to(path, top) or b""
+    record = {"format": FORMAT, "path": os.fsdecode(inner), "reason": reason}
+    return f"v1-{xxhash.xxh3_64_hexdigest(inner)}-{time.time_ns()}", json.dumps(record).encode()
 
 
 def _write_record(store: int, stem: str, record: bytes) -> None:
@@ -232,6 +274,6 @@ def _is_last_link(store: int, stem: str) -> bool:
 
 
 def _remove(store: int, stem: str) -> None:
-    for name in (stem, f"{stem}.json"):
+    for name in (stem, stem + _PART, f"{stem}.json"):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=store)

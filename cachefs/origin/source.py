@@ -12,8 +12,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from cachefs.errors import SourceChanged
-from cachefs.model import Attrs, Identity, Who, join, relative_to
+from cachefs.errors import SOURCE_FAULTS, tolerate
+from cachefs.model import Attrs, Identity, Who, join, may_read, relative_to
 from cachefs.origin import scans
 from cachefs.origin.clocks import Clocks
 from cachefs.origin.closer import Closer
@@ -168,14 +168,6 @@ class Source:
     def mount(self) -> mounts.MountInfo | None:
         return self._paths.mount
 
-    def may_have_acls(self) -> bool:
-        """NFSv4 and SMB have no POSIX ones. A local folder may have shares beneath it. Blocks."""
-        try:
-            os.getxattr(descriptor_path(self._paths.root), b"system.posix_acl_access")
-        except OSError as error:
-            return not (error.errno == errno.EOPNOTSUPP and self.mount and self.mount.is_remote)
-        return True
-
     # Looking
 
     @_asks
@@ -251,6 +243,11 @@ class Source:
 
     @_asks
     def check_open(self, target: Target, flags: int) -> Attrs:
+        if flags == os.O_RDONLY and isinstance(target, Place):
+            if self.devices.checks_rights_on_client(target.attrs.dev):
+                with self._paths.at(target) as fd:
+                    syscalls.check_access(fd, os.R_OK)
+                    return self._paths.stat(fd)
         with closing(self._open_target(target, flags & ~os.O_DSYNC)) as fd:
             found = self._paths.stat(fd)
         return self._paths.check(target, found) if isinstance(target, Place) else found
@@ -303,7 +300,7 @@ class Source:
         with self._paths.at(place) as fd:
             if not self._paths.stat(fd, sync=True).nlink:
                 raise FileNotFoundError(errno.ENOENT, "it was deleted")
-            with contextlib.suppress(OSError):
+            with tolerate(SOURCE_FAULTS):
                 top, seen = (os.readlink(descriptor_path(n)) for n in (self._paths.root, fd))
                 if path := relative_to(os.fsencode(seen), os.fsencode(top)):
                     with self._paths.at(Place(None, path, place.attrs)):
@@ -398,12 +395,15 @@ class Source:
     # Changing
 
     async def create(self, who: Who, at: Name, flags: int, mode: int, umask: int) -> Opened:
-        """Always exclusive: a file that another machine just made must be looked up instead."""
+        """Always exclusive: a file that another machine just made must be looked up instead.
+
+        With O_TMPFILE the name is ".", and the file gets none.
+        """
 
         def create() -> Opened:
             syscalls.set_thread_umask(umask)
             started = time.monotonic()
-            how = flags & DESCRIPTOR_FLAGS | os.O_CREAT | os.O_EXCL
+            how = flags & DESCRIPTOR_FLAGS | (flags & os.O_TMPFILE or os.O_CREAT | os.O_EXCL)
             with self._paths.folder(at.folder) as folder:
                 file = self._wrap(
                     who, at, how, lambda: os.open(at.name, how, stat.S_IMODE(mode), dir_fd=folder)
@@ -428,8 +428,8 @@ class Source:
             return self._paths.stat(folder, at.name)
 
     @_changes
-    def add_link(self, file: Place, at: Name) -> Stamps:
-        with self._paths.at(file) as fd, self._paths.folder(at.folder) as folder:
+    def add_link(self, file: Target, at: Name) -> Stamps:
+        with self._reach(file) as fd, self._paths.folder(at.folder) as folder:
             before = self._paths.stat(fd)
             os.link(descriptor_path(fd), at.name, dst_dir_fd=folder, follow_symlinks=True)
             return before, self._paths.stat(fd, sync=True)
@@ -491,8 +491,26 @@ class Source:
         return self._protector.find(path)
 
     @_changes
-    def restore(self, kept: Kept) -> None:
-        self._protector.restore(kept)
+    def keep_copy(self, file: SourceFile, path: bytes, start: int) -> int:
+        """Keep an open file if it has bytes from `start` on. Returns how many are left unkept."""
+        with file.descriptor.borrowed() as fd:
+            if (size := self._paths.stat(fd, sync=True).size) <= start:
+                return size
+            if may_read(file.flags):  # on SMB its locks would keep another descriptor out
+                self._protector.keep_copy(fd, path)
+            else:
+                with closing(os.open(descriptor_path(fd), os.O_RDONLY)) as reader:
+                    self._protector.keep_copy(reader, path)
+        return 0
+
+    @_changes
+    def restore(self, kept: Kept, replaces: bool) -> None:
+        try:
+            self._protector.restore(kept)
+        except FileExistsError:
+            if not replaces:
+                raise
+            self._protector.restore_over(kept)
 
     @_asks
     def prune_kept(self) -> None:
@@ -503,12 +521,14 @@ class Source:
         return read[0] if read and found and self.devices.same_version(found, version) else None
 
     def _reach(self, target: Target) -> contextlib.AbstractContextManager[int]:
-        return self._paths.at(target) if isinstance(target, Place) else target.descriptor.borrowed()
+        if isinstance(target, Place):
+            return self._paths.at(target)
+        return target.descriptor.borrowed(os.O_PATH)
 
     def _open_target(self, target: Target, flags: int) -> int:
         how = os.O_PATH if flags & os.O_PATH else flags & _PASSED_FLAGS | SAFE_OPEN
         if isinstance(target, SourceFile):
-            return target.run(lambda fd: os.open(descriptor_path(fd), how))
+            return target.run(lambda fd: os.open(descriptor_path(fd), how), os.O_PATH)
         try:
             return self._paths.open_unchecked(target, how)
         except OSError as error:
@@ -560,14 +580,13 @@ class Source:
                     is_there = keeping.enter_context(kept)
                 yield is_there, stamps
             if loss.watch and before:
-                with contextlib.suppress(OSError, SourceChanged):
+                with tolerate(SOURCE_FAULTS):
                     stamps.append((before, self._paths.stat(fd, sync=True)))
 
     def _try_stat(self, folder: int, name: bytes) -> Attrs | None:
-        try:
+        with tolerate(SOURCE_FAULTS):
             return self._paths.stat(folder, name, sync=True)
-        except OSError:
-            return None
+        return None
 
 
 def _set_times(path: str, atime: int | None, mtime: int | None) -> None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from cachefs.errors import SourceChanged, os_error
+from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error, tolerate
 from cachefs.model import Attrs, Bytes, Who
 from cachefs.origin.chunks import Changed
 from cachefs.origin.descriptors import Descriptor
@@ -22,6 +22,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LARGE_WRITE = 128 << 10
+_NO_SEEK = SOURCE_FAULTS | {errno.EINVAL}  # as a file system says that knows no holes
 
 
 class Watch(NamedTuple):
@@ -96,9 +97,9 @@ def _changes(
     """Like `_asks`, for a call that runs once and to its end."""
 
     async def change(self: "SourceFile", /, *args: P.args, **options: P.kwargs) -> T:
-        with contextlib.closing(self.share()):
-            run = functools.partial(self.run, lambda fd: call(self, fd, *args, **options))
-            return await self.link.change(self.who, run)
+        return await self._change(
+            lambda: self.run(lambda fd: call(self, fd, *args, **options), os.O_RDWR)
+        )
 
     return change
 
@@ -124,26 +125,36 @@ class SourceFile:
         self.close()
         await self.link.ask(None, self.descriptor.await_closes, self.name)
 
-    def run(self, call: Callable[[int], T]) -> T:
+    async def set_aside(self) -> None:
+        """Close it on the source until it is next used."""
+        await self._change(self.descriptor.set_aside)
+
+    @_changes
+    def take_up(self, fd: int) -> None:
+        """Undo `set_aside`, as any change does first."""
+
+    def run(self, call: Callable[[int], T], access: int = os.O_RDONLY) -> T:
         """Blocks, so it is for this package alone."""
-        with self.descriptor.borrowed() as fd:
+        with self.descriptor.borrowed(access) as fd:
             return call(fd)
 
     def insist_on_locks(self) -> None:
         if self.inherited_locks and self.inherited_locks.are_lost:
             raise os_error(errno.ENOLCK)
 
-    @_asks
-    def stat(self, fd: int, sync: bool) -> Attrs:
-        return self._paths.stat(fd, sync=sync)
+    async def stat(self, sync: bool) -> Attrs:
+        def stat() -> Attrs:
+            return self.run(lambda fd: self._paths.stat(fd, sync=sync), os.O_PATH)
+
+        with contextlib.closing(self.share()):
+            return await self.link.ask(self.who, stat, self.name)
 
     @_asks
     def data_extents(self, fd: int, size: int) -> list[tuple[int, int]] | None:
         """The ranges that are not holes. None if the source will not say."""
-        try:
+        with tolerate(_NO_SEEK):
             return list(syscalls.data_extents(fd, size))
-        except OSError:
-            return None
+        return None
 
     async def fetch(self, version: Attrs, offset: int, size: int) -> bytes:
         """Exactly these bytes of exactly this version. Raises `Changed` for any other."""
@@ -253,12 +264,13 @@ class SourceFile:
         try:
             return os.lseek(fd, offset, whence)
         except OSError as error:
+            if error.errno not in _NO_SEEK:
+                raise
             return -1 if error.errno == errno.ENXIO else None
 
-    @_changes
-    def flush(self, fd: int) -> None:
+    async def flush(self) -> None:
         """Raise what the source would report at close."""
-        os.close(os.dup(fd))
+        await self._change(lambda: self.run(lambda fd: os.close(os.dup(fd)), os.O_PATH))
 
     @_changes
     def sync(self, fd: int, data_only: bool) -> None:
@@ -283,6 +295,10 @@ class SourceFile:
         """The kind, start and length of a lock that is in the way. F_UNLCK means that none is."""
         return syscalls.lock_range(fd, fcntl.F_OFD_GETLK, kind, *span)
 
+    async def _change(self, call: Callable[[], T]) -> T:
+        with contextlib.closing(self.share()):
+            return await self.link.change(self.who, call)
+
     async def _move(self, read: Callable[[int], bytes], size: int) -> bytes:
         def move() -> bytes:
             return self.run(lambda fd: self._past_locks(fd, lambda: read(fd)))
@@ -302,7 +318,7 @@ class SourceFile:
         span = change()
         started = time.monotonic()
         if watch.stat_after:
-            with contextlib.suppress(OSError):
+            with tolerate(SOURCE_FAULTS):
                 after = self._paths.stat(fd)
         return Outcome(*span, after, spent + time.monotonic() - started)
 

@@ -24,8 +24,8 @@ def has_sys_admin() -> bool:
 
 def attach(config: Config) -> int:
     """Mount, and return the descriptor on which the kernel's requests arrive."""
-    # On a shared mount the source judges every access, and its rules may allow what a mode denies.
-    options = [f"max_read={MAX_READ}", "allow_other" if config.shared else "default_permissions"]
+    # Not default_permissions: the source judges each access, and may allow what a mode denies.
+    options = [f"max_read={MAX_READ}"] + ["allow_other"] * config.shared
     try:
         device = os.open("/dev/fuse", os.O_RDWR)
     except OSError as error:

@@ -7,6 +7,7 @@ import time
 import pytest
 from adminkit import ALICE, BOB, TEAM
 
+from cachefs.origin.link import GRACE_SECONDS
 from rig.jobs import Job, apart, outcome
 from rig.mounts import settle, wait_until
 
@@ -39,19 +40,34 @@ def epoch(folder, names=NAMES):
     return {outcome(read, folder / name) == name.encode() for name in names}
 
 
-def test_the_front_answers_later_epochs_and_the_source_gets_only_a_sample(nas, mount):
-    made = mount("--shared", f"--ttl={TTL}", source=nas.path)
+def test_within_the_ttl_the_source_is_not_asked_again(nas, mount):
+    made = mount("--shared", "--ttl=1h", source=nas.path)
 
     def job():
         become(BOB)
-        end = time.monotonic() + 6 * TTL
-        while time.monotonic() < end:
-            assert epoch(made.path) == {True}
+        assert epoch(made.path) == epoch(made.path) == {True}
+        nas.reset()
+        assert epoch(made.path) == {True}
+        return nas.counters().opens
 
-    nas.reset()
-    apart(job)
-    # Each file is opened for the right and for its bytes, and again if its grant came too late.
-    assert nas.counters().opens < 5 * len(NAMES)
+    assert apart(job) == 0
+
+
+def test_no_right_outlasts_the_ttl_while_the_source_is_away(nas, mount):
+    made = mount("--shared", f"--ttl={TTL}", source=nas.path, expect="not answering")
+
+    def job():
+        become(BOB)
+        return epoch(made.path, NAMES[:1])
+
+    assert apart(job) == {True}
+    nas.hang()
+    (nas.backing / NAMES[0]).chmod(0o600)
+    time.sleep(TTL)
+    with Job(job) as reader:
+        assert not reader.ends_within(GRACE_SECONDS + 2)
+        nas.heal()
+        assert reader.result() == {False}
 
 
 LOSSES = {
@@ -62,6 +78,7 @@ LOSSES = {
     "its folder's mode": lambda nas: (nas.backing / "outer/inner").chmod(0o700),
     "the mode of a folder above": lambda nas: (nas.backing / "outer").chmod(0o700),
     "a server's rule for the folder": lambda nas: nas.deny(BOB.uid, "outer/inner/"),
+    "a server's rule for one file": lambda nas: nas.deny(BOB.uid, NAMES[0]),
 }
 
 

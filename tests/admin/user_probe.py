@@ -4,6 +4,7 @@ STEPS is a JSON list of [action, name, argument...]. Prints a JSON list with the
 step, or the name of its errno.
 """
 
+import ctypes
 import errno
 import hashlib
 import json
@@ -28,6 +29,13 @@ def connect(path):
         link.connect(str(path))
 
 
+def openat2(path):
+    how = (ctypes.c_uint64 * 3)(os.O_RDWR, 0, 0)
+    call = ctypes.CDLL(None, use_errno=True).syscall
+    if call(437, -100, bytes(path), how, ctypes.c_size_t(ctypes.sizeof(how))) < 0:
+        raise OSError(ctypes.get_errno(), "openat2")
+
+
 def ask(_, address, request):
     with socket.socket(socket.AF_UNIX) as link:
         link.connect(address)
@@ -42,6 +50,7 @@ ACTIONS = {
     "access": lambda path: [os.access(path, mode) for mode in (os.R_OK, os.W_OK, os.X_OK)],
     "open_rw": lambda path: open(path, "r+b").close(),
     "open": lambda path, flags: os.close(os.open(path, flags | os.O_NONBLOCK)),
+    "openat2": openat2,
     "connect": connect,
     "append": append,
     "create": lambda path: path.touch(exist_ok=False),

@@ -12,6 +12,8 @@ from stage import CACHED
 from rig.jobs import Job, apart
 
 pytestmark = pytest.mark.on(mounters=CACHED)
+# On a shared mount no right outlasts the TTL, so an open waits for the server.
+ONE_USER = pytest.mark.on(mounters=("root", "alice"))
 
 
 def sum_of_table(site):
@@ -20,6 +22,7 @@ def sum_of_table(site):
 
 
 @pytest.mark.basic
+@ONE_USER
 def test_warm_files_are_read_while_a_cold_reader_waits(site):
     site.warm("big", "small")
     site.outlast_caches()
@@ -32,6 +35,7 @@ def test_warm_files_are_read_while_a_cold_reader_waits(site):
     assert same(apart(read_afresh, site.seen / "sub/inner"), INNER)
 
 
+@ONE_USER
 def test_a_warm_hdf5_file_opens(site):
     read_afresh(site.seen / "table.h5")
     assert sum_of_table(site) == ARRAY.sum()

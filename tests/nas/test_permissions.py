@@ -1,11 +1,12 @@
 """The server's rules hold through the mount. SMB has one login and no modes, so most is NFS."""
 
+import fcntl
 import os
 import subprocess
 
 import pytest
 from exports import NFS
-from files import SMALL, append, comes_to, names, read_afresh, same
+from files import SMALL, append, comes_to, names, opened, read_afresh, same
 from people import ALICE, BOB, CAROL, ROOT, TEAM
 
 from rig.jobs import outcome
@@ -48,6 +49,28 @@ def test_a_right_that_only_the_servers_acl_gives_holds(site):
     BOB.call(subprocess.run, grant, check=True, timeout=30)
     assert same(read_afresh(site.seen / "granted"), SMALL)
     assert CAROL.call(outcome, read_afresh, site.seen / "granted") == "EACCES"
+
+
+@pytest.mark.on(protocols=NFS, mounters=("bare", "alice", "shared"))
+def test_an_acl_gives_the_right_to_write_and_then_takes_all(site):
+    def grant(rights):
+        command = ["setfacl", "-m", f"u:{ALICE.uid}:{rights}", site.real / "plans"]
+        BOB.call(subprocess.run, command, check=True, timeout=30)
+
+    site.put({"plans": b"plans"}, BOB, 0o644)
+    grant("rw")
+    append(site.seen / "plans", b" and more")
+    assert read_afresh(site.seen / "plans") == b"plans and more"
+    grant("-")
+    assert comes_to("EACCES", read_afresh, site.seen / "plans")
+
+
+@pytest.mark.on(protocols=NFS, mounters=("bare", "alice", "shared"))
+def test_a_warm_handle_takes_a_lock_after_chmod_0(site):
+    read_afresh(site.seen / "small")
+    with opened(site.seen / "small") as fd:
+        (site.seen / "small").chmod(0)
+        assert outcome(fcntl.flock, fd, fcntl.LOCK_SH) is None
 
 
 @pytest.mark.on(protocols=NFS, mounters=("bare", "shared"))

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -19,6 +20,7 @@ from files import (
     read_all,
     same,
 )
+from stage import CACHED
 
 from rig.jobs import apart, outcome, together
 
@@ -178,3 +180,36 @@ def test_fallocate_holes_and_copies_do_what_they_do_on_the_source(site):
             }
 
     assert exercise(site.seen / "ours") == exercise(site.source / "theirs")
+
+
+@pytest.mark.on(mounters=CACHED)
+def test_a_protected_file_that_is_overwritten_in_place_comes_back(site):
+    path = site.seen / "model.checkpoint"
+    path.write_bytes(BIG)
+    path.write_bytes(b"half")
+    site.mount.run("restore", path)
+    assert same(read_afresh(path), BIG)
+    assert same((site.real / path.name).read_bytes(), BIG)
+
+
+@pytest.mark.on(protocols=NFS)
+def test_a_program_runs_by_the_sources_path_as_soon_as_it_is_closed(site):
+    for number in range(16):
+        shutil.copy(shutil.which("true"), site.seen / f"program{number}")
+        assert outcome(subprocess.call, site.source / f"program{number}") == 0
+
+
+def test_a_file_can_be_replaced_by_the_sources_path_as_soon_as_it_is_closed(site):
+    for number in range(16):
+        (site.source / "next").write_bytes(b"next")
+        (site.seen / f"file{number}").write_bytes(b"first")
+        (site.source / "next").replace(site.source / f"file{number}")
+        assert (site.real / f"file{number}").read_bytes() == b"next"
+
+
+def test_a_handle_writes_on_after_its_copy_is_closed(site):
+    with opened(site.seen / "script", os.O_WRONLY | os.O_CREAT) as fd:
+        for _ in range(3):
+            os.write(fd, b"#!")
+            os.close(os.dup(fd))
+    assert (site.real / "script").read_bytes() == b"#!" * 3

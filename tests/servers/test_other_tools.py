@@ -49,8 +49,8 @@ def test_a_fifos_mode_holds_on_a_shared_mount(anywhere, kit):
 
 
 @pytest.mark.fast_only
-def test_each_use_of_a_fifo_or_socket_needs_what_it_needs_on_the_source(mount, source):
-    ways = [os.O_RDONLY, os.O_WRONLY, os.O_RDWR, os.O_PATH, os.O_DIRECTORY, os.O_CREAT | os.O_EXCL]
+def test_a_fifo_or_socket_shows_to_all_and_opens_for_nobody_whom_the_source_refuses(mount, source):
+    """Any descriptor of a FIFO can be opened again through /proc, so each takes both rights."""
     steps = []
     for mode in (0o600, 0o604, 0o602, 0o066):
         pipe, plug = f"pipe{mode:o}", f"socket{mode:o}"
@@ -60,11 +60,16 @@ def test_each_use_of_a_fifo_or_socket_needs_what_it_needs_on_the_source(mount, s
         for name in (pipe, plug):
             os.chown(source / name, ALICE.uid, ALICE.gid)
             (source / name).chmod(mode)
-        steps += [("stat", pipe), *(("open", pipe, flags) for flags in ways)]
+        steps += [("stat", pipe), ("open", pipe, os.O_RDWR)]
         steps += [("stat", plug), ("connect", plug)]
     made = mount("--shared")
     for user in (ROOT, ALICE, CAROL):
         assert attempt(user, made.path, *steps) == attempt(user, source, *steps)
+    ways = [os.O_RDONLY, os.O_WRONLY, os.O_PATH]
+    ways_in = [("open", pipe, flags) for pipe in ("pipe604", "pipe602") for flags in ways]
+    ways_in += [("open", "socket604", os.O_PATH), ("openat2", "pipe600")]
+    assert set(attempt(CAROL, made.path, *ways_in)) == {"EACCES"}
+    assert attempt(ALICE, made.path, ("openat2", "pipe600")) == [None]
 
 
 @pytest.mark.fast_only
