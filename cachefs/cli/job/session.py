@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TextIO
 
 from cachefs.cli import mount_point, output
 from cachefs.cli.job import command, layout, lease, summary
-from cachefs.errors import UserError, cause, explain
+from cachefs.errors import SOURCE_FAULTS, UserError, cause, explain, tolerate
 from cachefs.system import namespaces
 
 _STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
@@ -97,6 +97,6 @@ def _fill_closed_streams() -> None:
 
 def _tell(text: str) -> None:
     """A terminal that has hung up must not change how the job ends."""
-    with contextlib.suppress(OSError):
+    with tolerate(SOURCE_FAULTS):  # stderr may be a terminal, a pipe, or a file on the NAS
         if sys.stderr:
             output.complain(text)
