@@ -1,7 +1,7 @@
 """What outlives a daemon: records in shared memory, and descriptors that the keepers hold.
 
 The base classes keep nothing, which serves a file system with no mount. docs/formats.md describes
-each record. A change to one needs a new `HANDOVER`, and code that still reads the last one.
+each record. A change to one needs a new `HANDOVER`. One before `OLDEST_HANDOVER` is refused.
 """
 
 import enum
@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-HANDOVER = OLDEST_HANDOVER = 1
+HANDOVER = OLDEST_HANDOVER = 2
 OPENED = struct.Struct("=QQIII")  # as in fastpath/pending.c: request, node, uid, gid, pid
 _PICKLE_PROTOCOL = 4
 

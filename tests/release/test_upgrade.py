@@ -1,6 +1,8 @@
 """What an earlier cachefs really wrote opens whole and warm. Needs the git history."""
 
+import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -131,3 +133,26 @@ def test_the_list_of_caches_of_the_last_release_is_read(last, local_disk, source
     new = mount(cache=old.cache)
     assert (new / "file").read_bytes() == noise("file", 3 * MIB)
     assert new.status()["source_bytes"] == 0
+
+
+@pytest.mark.fast_only
+def test_a_mount_of_the_last_release_refuses_a_restart_and_serves_on(last, work, source, mount):
+    installed = shutil.copytree(last, work / "installed")
+    old = mount(cwd=installed)
+    with open(old / "file", "w+b", buffering=0) as file:
+        file.write(b"before")
+        shutil.rmtree(installed / "cachefs")
+        shutil.copytree(
+            Path(importlib.util.find_spec("cachefs").origin).parent, installed / "cachefs"
+        )
+        refused = old.run("restart", old.path, check=False)
+        assert refused.returncode == 1 and "unmount, and mount again" in refused.stderr
+        assert old.status()["pid"] == old.pid
+        file.write(b" and after")
+    assert (source / "file").read_bytes() == b"before and after"
+    old.remount()
+    assert (
+        str(installed / "cachefs/fastpath/_native.cpython")
+        in Path(f"/proc/{old.pid}/maps").read_text()
+    )
+    assert (old / "file").read_bytes() == b"before and after"
