@@ -108,7 +108,11 @@ class FileParts:
         self.io = Io(
             *(self.handles, files, lifecycle, access, changes, self.reading, self.writing),
             *(Streaks(files, self.writing, pages, kernel, spawn), self.closing, pages),
-            *(catalog, source.link, remembering, overwrites, early_close),
+            catalog,
+            source.link,
+            remembering,
+            overwrites,
+            early_close,
         )
         self.resuming = Resuming(
             *(journal, remembering, files, lifecycle, copies, access, changes, pages, self.io),
