@@ -14,7 +14,7 @@ from rig import survivors
 from rig.jobs import Job, apart
 from rig.mounts import wait_until
 
-FIRST_COMMITS = {1: "36099c2"}
+FIRST_COMMITS = {2: "cd4a119"}
 
 
 @pytest.mark.fast_only
