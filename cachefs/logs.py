@@ -1,14 +1,18 @@
 """The daemon's log: quiet, bounded, and each fault named once."""
 
+import contextlib
 import logging
 import logging.handlers
 import os
 import queue
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from cachetools import TTLCache
+
+from cachefs.errors import SOURCE_FAULTS, explain
 
 log = logging.getLogger("cachefs")
 
@@ -27,6 +31,20 @@ def fault(path: bytes, cause: str) -> None:
     if message not in _recent:
         _recent[message] = True
         log.warning("%s", message)
+
+
+@contextlib.contextmanager
+def chore(what: str) -> Iterator[None]:
+    """Work whose error has no caller to go to.
+
+    A fault of the source or the disk ends it quietly: the next request meets that itself. Any
+    other errno is logged. It may be a server's whim, which must not end the daemon.
+    """
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in SOURCE_FAULTS:
+            fault(b"source", f"{what} met an unexpected error: {explain(error)}")
 
 
 class Spell:

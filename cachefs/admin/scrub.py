@@ -94,7 +94,7 @@ class Scrubber:
         """Any open file counts, since the reads of one that is passed through leave no trace."""
         grants, traffic, before = self._records.grants, self._traffic, self._last_counts
         self._last_counts = grants.counters(), traffic.hits, traffic.misses, traffic.cached_opens
-        return self._last_counts != before or bool(self._files.by_node or grants.passed_nodes())
+        return self._last_counts != before or bool(self._files.by_node or grants.open_nodes())
 
     def _note(self, progress: _Progress) -> None:
         text = json.dumps(progress._asdict()).encode()

@@ -17,6 +17,17 @@ HELD = 16  # Python has handles, so the cache file stays
 MAX_IDENTITIES = 32  # as in fastpath/passes.h
 
 
+def joined_to(fh: int, native: int) -> int:
+    """A write-only handle that keeps a native one open: see `native_part` in fastpath/common.h."""
+    return fh | FH_PASSTHROUGH | (native & FH_NUMBER) << FH_BITS if native else fh
+
+
+def native_part(fh: int) -> int:
+    if fh & FH_NATIVE:
+        return fh
+    return fh >> FH_BITS | FH_NATIVE if fh & FH_PASSTHROUGH else 0
+
+
 class GrantState(NamedTuple):
     file: int = 0
     opens: int = 0
@@ -114,8 +125,8 @@ class Grants:
         """The cache file of each native handle."""
         return []
 
-    def passed_nodes(self) -> list[int]:
-        """The nodes that are passed through now."""
+    def open_nodes(self) -> list[int]:
+        """The nodes that have native handles."""
         return []
 
     def take_passed(self) -> list[int]:

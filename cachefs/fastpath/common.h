@@ -30,6 +30,13 @@ struct open_reply { uint64_t fh; uint32_t flags; int32_t backing_id; };
 #define FH_PASSTHROUGH (1ull << 34)
 #define FH_BITS 35
 
+/* A write-only handle of a node that is passed through must be passed through too, though direct
+ * I/O then sends us its writes. It has the number of a native handle in place of a serial. */
+static inline uint64_t native_part(uint64_t fh) {
+    if (fh & FH_NATIVE) return fh;
+    return fh & FH_PASSTHROUGH ? fh >> FH_BITS | FH_NATIVE : 0;
+}
+
 #define MAX_REQUEST ((1 << 20) + 4096)
 #define NANOS 1000000000
 #define FIRST_KERNEL_ERRNO 512

@@ -383,7 +383,9 @@ void grant_describe(struct open_reply *reply, bool must_flush) {
     if (reply->fh & FH_READ_ONLY && !must_flush) reply->flags |= OPEN_NOFLUSH;
     if (!(reply->fh & FH_PASSTHROUGH)) return;
     LOCKED;
-    reply->backing_id = slots[reply->fh & FH_NUMBER].backing_id;
+    reply->backing_id = slots[native_part(reply->fh) & FH_NUMBER].backing_id;
+    if (reply->fh & FH_NATIVE) return;
+    reply->flags = FOPEN_DIRECT_IO | (reply->backing_id ? OPEN_PASSTHROUGH : 0);
 }
 
 uint64_t grant_node(uint64_t fh) {
@@ -517,10 +519,10 @@ void grants_each_open(void (*visit)(void *, uint64_t), void *context) {
         for (uint32_t n = slots[i].opens; n; n--) visit(context, slots[i].grant->key[BY_FILE]);
 }
 
-void grants_each_passed_node(void (*visit)(void *, uint64_t), void *context) {
+void grants_each_open_node(void (*visit)(void *, uint64_t), void *context) {
     LOCKED;
     for (uint32_t i = 1; i < slot_count; i++)
-        if (slots[i].backing_id) visit(context, slots[i].grant->key[BY_NODE]);
+        if (slots[i].opens) visit(context, slots[i].grant->key[BY_NODE]);
 }
 
 void grants_take_passed(void (*visit)(void *, uint64_t), void *context) {

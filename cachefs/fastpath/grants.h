@@ -53,7 +53,7 @@ int64_t grant_count_fetched(uint64_t node, int64_t bytes);
 double grant_take_use(uint64_t file);
 int grants_take_uses(struct use[MAX_USES]);
 void grants_each_open(void (*visit)(void *, uint64_t file), void *);
-void grants_each_passed_node(void (*visit)(void *, uint64_t node), void *);
+void grants_each_open_node(void (*visit)(void *, uint64_t node), void *);
 void grants_take_passed(void (*visit)(void *, uint64_t file), void *);
 struct counters grants_counters(void);
 bool grants_have_unused(void);

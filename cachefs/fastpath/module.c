@@ -325,9 +325,9 @@ METHOD(open_files) {
     return gather(grants_each_open);
 }
 
-METHOD(passed_nodes) {
+METHOD(open_nodes) {
     PARSE("");
-    return gather(grants_each_passed_node);
+    return gather(grants_each_open_node);
 }
 
 METHOD(take_passed) {
@@ -513,7 +513,7 @@ static PyMethodDef methods[] = {
     ENTRY(begin_streak), ENTRY(serve_streak), ENTRY(stop_streak), ENTRY(end_of_streak),
     ENTRY(take_streak), ENTRY(finish_streak),
     ENTRY(unwatch_closes), ENTRY(take_use), ENTRY(take_uses), ENTRY(open_files),
-    ENTRY(passed_nodes), ENTRY(take_passed), ENTRY(offer_names), ENTRY(take_back_name),
+    ENTRY(open_nodes), ENTRY(take_passed), ENTRY(offer_names), ENTRY(take_back_name),
     ENTRY(take_busy_folders), ENTRY(read_files), ENTRY(write_files), ENTRY(list_folder),
     ENTRY(note_openers), ENTRY(start_closer), ENTRY(lent_nodes),
     ENTRY(counters), ENTRY(try_passthrough), ENTRY(doubt_until), ENTRY(keep_one_copy),

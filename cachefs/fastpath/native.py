@@ -147,7 +147,7 @@ class NativeGrants(Grants):
     take_use = staticmethod(_native.take_use)
     take_uses = staticmethod(_native.take_uses)
     open_files = staticmethod(_native.open_files)
-    passed_nodes = staticmethod(_native.passed_nodes)
+    open_nodes = staticmethod(_native.open_nodes)
     take_passed = staticmethod(_native.take_passed)
     take_back_name = staticmethod(_native.take_back_name)
     take_busy_folders = staticmethod(_native.take_busy_folders)

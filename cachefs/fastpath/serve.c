@@ -65,9 +65,8 @@ static bool serve_open(int device, struct fuse_in_header *in) {
 static bool serve_release(int device, const struct fuse_in_header *in) {
     uint64_t fh = ((const struct fuse_release_in *)(in + 1))->fh;
     if (!(fh & FH_READ_ONLY)) capabilities_forget(in->nodeid);
-    if (!(fh & FH_NATIVE)) return false;
-    backing_close(grant_release(fh));
-    return reply(device, in->unique, 0, NULL, 0);
+    if (native_part(fh)) backing_close(grant_release(native_part(fh)));
+    return fh & FH_NATIVE && reply(device, in->unique, 0, NULL, 0);
 }
 
 static void split_time(int64_t time, uint64_t *seconds, uint32_t *nanos) {

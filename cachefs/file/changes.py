@@ -1,6 +1,5 @@
 """Changes made elsewhere: what the source shows of a file, turned into events."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Awaitable, Callable
@@ -22,6 +21,7 @@ from cachefs.file.node import Node, Pages, Spawn
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.pages import PageCache
 from cachefs.file.state import FOLLOWS_SOURCE, RETIRED, Event, State
+from cachefs.logs import chore
 from cachefs.model import CHUNK, NEVER, PASSTHROUGH_MIN_SIZE, SETTLE_SECONDS, Attrs, agree
 from cachefs.origin.clocks import Clocks
 
@@ -116,7 +116,7 @@ class Changes:
     async def notice_by_own_call(self, file: OpenFile, found: Attrs) -> None:
         """The call may have followed the file to a new name, which a check does not do."""
         if self._files.has_handles(file) and not self._access.descriptor(file):
-            with contextlib.suppress(OSError):
+            with chore("an open of a changed file"):
                 await self._access.connect(file)
         await self.notice(file, found)
 
@@ -246,7 +246,7 @@ class Changes:
         try:
             await self._copies.load(file)
             await file.await_backlog()
-            with contextlib.suppress(OSError):
+            with chore("a comparison with the source"):
                 await decide(file)
             if file.state is State.CHECKING:
                 self._end_version(file, None)

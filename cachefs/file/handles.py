@@ -69,7 +69,7 @@ class Handles:
             descriptor.close()
 
     def move(self, old: int, new: int) -> None:
-        """Their file has another node now. The kernel has none of them: it passes `old` through."""
+        """Their file has another node now, since the kernel passes `old` through."""
         for handle in self._by_number.values():
             if handle.node == old:
                 handle.node = new

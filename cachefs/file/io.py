@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from cachefs.cache.catalog import Catalog
-from cachefs.errors import SourceChanged, os_error
+from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error, tolerate
 from cachefs.file import appends, formats
 from cachefs.file.access import Access
 from cachefs.file.changes import Changes
@@ -153,7 +153,7 @@ class Io:
         """At its open: by the time that mapped pages arrive, the right to open may be gone."""
         is_mappable = may_read(handle.flags) and may_write(handle.flags)
         if is_mappable and handle.flags & os.O_APPEND:
-            with contextlib.suppress(OSError):  # an append-only file, which cannot be mapped
+            with tolerate(SOURCE_FAULTS):  # EPERM for an append-only file, which cannot be mapped
                 await self.writer(handle, appending=False)
 
     async def read(self, node: Node, offset: int, size: int) -> bytes:

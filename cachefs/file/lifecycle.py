@@ -80,6 +80,20 @@ class Lifecycle:
         if event in TRANSITIONS[node.state]:
             self.apply(node, event, attrs)
 
+    def revive(self, node: Node) -> None:
+        """A retired node that has no handles left has no old version to keep."""
+        if node.state not in RETIRED or self._grants.state(node.id).opens:
+            return
+        if file := self._files.get(node):
+            file.changed()  # which lets go of a twin
+        if not ((file := self._files.get(node)) and file.handles):
+            self.offer(node, Event.REVIVED)
+
+    def note_written(self, file: OpenFile) -> None:
+        """A node with no name may have a newer one, which must show the write at once."""
+        if not file.node.parent and file.state not in RETIRED:
+            self._apply_to_node(file.node, Effect.EXPIRE_SUCCESSOR)
+
     def pass_on(self, file: OpenFile, successor: Node) -> None:
         """Move a file to a new node, because the old one must stay passed through."""
         old = file.node
@@ -131,6 +145,10 @@ class Lifecycle:
         """Until its next grant. None can slip in between this and a count of them."""
         self._grants.end(file.node.id)
 
+    async def until_retired_for_kernel(self, node: Node) -> None:
+        """A change of ours must show at once, also if it has come upon a rewrite."""
+        await self._whereabouts.until_names_are_taken(node)
+
     def note_name_lost(self, node: Node) -> None:
         self._reconsider_grant(node)
 
@@ -166,9 +184,8 @@ class Lifecycle:
             self._pages.mark_stale(node)
         if effects & Effect.TAKE_NAMES:
             self._whereabouts.take_names(node)
-        if effects & Effect.EXPIRE_SUCCESSOR and (
-            newer := self._whereabouts.expire_successor(node)
-        ):
+        newer = effects & Effect.EXPIRE_SUCCESSOR and self._whereabouts.expire_successor(node)
+        if isinstance(newer, Node) and newer is not node:
             self._reconsider_grant(newer)
             self._kernel.expire_attrs(newer.id)
 
@@ -189,6 +206,8 @@ class Lifecycle:
         if now.file != cache_file:
             now = self._grants.end(node.id)  # so that no open can slip in
         if now.passthrough and now.file != cache_file:
+            if node.state not in RETIRED:
+                self._files.left_behind.add(node.id)
             self.offer(node, Event.LEFT_BEHIND)
             return
         self._send(node, entry, self._facts(file, now.opens > 0))
@@ -203,6 +222,8 @@ class Lifecycle:
         else:
             file.twins.remove(twin)
             del self._files.by_node[twin.id]
+            if now.opens and file.state not in RETIRED:
+                self._files.left_behind.add(twin.id)
             self.apply(twin, Event.LEFT_BEHIND)
             self._whereabouts.let_go(twin, NEVER)
 

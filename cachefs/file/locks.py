@@ -26,6 +26,7 @@ from cachefs.file.refreshing import Refreshing
 from cachefs.file.source_locks import Holding, SourceLocks
 from cachefs.file.state import IN_MEMORY
 from cachefs.journal import Journal, Kind
+from cachefs.logs import chore
 from cachefs.model import NEVER, may_write
 from cachefs.origin.link import Link
 from cachefs.origin.source import Inherited
@@ -204,7 +205,7 @@ class Locks:
             with (
                 self._using(node) as file,
                 self._open_files.holding(node) as opened,
-                contextlib.suppress(OSError),
+                chore("a look at a locked file"),
             ):
                 head = await self._reading.read(opened, 0, HEAD_BYTES)
                 if formats.locks_to_read(head) and lock in file.table.held:

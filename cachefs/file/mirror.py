@@ -28,6 +28,7 @@ from cachefs.file.backlog import Backlog
 from cachefs.file.copies import MAX_CACHED_SIZE, Copies
 from cachefs.file.node import Spawn
 from cachefs.file.open_file import OpenFile, OpenFiles
+from cachefs.logs import chore
 from cachefs.model import CHUNK, Bytes, Piece, chunk_count
 from cachefs.storage.disk import Disk
 from cachefs.storage.store import Store
@@ -155,13 +156,12 @@ class Mirror:
         if not self._files.is_passed_through(file):
             await self.follow(file, size)
             return self._forget(file, start, end)
-        try:
+        with chore("a copy for passed-through readers"):
             if start < end:
                 await self._access.connect(file)
             await self.fetch(file, start, end)
-            await self.follow(file, size)
-        except OSError:
-            self.give_up(file)
+            return await self.follow(file, size)
+        self.give_up(file)
 
     async def extend_unfetched(self, file: OpenFile, size: int) -> None:
         """Follow a growth whose bytes we do not have."""
@@ -222,8 +222,8 @@ class Mirror:
         try:
             is_mapped = await self._disk.run(write)
         except OSError as error:
-            self._copies.store_failed(file, entry, error)
-            return self.give_up(file)
+            self.give_up(file, error)
+            return self._copies.store_failed(file, entry, error)
         if probe:
             file.may_be_mapped = is_mapped
         for index in {start // CHUNK for start, _ in pieces}:
@@ -302,12 +302,11 @@ class Mirror:
                 entry.replace(*chunks, state, RESERVED)
             entry.head = entry.head if start >= HEAD_BYTES else b""
 
-    def give_up(self, file: OpenFile) -> None:
+    def give_up(self, file: OpenFile, error: OSError | None = None) -> None:
         if self._files.is_passed_through(file):
-            reason = "the cache cannot take a change, so passed-through readers keep the old bytes"
-            logs.fault(self._copies.key(file.node), reason)
+            self._files.stranded.update(node.id for node in (file.node, *file.twins))
         if file.entry or not file.is_loaded:
-            self._copies.drop(file)
+            self._copies.drop(file, error if error and error.errno == errno.ENOENT else None)
 
     async def _verify_edges(self, entry: Entry, size: int, offset: int, length: int) -> None:
         """A chunk can take a change in part only once the rest of it is known to be right."""

@@ -80,6 +80,9 @@ class Whereabouts(Protocol):
 
     def take_names(self, node: Node) -> None: ...
 
+    async def until_names_are_taken(self, node: Node) -> None:
+        """From the kernel too, so that the next call by path reaches the file's newer node."""
+
     def expire_successor(self, node: Node) -> Node | None:
         """The newer node of the same file, if there is one. Its attributes are stale from now."""
 
@@ -107,6 +110,9 @@ class Kernel:
 
     async def drop_pages(self, node: int, offset: int = 0, length: int = 0) -> None:
         """It waits for each page that is being read or written. A length of 0 is to the end."""
+
+    async def look_up(self, name: bytes) -> None:
+        """Have it ask us for a name in the top folder."""
 
     async def expire_names(self, names: list[tuple[int, bytes]]) -> None:
         """Make it look up these (folder, name) pairs again. No handler may await this."""

@@ -4,11 +4,11 @@ The mount's stay, since they are read with no request. The front drops the other
 cannot drop those that a fill has just written.
 """
 
-import contextlib
 
 import trio
 
 from cachefs.cache.grants import Grants
+from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.file.node import Spawn
 from cachefs.file.open_file import OpenFile
 from cachefs.model import CHUNK
@@ -33,7 +33,7 @@ class OneCopy:
                 self._spawn(self._drop, entry.id)
 
     async def _drop(self, file: int) -> None:
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS):
             await trio.to_thread.run_sync(
                 self._store.drop_pages, file, limiter=self._lane, abandon_on_cancel=True
             )

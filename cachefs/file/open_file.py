@@ -202,6 +202,8 @@ class OpenFiles:
     def __init__(self, grants: Grants) -> None:
         self._grants = grants
         self.by_node: dict[int, OpenFile] = {}
+        # Nodes that are passed through to a lost cache file, and those that have missed a write.
+        self.left_behind, self.stranded = set[int](), set[int]()
         self.due: dict[OpenFile, None] = {}  # those that the next tick must see
         # Whose rights to use if a native handle turns out to need the source.
         self.last_opener: LRUCache[int, Who] = LRUCache(16384)

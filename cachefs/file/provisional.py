@@ -9,7 +9,6 @@ import trio
 
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import Entry
-from cachefs.errors import SOURCE_FAULTS, tolerate
 from cachefs.file.access import Access
 from cachefs.file.comparing import Comparing
 from cachefs.file.copies import Copies
@@ -18,6 +17,7 @@ from cachefs.file.mirror import Mirror
 from cachefs.file.node import Spawn
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.state import FOLLOWS_SOURCE, Event, State
+from cachefs.logs import chore
 from cachefs.model import CHUNK
 
 _SHORTEST_SECONDS = 0.1
@@ -59,7 +59,7 @@ class Provisional:
             await trio.sleep_until(file.expires)
             if self._files.get(file.node) is not file:
                 break
-            with self._files.holding(file.node), tolerate(SOURCE_FAULTS):
+            with self._files.holding(file.node), chore("a check of written bytes"):
                 try:
                     await self._expire(file)
                 finally:

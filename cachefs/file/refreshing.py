@@ -1,11 +1,10 @@
 """Whoever gets a lock reads what its last holder wrote."""
 
-import contextlib
 from collections.abc import Iterable
 
 import trio
 
-from cachefs.errors import SourceChanged
+from cachefs.errors import CACHE_DISK_FAULTS, SourceChanged, tolerate
 from cachefs.file import formats
 from cachefs.file.access import Access
 from cachefs.file.changes import Changes
@@ -80,7 +79,7 @@ class Refreshing:
             return False
         if entry.attrs.size < PASSTHROUGH_MIN_SIZE or formats.is_written_while_read(entry.head):
             return False
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS):
             return await self._comparing.is_mapped(file)
         return False
 

@@ -86,7 +86,8 @@ class Resuming:
             if reader := readers.get((*file.attrs.identity, file.attrs.birth)):
                 file.reader = reader.share()
                 self._access.adopt(file, reader)
-            self._resume_file(file, record, handles[number], held, left)
+            own = [fh for each in (node, *file.twins) for fh in handles.get(each.id, ())]
+            self._resume_file(file, record, own, held, left)
         return files
 
     def _resume_file(

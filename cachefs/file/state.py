@@ -40,6 +40,7 @@ class Event(enum.Enum):
     DISTRUSTED = "the kernel's pages of it may be wrong"
     OUTLIVED = "a handle that cannot be passed through needs another node"
     LEFT_BEHIND = "the cache file that its handles are passed through to no longer follows"
+    REVIVED = "its handles have closed, but the kernel still reaches it, as through a bind mount"
     MADE_LOCAL = "it was opened as a lock file"
     MADE_VIRTUAL = "it was created as a lock file"
     EXPOSED = "it turned out to be no lock file"
@@ -137,12 +138,14 @@ TRANSITIONS: dict[State, dict[Event, Step]] = {
     },
     S.SUPERSEDED: {
         E.LOCKED: Step(S.FOLLOWING, _FORGET),
+        E.REVIVED: Step(S.SETTLING, _FORGET),
         E.WROTE: Step(S.DIVERGED, _FORGET | Effect.EXPIRE_SUCCESSOR),
         E.STAMPED: Step(S.SUPERSEDED),
         E.DISTRUSTED: Step(S.SUPERSEDED, Effect.DROP_PAGES),
     },
     S.DIVERGED: {
         E.LOCKED: Step(S.FOLLOWING, Effect.DROP_PAGES),
+        E.REVIVED: Step(S.SETTLING, Effect.DROP_PAGES),
         E.WROTE: Step(S.DIVERGED, Effect.EXPIRE_SUCCESSOR),
         E.STAMPED: Step(S.DIVERGED),
     },

@@ -4,13 +4,13 @@ Such a chunk is written to the cache file when it arrives. It becomes ready only
 began after it was read shows the same version.
 """
 
-import contextlib
 
 import trio
 
 from cachefs.cache.entry import Entry
 from cachefs.file.changes import Changes
 from cachefs.file.open_file import MAX_WINDOW, Load, OpenFile, Window
+from cachefs.logs import chore
 from cachefs.model import CHUNK
 
 _LONGEST_WAIT_SECONDS = 1.0
@@ -55,7 +55,7 @@ class Streaming:
                 with trio.move_on_after(_LONGEST_WAIT_SECONDS):
                     await window.due.wait()
                 fill.window = None
-                with contextlib.suppress(OSError):  # a fetch with a check of its own reports it
+                with chore("a check of a stream"):  # a fetch with a check of its own reports it
                     await self._ask(file, window)
             finally:
                 fill.window = None if fill.window is window else fill.window

@@ -18,6 +18,7 @@ from cachefs.file.mirror import Mirror, Span
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.provisional import Provisional
 from cachefs.file.state import FOLLOWS_SOURCE, RETIRED, Event, State
+from cachefs.logs import chore
 from cachefs.model import CHUNK, Attrs, Bytes
 from cachefs.origin.chunks import Changed
 from cachefs.origin.source_file import Outcome, SourceFile, Streak, Watch
@@ -183,6 +184,7 @@ class Writing:
             await self._stamp(file)
             await self._changes.await_check(file)
             yield restamp
+        await self._lifecycle.until_retired_for_kernel(file.node)
 
     async def stamp(self, file: OpenFile) -> None:
         """Learn the stamps that our writes left. Until then the entry cannot be saved."""
@@ -216,6 +218,11 @@ class Writing:
 
     async def _change(self, file: OpenFile, writer: SourceFile, attempt: Change) -> Outcome:
         await self._copies.load(file)
+        outcome = await self._change_in_turn(file, writer, attempt)
+        await self._lifecycle.until_retired_for_kernel(file.node)
+        return outcome
+
+    async def _change_in_turn(self, file: OpenFile, writer: SourceFile, attempt: Change) -> Outcome:
         async with file.gate.change():
             await self._changes.await_check(file)
             idle = trio.current_time() - max(file.written_at, file.stamped_at)
@@ -280,6 +287,7 @@ class Writing:
         file.written_at = trio.current_time()
         file.witnesses.clear()
         file.stat_allowance -= outcome.stat_seconds
+        self._lifecycle.note_written(file)
 
     async def _recover(self, file: OpenFile, writer: SourceFile, span: Span) -> None:
         """A failed change may have been applied to any part of this span."""
@@ -311,9 +319,10 @@ class Writing:
     async def _stamp(self, file: OpenFile) -> None:
         if file.state is not State.WRITING or not (writer := file.last_writer):
             return
-        try:
+        found = None
+        with chore("a stat after writes"):
             found = await writer.stat(True)
-        except OSError:
+        if found is None:
             self._forget_writer(file)
             return self._lifecycle.offer(file.node, Event.REWRITTEN)
         if found.size == file.attrs.size:
@@ -326,10 +335,9 @@ class Writing:
         with contextlib.closing(writer.share()):
             if file.state is State.WRITING:
                 self._stamped(file, file.attrs)
-            try:
-                await self._changes.notice(file, found or await writer.stat(True))
-            except OSError:
-                self._lifecycle.offer(file.node, Event.REWRITTEN)
+            with chore("a stat after writes"):
+                return await self._changes.notice(file, found or await writer.stat(True))
+            self._lifecycle.offer(file.node, Event.REWRITTEN)
 
     def _wrote(self, file: OpenFile, writer: SourceFile, size: int) -> None:
         now, blocks = time.time_ns(), max(file.attrs.blocks, -(-size // 512))

@@ -88,9 +88,7 @@ class Metadata:
         if isinstance(node, Directory):
             lasts = node.attrs_checked > NEVER and self._lifetimes.covers(node)
             return name, FOREVER if lasts else self._time_left(node.attrs_checked)
-        if state is State.STABLE:
-            return name, left
-        return name, FOREVER if state in RETIRED and state is not State.TWIN else 0
+        return name, left if state is State.STABLE else 0
 
     def fresh(self, folder: Directory, name: bytes, who: Who) -> Node | None:
         """The node of this name, if the source need not be asked."""
@@ -207,8 +205,11 @@ class Metadata:
                 return
         if file and self._files.get(node) is file and node.state not in RETIRED:
             await self._refresh_by_descriptor(file)
-        elif not node.parent:
+        if not node.parent and node.checked < asked:
             node.checked = asked
+            if node.attrs.nlink and node.state not in RETIRED:  # a newer node may have its name
+                found = await self._source.stat(who, self._places.place(node))
+                self._sightings.update(node, found, asked)
 
     def forget(self, node: Node, count: int) -> None:
         """The kernel drops references to a node, usually because it is short of memory.
@@ -258,8 +259,8 @@ class Metadata:
         if descriptor := self._access.descriptor(file):
             found = await descriptor.stat(node.state is State.BYPASSED)
             self._sightings.update(node, found, asked)
-        if not node.parent:
-            node.checked = asked
+            if not node.parent:
+                node.checked = asked
 
     async def _recall(self, at: Name, who: Who) -> tuple[bool, Node | None]:
         """With the source away: whether we know the answer to a lookup, and what it is."""

@@ -10,7 +10,7 @@ import trio
 
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.eviction import Claim
-from cachefs.cache.grants import FH_PASSTHROUGH, Grants
+from cachefs.cache.grants import FH_PASSTHROUGH, Grants, joined_to
 from cachefs.errors import SourceChanged
 from cachefs.file.changes import Changes
 from cachefs.file.copies import Copies
@@ -78,6 +78,8 @@ class Opener:
     async def open(self, node: Node, flags: int, caller: Caller) -> Opened:
         if flags & os.O_TRUNC and not may_write(flags):
             flags |= os.O_RDWR
+        if caller.insists and (node.state in RETIRED or may_write(flags)):
+            await self._second_tries.revive(node)
         known = self._files.get(node)
         was_open = known is not None and known.is_loaded
         self._second_tries.check(node, may_write(flags), caller)
@@ -124,14 +126,20 @@ class Opener:
                 elif fetched:
                     self._grants.count_fetched(node.id, fetched)
                 return Opened(fh)
-        if file.node is not node:
+        joins = self._second_tries.may_join_passthrough(node, flags, caller)
+        if file.node is not node and not joins:
             raise SourceChanged
         handle = self._io.begin(file, flags, caller.who)
         try:
+            if not joins:
+                self._second_tries.leave_passthrough(file, caller)
             await self._prepare_handle(handle, file, caller)
         except BaseException:
             self._io.abandon(handle)
             raise
+        if joins:
+            handle.is_direct = True
+            return Opened(joined_to(self._io.hand_over(handle), self._grants.open(node.id)), True)
         self._grants.count_fetched(node.id, fetched)
         return self.hand_over(handle)
 
@@ -187,7 +195,6 @@ class Opener:
 
     async def _prepare_handle(self, handle: Handle, file: OpenFile, caller: Caller) -> None:
         flags, writes = handle.flags, may_write(handle.flags)
-        self._second_tries.leave_passthrough(file, caller)
         if writes and file.state not in IN_MEMORY:
             await self._prepare_to_write(handle, file, caller)
         elif flags & os.O_TRUNC:

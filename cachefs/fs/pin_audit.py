@@ -7,9 +7,9 @@ from cachetools import LRUCache
 
 from cachefs.cache.records import Records
 from cachefs.file.node import Directory
-from cachefs.fs.chores import chore
 from cachefs.fs.nodes import Name
 from cachefs.fs.places import Places
+from cachefs.logs import chore
 from cachefs.model import Attrs, join, relative_to
 from cachefs.origin.source import Source
 from cachefs.storage.ledger import PINNED

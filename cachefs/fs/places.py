@@ -15,8 +15,8 @@ from cachetools import TTLCache
 from cachefs.cache.catalog import Catalog
 from cachefs.errors import SourceChanged
 from cachefs.file.node import Directory, Kernel, Node, Spawn
-from cachefs.fs.chores import chore
 from cachefs.fs.nodes import Name, Tree
+from cachefs.logs import chore
 from cachefs.model import NEVER, Attrs, join
 from cachefs.origin import source as origin
 from cachefs.origin.paths import Moved, Place
@@ -46,6 +46,7 @@ class Places:
         # Until when the kernel may still reach a node by a name that it has lost.
         self._doubted: dict[int, float] = {}
         self._moving: dict[Node, trio.Event] = {}
+        self._leaving: dict[int, trio.Event] = {}  # retired nodes that the kernel has names for
         self._searching = trio.Lock()
         self._not_found: TTLCache[int, bool] = TTLCache(4096, _SEARCH_AGAIN_SECONDS)
 
@@ -108,6 +109,16 @@ class Places:
                 with self._tree.holding(node):
                     await self._look_for(node, insist, attempt >= _ATTEMPTS_BY_NAME)
         raise SourceChanged
+
+    async def search_for(self, nodes: list[Node]) -> set[Node]:
+        """One search for many files that have left their names. Returns those that it missed."""
+        seen = {node: path for node in nodes if (path := self._last_seen.get(node.id))}
+        lost = {node: Place(None, path, node.attrs) for node, path in seen.items()}
+        found = await self._source.search(None, list(lost.values())) if lost else {}
+        for node, place in lost.items():
+            if place in found and not node.parent:
+                self.note_last_seen(node, found[place])
+        return {node for node in nodes if not node.parent and lost.get(node) not in found}
 
     @contextlib.contextmanager
     def moving(self, nodes: list[Node]) -> Iterator[None]:
@@ -181,7 +192,15 @@ class Places:
 
     def take_names(self, node: Node) -> None:
         self.remember_path(node)
+        if names := [(folder.id, name) for folder, name in self._tree.names(node)]:
+            self._leaving[node.id] = told = trio.Event()
+            self._spawn(self._tell_kernel, node, names, told)
         self._tree.unlist(node)
+
+    async def until_names_are_taken(self, node: Node) -> None:
+        if (told := self._leaving.get(node.id)) is not None:
+            with trio.move_on_after(_SPARE_SECONDS):  # the kernel may wait for our caller's locks
+                await told.wait()
 
     def expire_successor(self, node: Node) -> Node | None:
         if newer := self._tree.current(node.attrs):
@@ -199,6 +218,13 @@ class Places:
     def tick(self) -> None:
         now = trio.current_time()
         self._doubted = {node: until for node, until in self._doubted.items() if until > now}
+
+    async def _tell_kernel(
+        self, node: Node, names: list[tuple[int, bytes]], told: trio.Event
+    ) -> None:
+        await self._kernel.expire_names(names)
+        self._leaving.pop(node.id, None)
+        told.set()
 
     async def _await_own_moves(self, node: Node) -> bool:
         moves = [self._moving[each] for each in self._tree.lineage(node) if each in self._moving]

@@ -17,11 +17,11 @@ from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.node import Directory, Node, Spawn
 from cachefs.file.open_file import OpenFiles
 from cachefs.file.state import State
-from cachefs.fs.chores import chore
 from cachefs.fs.listing import Listings
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.fs.sightings import Sightings
+from cachefs.logs import chore
 from cachefs.model import CHUNK, Who
 from cachefs.origin.link import Link
 

@@ -4,12 +4,12 @@ import trio
 
 from cachefs.config import Config
 from cachefs.file.node import Directory, Spawn
-from cachefs.fs.chores import chore
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.listing import BYTES_A_NAME, Listings
 from cachefs.fs.metadata import Metadata
 from cachefs.fs.nodes import Tree
 from cachefs.fs.revisits import Revisits
+from cachefs.logs import chore
 from cachefs.model import NEVER, Who
 from cachefs.origin.link import Link
 

@@ -11,10 +11,10 @@ import trio
 from cachefs.config import Config
 from cachefs.file.node import Directory, Spawn
 from cachefs.fs.absences import Absences
-from cachefs.fs.chores import chore
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.listing import Listings
 from cachefs.fs.nodes import Name
+from cachefs.logs import chore
 from cachefs.model import NEVER, Who
 from cachefs.origin.source import Source
 

@@ -22,7 +22,7 @@ from cachefs.file.state import RETIRED, State
 from cachefs.fs.nodes import Name, Tree
 from cachefs.fs.places import Places
 from cachefs.fs.sightings import Sightings
-from cachefs.model import Caller, Who
+from cachefs.model import Caller, Who, may_read
 from cachefs.origin import source as origin
 from cachefs.origin.paths import Place
 from cachefs.origin.source import Opened, Source
@@ -30,6 +30,7 @@ from cachefs.origin.source import Opened, Source
 _HOLD_SECONDS = 1.0
 _AWAIT_SECONDS = 5.0  # on a busy machine the open may come long after its lookup
 _RETRY_SECONDS = 0.002
+_RELEASE_SECONDS = 0.1
 
 
 class SecondTries:
@@ -64,12 +65,27 @@ class SecondTries:
     def doubt_names(self, node: Node) -> None:
         self._tree.expire(node)
 
+    async def revive(self, node: Node) -> None:
+        """For a second try with no lookup before it, as through a bind mount or /proc.
+
+        The handles that are in its way may have been closed just now: the kernel reports that late.
+        """
+        with trio.move_on_after(_RELEASE_SECONDS):
+            while self._grants.state(node.id).passthrough:
+                await trio.sleep(_RETRY_SECONDS)
+        self._lifecycle.revive(node)
+
+    def may_join_passthrough(self, node: Node, flags: int, caller: Caller) -> bool:
+        """A handle that cannot be mapped needs no node of its own."""
+        is_passed_through = self._grants.state(node.id).passthrough
+        return caller.insists and not may_read(flags) and is_passed_through
+
     def leave_passthrough(self, file: OpenFile, caller: Caller) -> None:
         """The kernel cannot mix another handle with passed-through ones, so it needs a twin."""
         if self._grants.state(file.node.id).passthrough:
             if not file.node.parent and caller.insists:
                 raise os_error(errno.ETXTBSY)
-            self._hold(file)
+            self._keep_from_passthrough(file)
             raise SourceChanged
 
     async def prepare(self, at: Name, who: Who, is_opening: bool) -> Node | None:
@@ -122,10 +138,13 @@ class SecondTries:
     def _is_at(self, opened: Opened, node: Node) -> bool:
         return self._source.devices.same_file(node.attrs, opened.attrs)
 
-    def _hold(self, file: OpenFile) -> None:
+    def _keep_from_passthrough(self, file: OpenFile) -> None:
         file.no_passthrough_until = trio.current_time() + _HOLD_SECONDS
         file.awaited_until = trio.current_time() + _AWAIT_SECONDS
         file.changed()
+
+    def _hold(self, file: OpenFile) -> None:
+        self._keep_from_passthrough(file)
         old, names = file.node, self._tree.names(file.node)
         if names and self._grants.state(old.id).passthrough:
             with contextlib.ExitStack() as stack:

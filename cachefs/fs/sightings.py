@@ -65,9 +65,11 @@ class Sightings:
                     return True
         tree.prefer_name(node, at)
         self._changes.note_seen_again(node, attrs)
-        node.checked = asked
+        was_expired, node.checked = node.checked == NEVER, asked
         self._lifetimes.vouch(node, asked, true_at)
         self.update(node, attrs, asked)
+        if was_expired or is_new_name:
+            self.match_bypass(node)
         if is_new_name:
             self._places.doubt_spellings(node)
         self.offer(node)
@@ -103,6 +105,7 @@ class Sightings:
                 and node.parent is folder
                 and (not is_immutable or lifetimes.is_immutable(node))
                 and node.checked <= asked
+                and (node.checked > NEVER or not self._bypass)
                 and agree(node.packed, entry[1])
                 and not touched_since((folder, entry[0]), asked)
             ):
@@ -161,8 +164,13 @@ class Sightings:
             paths = (self._places.path(*at) for at in self._tree.names(node))
             matches = any(map(self._bypass.match, paths))
             if matches != (node.state is State.BYPASSED):
-                with self._files.holding(node):
-                    self._lifecycle.offer(node, Event.BYPASS if matches else Event.UNBYPASS)
+                with self._files.holding(node) as file:
+                    if matches and self._files.is_passed_through(file):
+                        # Its readers need its cache file. Until they go, each use asks the source.
+                        self._tree.expire(node)
+                        file.changed()
+                    else:
+                        self._lifecycle.offer(node, Event.BYPASS if matches else Event.UNBYPASS)
 
     def _create(self, attrs: Attrs) -> Node:
         earlier = self._tree.last_with_number(attrs)

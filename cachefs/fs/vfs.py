@@ -19,7 +19,6 @@ from cachefs.file.state import State
 from cachefs.fs.absences import Absences
 from cachefs.fs.answers import Answers
 from cachefs.fs.attributes import Attributes
-from cachefs.fs.chores import chore
 from cachefs.fs.job_starts import JobStarts
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.links import Links
@@ -30,6 +29,7 @@ from cachefs.fs.metadata import Metadata
 from cachefs.fs.names import Names
 from cachefs.fs.node_records import NodeRecords
 from cachefs.fs.nodes import Name, Tree
+from cachefs.fs.open_watch import OpenWatch
 from cachefs.fs.opening import Opener
 from cachefs.fs.own_changes import OwnChanges
 from cachefs.fs.passes import Passes
@@ -43,6 +43,7 @@ from cachefs.fs.revisits import Revisits
 from cachefs.fs.rights import Rights
 from cachefs.fs.second_tries import SecondTries
 from cachefs.fs.sightings import Sightings
+from cachefs.logs import chore
 from cachefs.model import Who
 from cachefs.origin.source import Source
 from cachefs.system import syscalls
@@ -53,7 +54,6 @@ _FILES_TO_CHECK = 64
 _FEW_NODES = 4096
 _UNCLAIMED_SECONDS = 20.0
 _PRUNE_KEPT_SECONDS = 3600.0
-_POLL_SECONDS = 0.5
 
 
 class Vfs:
@@ -108,6 +108,9 @@ class Vfs:
         self.metadata = metadata = Metadata(
             *(config, tree, places, sightings, answers, lifetimes, absences, files, access),
             *(changes, file.writing, source, records, bypass),
+        )
+        self.open_watch = OpenWatch(
+            config.grant_seconds, tree, places, metadata, lifetimes, file, grants, source, kernel
         )
         self.lock_files = LockFiles(tree, lifetimes)
         self.job_starts = JobStarts(config, tree, lifetimes, metadata, answers, grants, kernel)
@@ -180,7 +183,7 @@ class Vfs:
         """The chores that no request asks for."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._pin_audit.run)
-            nursery.start_soon(self._watch_passed_through)
+            nursery.start_soon(self.open_watch.run)
             if self._config.protect and not self._config.read_only:
                 nursery.start_soon(self._prune_kept)
             for tick in itertools.count():
@@ -208,16 +211,6 @@ class Vfs:
     async def _before_asking(self, at: Name, who: Who) -> None:
         self.rescans.note_asking(at[0], who)
         await self._revisits.before_lookup(at, who)
-
-    async def _watch_passed_through(self) -> None:
-        """The kernel never asks about these files, so their readers would miss an append."""
-        files = self.file.files
-        while True:
-            await trio.sleep(_POLL_SECONDS)
-            for number in self._grants.passed_nodes():
-                if node := self.tree.nodes.get(number):
-                    with chore("a check of an open file"):
-                        await self.metadata.revalidate(node, files.opener_of(node))
 
     async def _drop_unclaimed(self) -> None:
         tree = self.tree

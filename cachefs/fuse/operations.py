@@ -70,6 +70,10 @@ class Operations(pyfuse3.Operations):
         self._timed_out: dict[int, float] = {}
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
+        if doomed := self._vfs.open_watch.take_doomed(name):
+            entry = self._claim(doomed)
+            entry.st_mode, entry.entry_timeout = stat.S_IFIFO, 0
+            return entry
         with self._change(ctx.pid):
             folder, caller = self._tree.directory(parent_inode), self._caller(ctx)
             self._vfs.rescans.note_lookups(folder, caller.who)
@@ -109,7 +113,9 @@ class Operations(pyfuse3.Operations):
         with self._question(ctx.pid):
             node = self._tree.get(inode)
             with self._vfs.file.attr_replies.answering(node):
+                self._vfs.file.lifecycle.revive(node)
                 await self._metadata.revalidate(node, (caller := self._caller(ctx)).who)
+                await self._vfs.open_watch.before_attrs(node)
             entry = self._describe(node)
             if self._vfs.links.may_rewrite(entry.st_mode):
                 entry.st_size = await self._vfs.links.size(node, caller)
@@ -422,6 +428,8 @@ class Operations(pyfuse3.Operations):
         ) = self._metadata.attrs(node)
         entry.st_ino, entry.st_blksize = self._tree.shown_number(node), _BLOCK_SIZE
         entry.entry_timeout, entry.attr_timeout = self._metadata.timeouts(node)
+        if self._vfs.open_watch.is_lost(node):
+            entry.attr_timeout = 0
         if self._vfs.links.may_rewrite(entry.st_mode):
             entry.attr_timeout = 0  # only getattr finds its size, which a move can change
         return entry

@@ -32,10 +32,10 @@ class Relinker:
             self._look_up(self._places.path(folder), visitor)
 
     def _look_up(self, path: bytes, who: Who = None) -> None:
-        self._spawn(_stat, os.path.join(self._mountpoint, path), who)
+        self._spawn(stat_in_mount, os.path.join(self._mountpoint, path), who)
 
 
-async def _stat(path: bytes, who: Who) -> None:
+async def stat_in_mount(path: bytes, who: Who = None) -> None:
     await trio.sleep(_AFTER_REPLY_SECONDS)
     # In another process: a thread of ours that waited on our own mount could never be killed.
     with tolerate(GONE | REFUSED | EXHAUSTED):

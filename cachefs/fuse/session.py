@@ -13,6 +13,7 @@ from cachefs.config import Config
 from cachefs.errors import UserError, tolerate
 from cachefs.fastpath.native import Front, NativeGrants, NativeStreak
 from cachefs.file.node import Kernel
+from cachefs.fuse.relink import stat_in_mount
 from cachefs.fuse.wire import IN_HEADER, OUT_HEADER
 from cachefs.journal import Custody, Journal, Kind, Note
 from cachefs.keeper.wire import DEVICE
@@ -182,6 +183,9 @@ class Session(Kernel):
 
         # The kernel locks the folder for this, so it can wait behind any request.
         await trio.to_thread.run_sync(send, limiter=self._notifier, abandon_on_cancel=True)
+
+    async def look_up(self, name: bytes) -> None:
+        await stat_in_mount(os.path.join(bytes(self._config.mountpoint), name))
 
     def reply(self, unique: int, error: int = 0, body: bytes = b"") -> None:
         """Answer a request that came through `extras`."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import trio
 
-from cachefs.cache.grants import FH_NATIVE, Grants
+from cachefs.cache.grants import Grants, native_part
 from cachefs.config import Config
 from cachefs.fastpath.journal import NativeJournal
 from cachefs.file.locks import Locks
@@ -142,9 +142,9 @@ class Takeover:
     def _adopt_native(self, handles: dict[int, tuple[int, Who]]) -> None:
         journal, nodes, backings = self._journal, set(), set()
         for fh, (node, _) in handles.items():
-            if fh & FH_NATIVE:
+            if native := native_part(fh):
                 file, backing = _PAIR.unpack(journal.get(Kind.NATIVE, node) or b"")
-                journal.adopt_handle(node, file, self._vfs.tree.get(node).packed, fh, backing)
+                journal.adopt_handle(node, file, self._vfs.tree.get(node).packed, native, backing)
                 nodes.add(node)
                 backings.add(backing)
         for node in set(journal.keys(Kind.NATIVE)) - nodes:

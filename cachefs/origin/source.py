@@ -12,7 +12,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from cachefs.errors import SOURCE_FAULTS, tolerate
+from cachefs.errors import GONE, REFUSED, SOURCE_FAULTS, tolerate
 from cachefs.model import Attrs, Identity, Who, join, may_read, relative_to
 from cachefs.origin import scans
 from cachefs.origin.clocks import Clocks
@@ -201,6 +201,15 @@ class Source:
     def stat(self, place: Place, sync: bool = False) -> Attrs:
         with self._paths.at(place) as fd:
             return self._paths.stat(fd, sync=sync)
+
+    @_asks
+    def stat_paths(self, paths: list[bytes]) -> list[Attrs | None]:
+        """A hint of what is at each path from the root: this may follow a symlink on the way."""
+        found: list[Attrs | None] = [None] * len(paths)
+        for index, path in enumerate(paths):
+            with tolerate(GONE | REFUSED | {errno.ENAMETOOLONG}):
+                found[index] = self._paths.stat(self._paths.root, path)
+        return found
 
     @_asks
     def exists(self, path: bytes) -> bool:

@@ -312,8 +312,10 @@ class SourceFile:
     def _watched(self, fd: int, watch: Watch, change: Callable[[], tuple[int, int]]) -> Outcome:
         self.insist_on_locks()
         started, after = time.monotonic(), None
-        if watch.expected and (found := self._paths.stat(fd)).stamps != watch.expected.stamps:
-            raise Changed(found)
+        if watch.expected:
+            # The client's cached stamps would hide a change that our own is about to cover.
+            if (found := self._paths.stat(fd, sync=True)).stamps != watch.expected.stamps:
+                raise Changed(found)
         spent = time.monotonic() - started
         span = change()
         started = time.monotonic()

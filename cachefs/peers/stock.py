@@ -241,5 +241,7 @@ def _is_trusted(file: OpenFile, want: Want) -> bool:
     entry = file.entry
     if entry and (entry.is_unconfirmed or entry.is_outdated or entry.being_written):
         return False
+    if file.expires is not None or (entry and entry.is_provisional):
+        return False
     is_still = not (file.gate.changing or file.backlog or file.streak)
     return is_still and file.state is State.STABLE and want.is_of(file.attrs)

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from core import states
+from core.jobs import outcome
 from core.states import BYPASSING, EXPIRING, outwait_ttl, warm_up
 from reading.probes import mapped_and_closed, noise, opened, read_all
 from rig.mounts import MIB, settle, wait_until
@@ -35,7 +36,7 @@ def test_a_file_is_renamed_to_a_bypassed_name_under_its_reader(at, side):
             at.check("bypassed-now")
             states.append(folder / "bypassed-now")
         at.check("bypassed-now")
-        assert read_all(reader).startswith(data)
+        assert read_all(reader) == data + b"one more record\n" * 2
 
 
 def test_a_reader_sees_a_write_to_a_file_with_two_names(at):
@@ -152,3 +153,30 @@ def test_a_write_beside_a_reader_gets_the_room_of_a_file_that_was_just_closed(mo
             with open(mounted / name, "ab") as writer:
                 writer.write(tail)
             assert read_all(reader) == head + tail
+
+
+def test_a_writer_that_starts_a_file_anew_and_finds_no_room_does_not_leave_a_reader(mount, source):
+    (source / "model").write_bytes(noise("old", MIB))
+    settle(source)
+    mounted, new = mount("--cache-size", "4M", expect="refused a write"), noise("new", 8 * MIB)
+    (mounted / "model").read_bytes()
+    time.sleep(0.1)
+    with opened(mounted / "model") as reader:
+        assert outcome((mounted / "model").write_bytes, new) in (len(new), "ENOSPC")
+        assert read_all(reader) == (source / "model").read_bytes()
+
+
+def test_a_reader_of_a_large_file_goes_on_when_it_is_opened_again_after_an_append(mount, source):
+    with open(source / "log", "wb") as log:
+        log.truncate(65 * MIB)
+    settle(source)
+    mounted = mount(*EXPIRING)
+    (mounted / "log").read_bytes()
+    time.sleep(0.1)
+    with opened(mounted / "log") as reader:
+        for count in (1, 2):
+            states.append(source / "log")
+            outwait_ttl()
+            lines = b"one more record\n" * count
+            with opened(mounted / "log"):
+                wait_until(lambda want=lines: os.pread(reader, 99, 65 * MIB) == want, "it", 10)
