@@ -4,7 +4,6 @@ The mount's stay, since they are read with no request. The front drops the other
 cannot drop those that a fill has just written.
 """
 
-
 import trio
 
 from cachefs.cache.grants import Grants

@@ -4,7 +4,6 @@ Such a chunk is written to the cache file when it arrives. It becomes ready only
 began after it was read shows the same version.
 """
 
-
 import trio
 
 from cachefs.cache.entry import Entry
