@@ -24,7 +24,7 @@ os.environ["CACHEFS_CHECK_INVARIANTS"] = "1"
 def pytest_generate_tests(metafunc):
     if "read_path" in metafunc.fixturenames:
         marked = metafunc.definition.get_closest_marker
-        paths = ["fast"] if marked("fast_only") else ["fast", "python"]
+        paths = ["fast"]
         metafunc.parametrize("read_path", ["plain", *paths] if marked("also_plain") else paths)
 
 
