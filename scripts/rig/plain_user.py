@@ -8,7 +8,6 @@ import shutil
 import stat
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,12 +31,13 @@ def _mounted(*arguments: object) -> Iterator[None]:
 def open_install(public: Path) -> Iterator[dict[str, object]]:
     """Yields the options of `rig.mounts.cachefs` that run it from a copy in `public`."""
     package = Path(importlib.util.find_spec("cachefs").origin).parent
+    dependencies = Path(importlib.util.find_spec("trio").origin).parents[1]
     shutil.copytree(package, public / "lib/cachefs")
     compileall.compile_dir(public / "lib", quiet=1)
     subprocess.run(["chmod", "-R", "a+rX", public / "lib"], check=True)
     (site := public / "site").mkdir()
     env = {"PATH": os.environ["PATH"], "PYTHONPATH": f"{public}/lib:{site}", "HOME": str(public)}
-    with _mounted("--bind", "-o", "ro", sysconfig.get_path("platlib"), site):
+    with _mounted("--bind", "-o", "ro", dependencies, site):
         yield {"env": env, "cwd": public, "python": OPEN_PYTHON}
 
 
