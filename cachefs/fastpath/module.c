@@ -27,9 +27,9 @@ METHOD(attach) {
 }
 
 METHOD(start) {
-    int device, pyfuse3, extras, ended, threads;
-    PARSE("iiiii", &device, &pyfuse3, &extras, &ended, &threads);
-    errno = relay_start(device, pyfuse3, extras, ended, threads);
+    int device, pyfuse3, extras, ended, processors;
+    PARSE("iiiii", &device, &pyfuse3, &extras, &ended, &processors);
+    errno = relay_start(device, pyfuse3, extras, ended, processors);
     if (errno) return PyErr_SetFromErrno(PyExc_OSError);
     Py_RETURN_NONE;
 }

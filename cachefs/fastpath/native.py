@@ -70,10 +70,8 @@ class Front:
     def attach(self, device: int, data: int, descriptors: int) -> None:
         _native.attach(device, data, descriptors)
 
-    def start(self, device: int, pyfuse3: int, extras: int) -> None:
-        # A thread waits while the cache disk reads, so there are more of them than cores.
-        threads = min(32, max(4, 2 * len(os.sched_getaffinity(0))))
-        _native.start(device, pyfuse3, extras, self._ended, threads)
+    def start(self, device: int, pyfuse3: int, extras: int, processors: int) -> None:
+        _native.start(device, pyfuse3, extras, self._ended, processors)
 
     def note_openers(self, custody: Custody) -> Users:
         """From now on it notes there who opens files."""

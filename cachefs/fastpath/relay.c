@@ -214,12 +214,14 @@ static int spawn(void *(*run)(void *), bool reads_requests) {
 
 static void wake(int signal) { (void)signal; }
 
-int relay_start(int fuse_device, int pyfuse3_socket, int extras_socket, int event, int readers) {
+int relay_start(int fuse_device, int pyfuse3_socket, int extras_socket, int event, int processors) {
+    /* A thread waits while the cache disk reads, so there are more of them than processors. */
+    int readers = processors < 2 ? 4 : processors > 16 ? 32 : 2 * processors;
     device = fuse_device, ended = event;
     streaks_attach(device);
     channel_open(&pyfuse3, pyfuse3_socket), channel_open(&extras, extras_socket);
     sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = wake}, NULL);
-    reads_start(), turns_start(), affinity_attach(turn_call, interrupt_follower);
+    reads_start(), turns_start(processors), affinity_attach(turn_call, interrupt_follower);
     follower = &threads[thread_count];
     int error = spawn(follow_callers, true);
     if (!error) error = spawn(drain_pyfuse3, false);

@@ -2,7 +2,7 @@
 #include "common.h"
 
 /* `extras` takes the requests that pyfuse3 has no handler for. `ended` is an eventfd. */
-int relay_start(int device, int pyfuse3, int extras, int ended, int readers);
+int relay_start(int device, int pyfuse3, int extras, int ended, int processors);
 void relay_stop(void);
 bool relay_again(uint64_t unique); /* one that the last daemon left. False: out of memory */
 int relay_failure(void); /* the errno that ended the threads; 0 for an unmount */

@@ -19,7 +19,7 @@
 #define LOAD_NANOS 5000000
 
 static sem_t called;
-static long processors;
+static int processors; /* the job's, not the host's */
 static atomic_int listeners; /* a listener is back at the device within microseconds */
 static atomic_uint run;
 static atomic_bool ended;
@@ -30,7 +30,8 @@ static bool has_request(int device) { return poll(&(struct pollfd){device, POLLI
 
 static int64_t now(void) { return nanos_on(CLOCK_MONOTONIC); }
 
-/* On a machine that is full, polling takes the processor from a caller. */
+/* Where the job's processors are all taken, polling takes one from a caller. The kernel counts
+ * runnable threads only for the whole host, so any of them may be the job's. */
 static bool has_spare_processor(void) {
     static _Atomic int64_t checked;
     static atomic_bool has_one;
@@ -88,9 +89,9 @@ void turn_call(void) {
     if (sem_getvalue(&called, &calls) || calls < 1) sem_post(&called);
 }
 
-void turns_start(void) {
+void turns_start(int usable_processors) {
     sem_init(&called, 0, 0);
-    processors = sysconf(_SC_NPROCESSORS_ONLN);
+    processors = usable_processors;
 }
 
 void turns_stop(void) { ended = true; }

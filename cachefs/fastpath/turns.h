@@ -6,5 +6,5 @@
 void turn_await(int device, const struct fuse_in_header *hit); /* its last request, or NULL */
 void turn_step_aside(void);
 void turn_call(void); /* one more listener; this takes no lock */
-void turns_start(void);
+void turns_start(int usable_processors);
 void turns_stop(void);

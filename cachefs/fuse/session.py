@@ -18,7 +18,7 @@ from cachefs.fuse.wire import IN_HEADER, OUT_HEADER
 from cachefs.journal import Custody, Journal, Kind, Note
 from cachefs.keeper.wire import DEVICE
 from cachefs.origin.source_file import Streak, StreakTerms
-from cachefs.system import fuse_device, mounts
+from cachefs.system import cpus, fuse_device, mounts
 from cachefs.system.mounts import MountInfo
 
 _INIT_IN = struct.Struct("=IIIII")
@@ -125,7 +125,7 @@ class Session(Kernel):
         self._front.attach(self._device, data_folder, descriptors)
 
     def start(self) -> None:
-        self._front.start(self._device, self._ours.fileno(), self._to_extras.fileno())
+        self._front.start(self._device, self._ours.fileno(), self._to_extras.fileno(), cpus.count())
 
     def is_awaited(self, unique: int) -> bool:
         """Whether a request that was read is still unanswered. Before Linux 5.1 each may be.

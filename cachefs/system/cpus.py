@@ -1,0 +1,41 @@
+"""The processors that this job may use, which on a batch node are a few of the host's."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from cachefs.errors import GONE, REFUSED, tolerate
+from cachefs.model import relative_to
+from cachefs.system import mounts
+
+_V2 = "cgroup2", b""  # its type, and its controllers as /proc names them
+
+
+def count() -> int:
+    """The affinity mask reflects a cpuset too."""
+    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *_quotas()])))
+
+
+def _quotas() -> Iterator[float]:
+    """In processors, of our cgroup and of those above it."""
+    for folder in _cgroups():
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with tolerate(GONE | REFUSED):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if quota not in ("max", "-1"):
+                    yield int(quota) / int(period)
+
+
+def _cgroups() -> Iterator[Path]:
+    lines = []
+    with tolerate(GONE):
+        lines = Path("/proc/self/cgroup").read_bytes().splitlines()
+    table = mounts.table()
+    for _, controllers, path in (line.split(b":", 2) for line in lines):
+        for mount in table:
+            is_v1 = b"cpu" in controllers.split(b",") and "cpu" in mount.options.split(",")
+            is_ours = mount.type == "cgroup" if is_v1 else (mount.type, controllers) == _V2
+            if is_ours and (inner := relative_to(path, mount.root)) is not None:
+                below = Path(os.fsdecode(inner))
+                yield from (os.fsdecode(mount.path) / each for each in (below, *below.parents))
