@@ -23,6 +23,7 @@ from cachefs.origin.devices import Devices
 _MOST_NODES = 2_000_000
 _NAMES_A_BATCH = 256
 _PATIENCE_SECONDS = 2.0
+_MOST_CLIENT_SECONDS = 60  # for which NFS keeps attributes by default
 
 
 class Lifetimes:
@@ -74,8 +75,11 @@ class Lifetimes:
 
     def is_vouched(self, node: Node) -> bool:
         """Whether the server has shown it since the last cause for doubt."""
-        vouched = node.vouched
-        return vouched > self.doubted_before or (vouched > NEVER and self.is_immutable(node))
+        vouched, since = node.vouched, self.doubted_before
+        # An open on the source itself asks the server, however long its client keeps attributes.
+        if self._devices.longest_cache_seconds > _MOST_CLIENT_SECONDS:
+            since = max(since, trio.current_time() - max(self._ttl, _MOST_CLIENT_SECONDS))
+        return vouched > since or (vouched > NEVER and self.is_immutable(node))
 
     def true_at(self, device: int, asked: float, from_server: bool) -> float:
         """The latest time at which an answer is sure to have been the server's."""

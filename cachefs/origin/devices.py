@@ -63,6 +63,7 @@ class Devices:
         self._automounters: set[int] = set()
         self._types: dict[int, str] = {}
         self._cache_seconds: dict[int, float] = {}
+        self.longest_cache_seconds = 0.0  # of the clients for which it is known
         self._copiers: set[int] = set()
         self._lockless: set[int] = set()
         self._local_locks: set[int] = set()
@@ -176,6 +177,8 @@ class Devices:
     def _learn(self, number: int, mount: MountInfo | None) -> None:
         kind, options = (mount.type, mount.options.split(",")) if mount else ("", [])
         self._types[number], self._cache_seconds[number] = kind, _cache_seconds(mount)
+        if (seconds := self._cache_seconds[number]) < math.inf:
+            self.longest_cache_seconds = max(self.longest_cache_seconds, seconds)
         may_copy = kind.startswith("fuse.") and kind not in _NO_FILE_SERVERS
         if kind in _COPIERS or "vers=4.2" in options or may_copy:
             self._copiers.add(number)
