@@ -11,7 +11,7 @@ import sys
 from typing import Any, NoReturn
 
 from cachefs.cli import stored_config
-from cachefs.errors import CacheInUse, UserError, cause, explain
+from cachefs.errors import SOURCE_FAULTS, CacheInUse, UserError, cause, explain
 from cachefs.journal import HANDOVER, OLDEST_HANDOVER
 from cachefs.keeper import seat, wire
 from cachefs.keeper.seat import Seat
@@ -55,6 +55,8 @@ class _Start:
             except OSError as error:
                 if not self._state["generation"]:
                     raise UserError(f"--log-file {self._config.log_file}: {cause(error)}") from None
+                if error.errno not in SOURCE_FAULTS:  # the log may lie on any file system
+                    raise
                 logs.start(None, self._terms["foreground"])
             os.chdir("/")
             daemon.run(self._config, self._seat, self._held, self._ready, self._failed)
