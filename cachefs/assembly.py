@@ -92,7 +92,9 @@ class Assembly:
         self.operations = Operations(
             vfs, self.grants, guard, relinker, self.front.take_payload, journal, config.shared
         )
-        self.extras = Extras(session.extras, session.reply, self.front, vfs, guard)
+        self.extras = Extras(
+            session.extras, session.reply, self.front, vfs, guard, session.request_timeout
+        )
         self.takeover = Takeover(config, journal, session, vfs, source, self.grants)
 
 

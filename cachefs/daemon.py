@@ -31,6 +31,7 @@ from cachefs.errors import (
     tolerate,
 )
 from cachefs.file.node import Spawn
+from cachefs.fuse import overdue
 from cachefs.journal import HANDOVER
 from cachefs.keeper import seat
 from cachefs.keeper.custody import Keepers
@@ -146,6 +147,8 @@ class _Daemon:
             spawn(task)
         spawn(parts.source.closer.watch)
         spawn(admin.scrubber.run)
+        if session.request_timeout:
+            spawn(overdue.watch, session.request_timeout, parts.journal, session)
         spawn(keepers.run, admin.continuity.remember)
         if parts.peers:
             spawn(parts.peers.run)

@@ -10,6 +10,7 @@
 #include "journal.h"
 #include "locks.h"
 #include "pending.h"
+#include "relay.h"
 
 /* Python sends the number to show as the generation, for which we have no other use. */
 static uint64_t give_node(struct fuse_entry_out *entry, bool is_counted) {
@@ -54,12 +55,28 @@ static void complete(const struct fuse_in_header *in, char *body, const char *en
     }
 }
 
+/* The kernel never releases a handle that it was not given. */
+static void release_unseen(struct fuse_in_header in, const struct fuse_out_header *out) {
+    const struct fuse_entry_out *entry = (const void *)(out + 1);
+    const struct open_reply *opened = (const void *)entry;
+    if (in.opcode == FUSE_CREATE) in.nodeid = entry->nodeid, opened = (const void *)(entry + 1);
+    else if (in.opcode != FUSE_OPEN && in.opcode != FUSE_OPENDIR) return;
+    struct { struct fuse_in_header in; struct fuse_release_in body; } release = {in, {0}};
+    release.in.opcode = in.opcode == FUSE_OPENDIR ? FUSE_RELEASEDIR : FUSE_RELEASE;
+    release.in.len = sizeof release, release.body.fh = opened->fh;
+    handle_released(&release.in);
+    if (pending_begin(&release.in)) relay_again(in.unique);
+}
+
 void reply_deliver(int device, struct fuse_out_header *out) {
     const struct fuse_in_header *in = pending_request(out->unique);
     /* The kernel would refuse the reply, and its caller would wait for ever. */
     if (out->error <= -FIRST_KERNEL_ERRNO) out->error = -EIO;
     if (in && !out->error) complete(in, (char *)(out + 1), (char *)out + out->len);
     if (in) pending_answer(in);
-    (void)!write(device, out, out->len);
+    /* ENOENT: fuse/overdue.py has failed the request meanwhile. */
+    bool is_late = write(device, out, out->len) < 0 && errno == ENOENT && in && !out->error;
+    struct fuse_in_header request = is_late ? *in : (struct fuse_in_header){0};
     pending_end(out->unique);
+    if (is_late) release_unseen(request, out);
 }

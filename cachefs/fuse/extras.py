@@ -16,8 +16,9 @@ from cachefs.fastpath.native import Front
 from cachefs.file.handles import Handle
 from cachefs.file.lock_table import Lock
 from cachefs.fs.vfs import Vfs
-from cachefs.fuse import wire
+from cachefs.fuse import overdue, wire
 from cachefs.fuse.guard import Guard, translate
+from cachefs.system.request_timeout import RequestTimeout
 
 Reply = Callable[[int, int, bytes], None]
 
@@ -32,8 +33,15 @@ class _Request(NamedTuple):
 
 class Extras:
     def __init__(
-        self, link: socket.socket, reply: Reply, front: Front, vfs: Vfs, guard: Guard
+        self,
+        link: socket.socket,
+        reply: Reply,
+        front: Front,
+        vfs: Vfs,
+        guard: Guard,
+        timeout: RequestTimeout | None,
     ) -> None:
+        self._timeout = timeout
         self._socket = trio.socket.from_stdlib_socket(link)
         self._reply, self._front, self._guard = reply, front, guard
         self._vfs, self._tree, self._ranges = vfs, vfs.tree, vfs.file.ranges
@@ -41,7 +49,7 @@ class Extras:
         self.watch_closes, self.unwatch_closes = front.watch_closes, front.unwatch_closes
         self.locks = vfs.make_locks(self)
         self._handlers = {
-            **dict.fromkeys((wire.GETLK, wire.SETLK, wire.SETLKW), self._lock),
+            **dict.fromkeys((wire.GETLK, wire.SETLK, wire.SETLKW), self._lock_in_time),
             wire.FLUSH: self._flush,
             wire.FALLOCATE: self._allocate,
             wire.LSEEK: self._seek,
@@ -96,6 +104,15 @@ class Extras:
                 code = translate(error).errno
         del self._under_way[unique]
         self._reply(unique, code, body)
+
+    async def _lock_in_time(self, request: _Request) -> bytes:
+        """`overdue.watch` would fail the call, and leave its handler to take the lock later."""
+        if not self._timeout:
+            return await self._lock(request)
+        with trio.move_on_after(self._timeout.lock_seconds):
+            return await self._lock(request)
+        overdue.report(errno.ENOLCK, self._timeout)
+        raise os_error(errno.ENOLCK)
 
     async def _lock(self, request: _Request) -> bytes:
         fh, owner, start, end, kind, pid, flags = wire.LOCK_IN.unpack_from(request.body)

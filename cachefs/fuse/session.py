@@ -18,11 +18,11 @@ from cachefs.fuse.wire import IN_HEADER, OUT_HEADER
 from cachefs.journal import Custody, Journal, Kind, Note
 from cachefs.keeper.wire import DEVICE
 from cachefs.origin.source_file import Streak, StreakTerms
-from cachefs.system import cpus, fuse_device, mounts
+from cachefs.system import cpus, fuse_device, mounts, request_timeout
 from cachefs.system.mounts import MountInfo
 
 _INIT_IN = struct.Struct("=IIIII")
-_INIT_OUT = struct.Struct("=IIIIHHIIHHII24x")
+_INIT_OUT = struct.Struct("=IIIIHHIIHHIIH22x")
 _INIT, _NOTIFY_INODE, _NOTIFY_ENTRY, _EXPIRE_ONLY = 26, 2, 3, 1
 _PROTOCOL_MINOR = 40
 _INTERRUPT_BIT, _MINOR_WITH_PROBE = 1, 29
@@ -32,7 +32,7 @@ _ASYNC_READ, _ATOMIC_O_TRUNC, _BIG_WRITES, _DONT_MASK = 1, 1 << 3, 1 << 5, 1 << 
 _POSIX_LOCKS, _FLOCK_LOCKS = 1 << 1, 1 << 10
 _READDIRPLUS, _PARALLEL_DIROPS = 1 << 13, 1 << 18
 _HANDLE_KILLPRIV, _MAX_PAGES, _INIT_EXT = 1 << 19, 1 << 22, 1 << 30
-_DIRECT_IO_ALLOW_MMAP, _PASSTHROUGH = 1 << 4, 1 << 5  # in flags2
+_DIRECT_IO_ALLOW_MMAP, _PASSTHROUGH, _REQUEST_TIMEOUT = 1 << 4, 1 << 5, 1 << 10  # in flags2
 # Not AUTO_INVAL_DATA: it drops a file's pages at our own writes too. See file/pages.py.
 _WANTED = (
     _ASYNC_READ
@@ -76,6 +76,7 @@ class Session(Kernel):
         # The requests that pyfuse3 has no handlers for arrive here.
         self._to_extras, self.extras = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._kernel_has_passthrough = False
+        self.request_timeout = request_timeout.of_this_site()
         self._notifier = trio.CapacityLimiter(1)
         self._droppers = trio.CapacityLimiter(_MAX_TASKS)
 
@@ -192,6 +193,10 @@ class Session(Kernel):
         self._send(-error, unique, body)
         self._front.end_request(unique)
 
+    def fail_early(self, unique: int, error: int) -> None:
+        """Answer a request whose handler runs on, and so still needs its record."""
+        self._send(-error, unique, b"")
+
     def _try_passthrough(self, grants: NativeGrants, data_folder: int) -> None:
         """The first daemon's finding stands: a cleaner may have taken the file to try it on."""
         if (refusal := self._journal.load(Kind.NOTE, Note.PASSTHROUGH)) is None:
@@ -232,9 +237,12 @@ class Session(Kernel):
             self._kernel_has_passthrough and self._grants and self._config.passthrough
         )
         flags = (_WANTED | _POSIX_LOCKS | _FLOCK_LOCKS) & offered
+        seconds = self.request_timeout.seconds if self.request_timeout else 0
+        flags2 = _DIRECT_IO_ALLOW_MMAP | _PASSTHROUGH * passthrough
+        flags2 |= _REQUEST_TIMEOUT * bool(seconds)
         reply = _INIT_OUT.pack(
             *(7, min(minor, _PROTOCOL_MINOR), readahead, flags, _MAX_BACKGROUND, _MAX_BACKGROUND),
             *(_MAX_WRITE, 1, _MAX_WRITE // os.sysconf("SC_PAGESIZE"), 0),
-            *(_PASSTHROUGH * passthrough | offered2 & _DIRECT_IO_ALLOW_MMAP, passthrough),
+            *(flags2 & offered2, passthrough, seconds),
         )
         os.write(self._device, OUT_HEADER.pack(OUT_HEADER.size + len(reply), 0, unique) + reply)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cachefs.errors import GONE, REFUSED, tolerate
 
+_SYSCTLS = Path("/proc/sys")
 _LONGEST = 0xFFFF  # seconds; the field has 16 bits
 
 
@@ -29,7 +30,7 @@ class RequestTimeout(NamedTuple):
 
 def _setting(name: str) -> int:
     with tolerate(GONE | REFUSED):
-        return int(Path("/proc/sys", *name.split(".")).read_text())
+        return int(_SYSCTLS.joinpath(*name.split(".")).read_text())
     return 0
 
 
