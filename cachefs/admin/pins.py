@@ -1,6 +1,6 @@
 """cachefs pin and unpin."""
 
-import contextlib
+import errno
 import os
 
 from cachefs.admin.report import Report
@@ -10,7 +10,7 @@ from cachefs.cache.entry import BLOCK
 from cachefs.cache.eviction import Claim
 from cachefs.cache.records import Records
 from cachefs.cache.space import Space
-from cachefs.errors import PathError, UserError
+from cachefs.errors import SOURCE_FAULTS, PathError, UserError, tolerate
 from cachefs.fs.links import Links
 from cachefs.fs.places import Places
 from cachefs.model import CHUNK, Who, relative_to
@@ -62,7 +62,7 @@ class Pinner:
         for path in paths:
             key = self._places.key_of(path)
             if not (under := self._pins_under(key)):
-                with contextlib.suppress(OSError):
+                with tolerate(SOURCE_FAULTS | {errno.EXDEV}):
                     key = self._places.key(await self._links.resolve(path, who)) or key
             if not (under := under or self._pins_under(key)):
                 above = self._pins.covering(key)

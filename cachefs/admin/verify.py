@@ -121,7 +121,8 @@ class Verifier:
         if named := self._tree.find(relative_to(entry.path, self.root) or b""):
             nodes.add(named)
         for node in nodes:
-            self._lifecycle.offer(node, Event.DISTRUSTED)
+            with self._files.holding(node):  # or a native handle's pages would stay
+                self._lifecycle.offer(node, Event.DISTRUSTED)
 
     # These two block.
 

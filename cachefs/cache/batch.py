@@ -16,6 +16,7 @@ from cachefs.cache.eviction import Claim
 from cachefs.cache.records import Records
 from cachefs.cache.replicas import Replicas
 from cachefs.cache.space import Space
+from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.model import Attrs, Who
 from cachefs.origin.source import Read, Source
 from cachefs.storage.disk import DiskHung
@@ -140,7 +141,7 @@ class Batches:
             written = zip(files, self._files.write_files(store.data, files), strict=True)
             return [hash_of(data) if done else None for (_, data), done in written]
 
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS):
             digests = await self._records.disk.run(write)
         for (_, entry, data), digest in zip(placed, digests, strict=True):
             if digest is not None:

@@ -6,6 +6,7 @@ is too large and steps back. A note outlives its daemon, so a killed one's room 
 """
 
 import contextlib
+import errno
 import functools
 import os
 import statistics
@@ -24,7 +25,7 @@ from cachefs.cache.records import Records
 from cachefs.cache.sharing import Sharing
 from cachefs.cache.space import Space
 from cachefs.config import DISK_BUDGET, Config
-from cachefs.errors import UserError, cause
+from cachefs.errors import CACHE_DISK_FAULTS, UserError, cause, tolerate
 from cachefs.storage.disk import DiskHung
 from cachefs.storage.roster import Note, Roster
 from cachefs.system import mounts
@@ -88,14 +89,14 @@ class _Neighbours:
         # A killed daemon's allowance may be mostly air, and measuring it costs no cached data.
         note = next((note for note in notes if not note.is_closed), notes[0])
         after = note
-        with contextlib.suppress(OSError, UserError):
+        with tolerate(CACHE_DISK_FAULTS), contextlib.suppress(UserError):
             after = dormant.trim(self._roster, note, size if note.is_closed else 0)
         if after.is_closed == note.is_closed and after.allowance >= note.allowance:
             self._spent[note.folder] = True
 
     def _adopt_unlisted(self) -> None:
         for folder in dormant.unlisted(self._roster, self._roster.notes()):
-            with contextlib.suppress(OSError, UserError):
+            with tolerate(CACHE_DISK_FAULTS), contextlib.suppress(UserError):
                 if self._is_on_our_disk(folder) and not dormant.is_mounted(folder):
                     dormant.trim(self._roster, Note(folder, budget=DISK_BUDGET), 0)
 
@@ -109,10 +110,12 @@ class _Neighbours:
             ):
                 try:
                     is_mounted = dormant.is_mounted(note.folder)
+                except (FileNotFoundError, NotADirectoryError):
+                    self._roster.remove(note.folder)
+                    continue
                 except OSError as error:
-                    if isinstance(error, FileNotFoundError | NotADirectoryError):
-                        self._roster.remove(note.folder)
-                        continue
+                    if error.errno not in CACHE_DISK_FAULTS | {errno.ENOLCK}:
+                        raise
                     is_mounted = True
                 if note.budget == self._own.budget:
                     yield note, is_mounted
@@ -160,7 +163,7 @@ class _Listed(Sharing):
     def _write_use(self, is_closed: bool) -> None:
         used = self._space.used
         note = self._note._replace(is_closed=is_closed, allowance=used, used=used, wants=0)
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS):
             self._roster.write(note._replace(firm=self._firm, written_at=time.time()))
 
 
@@ -198,6 +201,15 @@ class _Budget(_Listed):
         lack = max(size, entry.attrs.size - entry.available())
         self._lacking[entry.path] = lack, entry.third_last_use
         self._used_when_short = self._space.used
+
+    def note_loans(self, entry: Entry, size: int, loans: dict[bytes, int]) -> None:
+        """The lack passes to the lenders, so that files which swap places count once."""
+        for path, lent in loans.items():
+            self._lacking[path] = self._lacking.get(path, (0,))[0] + lent, entry.third_last_use
+        self._lacking.pop(entry.path, None)
+        if (rest := entry.attrs.size - entry.available() - size) > 0:
+            self._lacking[entry.path] = rest, entry.third_last_use
+        self._used_when_short = self._space.used + size
 
     def note_room(self, entry: Entry) -> None:
         self._lacking.pop(entry.path, None)
@@ -256,9 +268,15 @@ class _Budget(_Listed):
             if not size:
                 break  # the next tick goes on
         own, spare = self._describe(), others.reclaimable
-        on_disk = space.disk_limit + sum(note.used for note in others.mounted)
-        total = min(space.capacity - others.unmounted_bytes, on_disk) + spare
-        divided = division.divide(total, own, others.mounted)
+
+        def divide(held_by_others: int) -> division.Division:
+            total = min(space.capacity - others.unmounted_bytes, space.disk_limit + held_by_others)
+            return division.divide(total + spare, own, others.mounted)
+
+        # A cache may have grown to its allowance since its note, which makes the disk look smaller.
+        # So room is taken by the least that the others hold, and files are evicted by the most.
+        divided = divide(sum(note.used for note in others.mounted))
+        to_keep = divide(sum(max(note.used, note.allowance) for note in others.mounted))
         free, needed = divided.free - spare, max(own.used + size, own.wants)
         wanted = division.allowance_for(own, needed, free, divided.is_contested)
         self._has_rivals = bool(others.mounted)
@@ -270,7 +288,7 @@ class _Budget(_Listed):
             self._set(min(wanted, free), divided.free, spare)
         else:
             self._set(wanted, divided.free, spare)
-        return divided
+        return to_keep
 
     def _lack(self, size: int, others: _Others) -> int:
         space = self._space

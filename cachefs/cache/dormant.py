@@ -1,6 +1,7 @@
 """A cache that nobody has mounted: measuring it, and taking room back from it. All calls block."""
 
 import contextlib
+import errno
 import fcntl
 import operator
 import os
@@ -12,6 +13,7 @@ from cachefs.cache.evictor import Evictor
 from cachefs.cache.grants import Grants
 from cachefs.cache.records import Records
 from cachefs.cache.sweep import Sweep
+from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.storage.disk import Disk
 from cachefs.storage.roster import Note, Roster
 from cachefs.storage.store import FOLDER, Store
@@ -79,7 +81,7 @@ def remove(folder: str) -> None:
             store.remove_shard(shard)
         for name in ("ledger.db", "ledger.db-journal", "pins.json", "pins.new", "format"):
             (store.path / name).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS | {errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY}):
             (store.path / "data").rmdir()
             store.path.rmdir()
 

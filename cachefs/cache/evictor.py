@@ -1,5 +1,6 @@
 """Applies the eviction rule to the ledger. All calls block, and need the lock of `Records`."""
 
+import collections
 import itertools
 import math
 import time
@@ -15,6 +16,7 @@ from cachefs.cache.shares import Shares
 from cachefs.model import CHUNK
 from cachefs.origin.chunks import STRIPE_CHUNKS
 from cachefs.storage.ledger import PINNED, Row
+from cachefs.storage.store import NO_LEASE
 
 # How many of the stalest files that are in use or not idle a search looks past.
 _STALE_SEARCH = 64
@@ -28,6 +30,7 @@ class Search(NamedTuple):
     found_room: bool
     outranked: bool  # the newcomer took room by right, not on loan
     borrowed: bool  # it took room from a file that was read
+    loans: dict[bytes, int]  # the bytes that each path has lent
 
 
 class Evictor:
@@ -45,13 +48,14 @@ class Evictor:
         self, newcomer: Entry, claim: Claim, limit: int, is_short: Callable[[], bool]
     ) -> Search:
         outranked_any = borrowed = False
+        loans = collections.Counter[bytes]()
         if is_short():
             self._records.delete_unlisted(_UNLISTED_A_SEARCH)
         victims = self._victims_by_share(newcomer, claim)
         while is_short():
             if (victim := next(victims, None)) is None:
-                return Search(False, outranked_any, borrowed)
-            row, outranked = victim
+                return Search(False, outranked_any, borrowed, loans)
+            (row, outranked), freed = victim, self._records.freed
             outranked_any |= outranked
             borrowed |= not outranked and row.standing > eviction.WRITTEN
             if outranked:
@@ -62,7 +66,9 @@ class Evictor:
             else:
                 self._borrow(row, newcomer.attrs.size, limit, is_short)
                 self._lenders.note_closed(row.id)  # it may have more to lend
-        return Search(True, outranked_any, borrowed)
+            if not outranked:
+                loans[row.path] += self._records.freed - freed
+        return Search(True, outranked_any, borrowed, loans)
 
     def shrink(self, seconds: float, is_over: Callable[[], bool]) -> bool:
         """Evict for a while if the cache is over its limit. Returns whether to call again."""
@@ -196,7 +202,9 @@ class Evictor:
             step, foreign = foreign[-_STRIPES_A_STEP:], foreign[:-_STRIPES_A_STEP]
             try:
                 records.store.clear(entry.id, [(at * CHUNK, STRIPE_CHUNKS * CHUNK) for at in step])
-            except OSError:
+            except OSError as error:
+                if error.errno not in NO_LEASE:
+                    raise
                 return self._evict(self._ledger.by_id(row.id) or row, only_lent=True)
             for at, state in itertools.product(step, (READY, STORED, RESERVED, HOLE)):
                 entry.replace(at, at + STRIPE_CHUNKS, state, ABSENT)
@@ -214,7 +222,9 @@ class Evictor:
             cut = max(0, *(entry.states.rfind(state, 0, cut) for state in (READY, STORED)))
         try:
             records.store.clear_from(entry.id, cut * CHUNK, entry.attrs.size)
-        except OSError:
+        except OSError as error:
+            if error.errno not in NO_LEASE:
+                raise
             return None
         for state in (READY, STORED, RESERVED, HOLE):
             entry.replace(cut, len(entry.states), state, ABSENT)

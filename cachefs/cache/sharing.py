@@ -20,7 +20,10 @@ class Sharing:
         """Get `size` bytes more, as far as no mounted cache has to give them up."""
 
     def note_shortage(self, entry: Entry, size: int) -> None:
-        """It got no room, or only that of files which are still wanted."""
+        """It got no room."""
+
+    def note_loans(self, entry: Entry, size: int, loans: dict[bytes, int]) -> None:
+        """It got its room from files that are still wanted: so many bytes from each path."""
 
     def note_room(self, entry: Entry) -> None:
         """It found room that was free."""

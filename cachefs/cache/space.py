@@ -202,7 +202,7 @@ class Space:
                     entry, self.limit, search.outranked, search.borrowed
                 )
                 if not search.outranked:
-                    self.sharing.note_shortage(entry, size)
+                    self.sharing.note_loans(entry, size, search.loans)
                 if not search.found_room:
                     return False
         return True

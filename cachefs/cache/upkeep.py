@@ -13,7 +13,7 @@ from cachefs.cache.catalog import Catalog
 from cachefs.cache.records import Records
 from cachefs.cache.space import Space
 from cachefs.cache.sweep import Sweep
-from cachefs.errors import UserError
+from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
 from cachefs.storage.disk import DiskHung
 
 TICK_SECONDS = 0.5
@@ -53,7 +53,7 @@ class Upkeep:
                 await self._run()
 
     async def _run(self) -> None:
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS):  # the first tick reports it
             await self._space.sharing.keep_up()
         for tick in itertools.count():
             await trio.sleep(TICK_SECONDS)
@@ -70,7 +70,7 @@ class Upkeep:
         def close() -> None:
             self._collect_uses(_CLOSING_SECONDS)
             for file in self._records.unlisted:
-                with contextlib.suppress(OSError):
+                with tolerate(CACHE_DISK_FAULTS):
                     self._store.unlink(file)
             self._space.sharing.close()
             self._ledger.close()

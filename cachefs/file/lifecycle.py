@@ -1,7 +1,7 @@
 """The one place that changes a file's state, and the one that sends its grant."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import trio
 
@@ -269,13 +269,14 @@ class Lifecycle:
         until = node.checked + self.grant_seconds(node) if node.checked > NEVER else NEVER
         self._grants.grant(node.id, entry.id if entry else 0, packed, grant.flags, until, chunks)
 
-    def check_invariants(self) -> None:
-        for number, file in self._files.by_node.items():
+    def check_invariants(self, numbers: Iterable[int]) -> None:
+        """Of the files with these nodes, whose references must all have been counted."""
+        for number in numbers:
+            file = self._files.by_node[number]
             state, entry = file.state, file.entry if file.entry and not file.entry.gone else None
             assert number in [node.id for node in (file.node, *file.twins)]
             assert file.node.attrs == file.attrs
-            # The references that the front gave are counted only when its name is taken back.
-            assert file.node.lookups > 0 or file.node.parent
+            assert file.node.lookups > 0, "an open file has lost its own reference"
             assert all(twin.state is State.TWIN and not twin.parent for twin in file.twins)
             assert file.users >= file.handles >= max(file.readers, file.writers, file.opening)
             assert state is not State.CHECKING or file.check is not None

@@ -9,6 +9,7 @@ import trio
 from cachefs.cache.batch import Batches, WholeFiles
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.records import Records
+from cachefs.cache.rounds import Rounds
 from cachefs.cache.space import Space
 from cachefs.config import Config
 from cachefs.file.handles import Handle
@@ -50,7 +51,7 @@ from cachefs.system import syscalls
 
 _TICK_SECONDS = 0.25
 _TIDY_TICKS = 20
-_FILES_TO_CHECK = 64
+_FILES_A_CHECK = 64
 _FEW_NODES = 4096
 _UNCLAIMED_SECONDS = 20.0
 _PRUNE_KEPT_SECONDS = 3600.0
@@ -100,6 +101,7 @@ class Vfs:
         )
         tree.keeps, tree.on_name = lifetimes.keeps, absences.note_name
         lifecycle.grant_seconds = lifetimes.grant_seconds
+        self._check_rounds, self._checks = Rounds(files.by_node), itertools.count()
         self._pin_audit = PinAudit(source, records, places)
         self.sightings = sightings = Sightings(
             *(tree, places, files, lifecycle, changes, catalog, self._pin_audit, grants),
@@ -170,10 +172,16 @@ class Vfs:
         return locks
 
     def check_invariants(self) -> None:
-        files = self.file.files.by_node
-        if len(files) <= _FILES_TO_CHECK:
-            self.file.lifecycle.check_invariants()
-            assert all(handle.node in files for handle in self.file.handles)
+        """Many files take turns, so that a request's cost does not grow with their number."""
+        files, handles = self.file.files.by_node, self.file.handles
+        numbers = self._check_rounds.take(_FILES_A_CHECK)
+        for number in numbers:
+            # The kernel may have forgotten references that the front gave and has yet to report.
+            if (node := files[number].node).lookups <= 0:
+                self.tree.take_back(node)
+        self.file.lifecycle.check_invariants(numbers)
+        if next(self._checks) % (1 + len(handles) // _FILES_A_CHECK) == 0:
+            assert all(handle.node in files for handle in handles), "a handle has lost its file"
 
     async def flush(self, handle: Handle) -> None:
         await self.lmdb.before_close(handle)

@@ -6,11 +6,14 @@ or garbles, hashes and the sweep find.
 
 import contextlib
 import itertools
+import os
 import sqlite3
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.storage.store import SHARD_BITS
 
 PINNED = 9  # the standing of a file that `cachefs pin` keeps
@@ -49,6 +52,8 @@ BEGIN UPDATE totals SET {_SUBTRACT}; UPDATE totals SET {_ADD}; END;
 BRIEF = "id, path, charge, held, size, standing, prior_use, last_use"
 _UNDER = "(path = ?1 OR (path > ?2 AND path < ?3))"
 _COMMIT_EVERY = 1024
+# SQLite's PERM, BUSY, LOCKED, NOMEM, READONLY, IOERR, FULL and CANTOPEN
+_DISK_CODES = 3, 5, 6, 7, 8, 10, 13, 14
 _TYPES = (int, bytes, int, int, int, int, float, float, bytes, int, bytes)
 
 
@@ -295,14 +300,24 @@ class Ledger:
                 self.commit()
 
     def _measure(self) -> None:
-        with contextlib.suppress(OSError):
+        with tolerate(CACHE_DISK_FAULTS):
             self.size = self.path.stat().st_size
 
     def _fail(self, error: Exception) -> None:
         self.failure = self.failure or f"the ledger failed: {error}"
-        disk_faults = ("disk", "readonly", "unable to open", "locked")
-        of_the_disk = isinstance(error, OSError) or (
-            isinstance(error, sqlite3.OperationalError)
-            and any(word in str(error) for word in disk_faults)
-        )
-        self._corrupt |= not of_the_disk
+        self._corrupt |= not self._is_of_the_disk(error)
+
+    def _is_of_the_disk(self, error: Exception) -> bool:
+        """Any other failure means that the file is garbage."""
+        if not isinstance(error, sqlite3.OperationalError):
+            return isinstance(error, OSError)
+        if (code := getattr(error, "sqlite_errorcode", None)) is None:  # as on Python 3.10
+            return not self._is_disk_well()
+        return code & 0xFF in _DISK_CODES
+
+    def _is_disk_well(self) -> bool:
+        """Whether it could take a change of the ledger now."""
+        with tolerate(CACHE_DISK_FAULTS), tempfile.TemporaryFile(dir=self.path.parent) as trial:
+            os.posix_fallocate(trial.fileno(), 0, self.path.stat().st_size + (1 << 20))
+            return True
+        return False

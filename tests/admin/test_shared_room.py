@@ -70,9 +70,9 @@ def test_room_goes_to_the_cache_that_needs_it_and_comes_back(member):
     first, second = member(0), member(1)
     read(first)
     assert cached_mib(first) == len(FILES)
-    # More than an equal share. It asks for a few MiB more, by how often its files swap places.
-    read_until(second, 22, FILES[:22])
-    assert cached_mib(first) >= 5, "it gave up far more than the other needed"
+    read_until(second, len(FILES))
+    # Of 40 MiB that leaves 10, less the two ledgers and the room that the second keeps in hand.
+    assert cached_mib(first) >= 8, "it gave up more than the other needed"
     read_until(first, len(FILES))
 
 

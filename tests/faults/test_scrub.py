@@ -84,6 +84,20 @@ def test_the_scrub_finds_what_the_disk_spoils(mount, nas, dataset, ext4, work):
     mounted.stop()
 
 
+def test_the_kernels_pages_of_a_spoiled_chunk_go_with_it(mount, nas, dataset, ext4, work):
+    cache, truth = ext4("32M") / "cache", (dataset / "big0").read_bytes()[:100]
+    mounted = mount("--no-passthrough", source=nas.path, cache=cache, expect="big0.*damaged")
+    await_cached(mounted, nas, dataset, ["big0"])
+    wait_until(lambda: not mounted.status()["open_handles"], "the cold handle to go")
+    spoil(work / "disk.img", copy := cache_file_of(mounted, dataset / "big0"), 0)
+    drop_pages(copy, mounted / "big0")
+    with (mounted / "big0").open("rb") as held:
+        assert os.pread(held.fileno(), 100, 0) != truth
+        assert mounted.report("verify", mounted.path)["bad_chunks"] == 1
+        wait_until(lambda: os.pread(held.fileno(), 100, 0) == truth, "the right bytes", 5)
+    mounted.stop()
+
+
 def test_verify_finds_no_damage_while_files_are_evicted_and_replaced(mount, source):
     """Small files take the tails of large ones, which are fetched again, and others are saved."""
     shards, samples = ["shard0", "shard1"], [f"sample{number}" for number in range(6)]

@@ -1,12 +1,11 @@
 """scripts/stress, briefly, and the checks that it rests on."""
 
-import contextlib
 import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -15,7 +14,7 @@ from soak.audit import Footprint, holds_files_under, judge_growth
 from soak.board import Board, Failure
 from soak.content import CLIPS, populate
 from soak.jobs import Reader, Writer
-from soak.run import Run
+from soak.run import plan
 
 STRESS = Path(__file__).parents[2] / "scripts/stress"
 
@@ -33,22 +32,18 @@ def test_a_short_stress_run_passes():
     ):
         assert re.search(rf"[1-9][\d,]* +{what}", done.stdout), done.stdout
 
+    # A kill is counted only for a real daemon, and the run goes on only once the next one serves.
+    lines = re.findall(r"^ *(\d+)  (.+)$", done.stdout, re.MULTILINE)
+    counts = Counter({what: int(count) for count, what in lines})
+    rounds, kills = plan(15)
+    assert counts["kill -9s of the daemon"] + counts["restarts"] == rounds * kills
+    assert counts["kill -9s of daemon and keeper"] == 1
 
-def test_half_an_hour_of_stress_holds_200_kills(tmp_path):
-    """The run's own loops, on a clock that only their sleeps move, and with nothing mounted."""
-    clock = mock.Mock(now=0.0)
-    clock.monotonic = lambda: clock.now
-    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    run = Run(tmp_path, seed=1, fast_path=True)
-    daemon = run.faults.mount = mock.Mock(cache=tmp_path, cache_files=list)
-    run.faults.disturb = run.faults.change_outside = lambda: None
-    run._running, run._stretch = contextlib.nullcontext, clock.sleep
-    run._check = run._finish = lambda: None
-    with mock.patch("soak.run.time", clock):
-        run.go(1800)
-    assert daemon.crash.call_count + daemon.restart.call_count >= 200
-    assert daemon.kill.call_count == daemon.start.call_count >= 50
-    assert clock.now == pytest.approx(1800)
+
+def test_half_an_hour_of_stress_is_planned_with_200_kills():
+    """The short run above shows that a run makes every kill of its plan."""
+    rounds, kills = plan(1800)
+    assert rounds * kills >= 200
 
 
 def test_the_stress_run_tells_growth_from_a_passing_swell():

@@ -11,8 +11,6 @@ from rig.mounts import MIB, settle
 
 SHARD, LIMIT = 6 * MIB, 18 * MIB
 NAMES = [str(number) for number in range(9)]
-# At twice the size, a tenth of the cache is more than the one chunk that its ledger costs.
-DOUBLES = [f"double{number}" for number in range(6)]
 
 
 @pytest.fixture(scope="module")
@@ -20,38 +18,30 @@ def shards(stock):
     root = stock.folder()
     for name in NAMES:
         (root / name).write_bytes(noise(name, SHARD))
-    for name in DOUBLES:
-        (root / name).write_bytes(noise(name, 2 * SHARD))
     settle(root)
     return root
 
 
 @pytest.fixture
-def limit():
-    return LIMIT
-
-
-@pytest.fixture
-def at(mount, slow, shards, limit):
+def at(mount, slow, shards):
     nas = slow(shards)
-    mounted = mount("--cache-size", limit, source=nas.path)
+    mounted = mount("--cache-size", LIMIT, source=nas.path)
     return Site(shards, mounted.path, mounted, nas)
 
 
 def hit_bytes(at, names):
     at.fetched()
     at.warm(*names)
-    return sum((at.real / name).stat().st_size for name in names) - at.fetched()
+    return len(names) * SHARD - at.fetched()
 
 
-@pytest.mark.parametrize("limit", [2 * LIMIT], ids=["half fits"])
 @pytest.mark.parametrize("order", ["in order", "shuffled"])
-def test_a_few_large_shards_hit_nine_tenths_of_the_cached_share(at, order, limit):
-    rng, names, hits = random.Random(1), DOUBLES, []
+def test_a_few_large_shards_hit_nine_tenths_of_the_cached_share(at, order):
+    rng, names, hits = random.Random(1), NAMES[:6], []
     for _ in range(4):
         hits.append(hit_bytes(at, names if order == "in order" else rng.sample(names, 6)))
-        check_limit(at.mount, limit)
-    assert min(hits[2:]) >= 0.9 * limit, hits
+        check_limit(at.mount, LIMIT)
+    assert min(hits[2:]) >= 0.9 * LIMIT, hits
 
 
 def test_a_streamed_shard_gets_room_when_its_reader_goes_back(at):
@@ -76,5 +66,4 @@ def test_a_reader_that_reopens_a_file_for_each_record_is_one_use(at, earlier_pas
             with opened(at.seen / name) as fd:
                 assert os.pread(fd, 4096, offset) == data[offset : offset + 4096]
     assert at.fetched() <= len(NAMES[2:]) * (SHARD + earlier_passes * MIB)
-    # An outranking reader would take the stalest first. Two fills at once may borrow the other.
-    assert hit_bytes(at, NAMES[:1]) >= SHARD / 2
+    assert hit_bytes(at, NAMES[:2]) >= 1.5 * SHARD

@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import pytest
 import trio
 
 from cachefs.cache import lenders
@@ -63,6 +64,24 @@ def test_a_tick_sees_few_of_the_files_that_are_only_held(tmp_path, monkeypatch):
             for _ in range(FILES // 8):
                 vfs.file.closing.tick()
         assert len({call.args[0] for call in seen.call_args_list}) == FILES
+
+    with_files_held(tmp_path, monkeypatch, check)
+
+
+@pytest.mark.parametrize("lost", ["its own reference", "its file"])
+def test_the_invariants_are_checked_however_many_files_are_open(tmp_path, monkeypatch, lost):
+    async def check(parts, vfs, handles, hold, looks):
+        def check_a_round():
+            for _ in range(FILES // 64 + 1):
+                vfs.check_invariants()
+
+        check_a_round()
+        if lost == "its file":
+            handles[300].node = -1
+        else:
+            vfs.file.io.file_of(handles[300]).node.lookups = 0
+        with pytest.raises(AssertionError, match=f"has lost {lost}"):
+            check_a_round()
 
     with_files_held(tmp_path, monkeypatch, check)
 

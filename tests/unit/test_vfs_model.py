@@ -134,7 +134,7 @@ def test_random_operations_keep_the_state_pin_and_space_invariants(tmp_path, mon
                 before = model.pinned()
                 await model.step()
                 vfs.file.closing.tick()
-                vfs.file.lifecycle.check_invariants()
+                vfs.check_invariants()
                 parts.space.check_invariants()
                 assert not [fh for fh in before if fh in model.handles and before[fh].gone]
                 assert disk_usage(config.cache_dir) <= 1.05 * CAPACITY
