@@ -2,12 +2,14 @@
 
 A test that takes `site` runs for each protocol and each mounter, as that mount's user. The marker
 `on` narrows them. Tests are sorted by their kind of mount, so each kind is mounted once.
+A logged warning fails a test, unless its marker `logs` has a pattern for it.
 
 The whole matrix takes too long, so most of it is marked `exhaustive` and left out unless asked for.
 """
 
 import contextlib
 import itertools
+import re
 
 import pytest
 from exports import EXPORT, PROTOCOLS, new_folder, reconnect
@@ -57,15 +59,16 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     test = site.stage.user.start(pyfuncitem.obj, **arguments)
-    earlier = len(site.mount.warnings()) if site.mount else 0
     try:
         test.result()
     finally:
         site.stage.stuck = not test.done()
-        if site.mount:
-            lines = site.mount.warnings()[earlier:]
-            pyfuncitem.add_report_section("call", "cachefs log", "\n".join(lines))
+        lines = site.stage.new_warnings()
+        pyfuncitem.add_report_section("call", "cachefs log", "\n".join(lines))
     assert site.stage.usable(), "the daemon died"
+    expected = [pattern for mark in pyfuncitem.iter_markers("logs") for pattern in mark.args]
+    for line in lines:
+        assert any(re.search(pattern, line) for pattern in expected), f"unexpected: {line}"
     return True
 
 

@@ -33,6 +33,7 @@ class Stage(contextlib.ExitStack):
         self.owner = NOBODY if mounter == "root" and protocol != "smb" else ALICE
         self.stuck = True  # until it has started
         self._kits = collections.deque()
+        self._lines_seen = {}  # for each mount, how many of its warnings were handed out
 
     def start(self):
         self._kits.extend(self._new_kit() for _ in range(KITS_AHEAD))
@@ -60,7 +61,18 @@ class Stage(contextlib.ExitStack):
         work = new_folder("/var/tmp", self.admin)
         mount = Mount(source, work / "mount", work / "cache", "--cache-size=500M", *flags)
         stack.callback(self.admin.call, mount.destroy)
+        self._lines_seen[mount] = 0
+        stack.callback(self._lines_seen.pop, mount)
         return self.admin.call(mount.start)
+
+    def new_warnings(self):
+        """What the live mounts have logged since the last call."""
+        lines = []
+        for mount, seen in self._lines_seen.items():
+            warnings = mount.warnings()
+            lines += warnings[seen:]
+            self._lines_seen[mount] = len(warnings)
+        return lines
 
     def site(self, stack):
         """Kits are made ahead of need, so that they age while other tests run."""

@@ -46,13 +46,22 @@ def test_new_rewritten_replaced_and_deleted_files_show(site):
     assert comes_to("ENOENT", read_afresh, site.seen / "sub/inner")
 
 
-@pytest.mark.on(protocols=NFS)
 def test_a_rewrite_with_the_same_size_and_mtime_shows(site):
-    """Samba reports the mtime as the ctime too, so there nothing tells of it."""
+    """Samba reports the mtime as the ctime too. Where no stamp tells, it takes a flush."""
+
+    def stamps():
+        found = (site.source / "big").stat()
+        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
     site.warm("big")
+    old_stamps = stamps()
     before = (site.other / "big").stat()
     (site.other / "big").write_bytes(NEXT)
     os.utime(site.other / "big", ns=(before.st_atime_ns, before.st_mtime_ns))
+    if site.protocol == "smb" and site.mount:
+        site.outlast_caches()
+        assert stamps() == old_stamps, "this server does tell, so no flush should be needed"
+        site.command("flush", site.seen / "big")
     assert comes_to(NEXT, read_afresh, site.seen / "big")
 
 
@@ -143,21 +152,31 @@ def test_a_job_stays_in_its_folder_when_another_takes_the_name(site):
 
 
 @pytest.mark.on(protocols=NFS, mounters=CACHED)
-def test_a_status_file_that_is_replaced_often_is_read_whole_or_not_at_all(site):
-    """The server deletes the old file under its readers, so the bare client gives ESTALE too."""
+def test_a_status_file_that_is_replaced_often_is_read_whole(site):
+    """The server deletes the old file under its readers, so the bare client gives ESTALE too.
+
+    That excuses only a read during which the file was replaced.
+    """
 
     def publish():
         for number in range(60):
             (site.other / "status.tmp").write_bytes(bytes([number]) * 500)
             (site.other / "status.tmp").replace(site.other / "status")
-            time.sleep(0.05)
+            time.sleep(0.05 if number % 10 else 0.5)
 
     site.put({"status": b"\xff" * 500})
+    undisturbed = 0
     with Job(publish) as writer:
         while not writer.ends_within(0.01):
+            before = (site.real / "status").read_bytes()
             data = outcome((site.seen / "status").read_bytes)
-            assert data == "ESTALE" or same(data, (data[:1] or b"?") * 500)
+            was_replaced = (site.real / "status").read_bytes() != before
+            undisturbed += not was_replaced
+            if not (was_replaced and data == "ESTALE"):
+                assert isinstance(data, bytes), data
+                assert same(data, (data[:1] or b"?") * 500)
         writer.result()
+    assert undisturbed
     assert comes_to(bytes([59]) * 500, outcome, (site.seen / "status").read_bytes)
 
 

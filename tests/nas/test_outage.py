@@ -11,7 +11,7 @@ from stage import CACHED
 
 from rig.jobs import Job, apart
 
-pytestmark = pytest.mark.on(mounters=CACHED)
+pytestmark = [pytest.mark.on(mounters=CACHED), pytest.mark.logs("source: not answering$")]
 # On a shared mount no right outlasts the TTL, so an open waits for the server.
 ONE_USER = pytest.mark.on(mounters=("root", "alice"))
 

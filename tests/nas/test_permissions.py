@@ -34,6 +34,21 @@ def test_a_warm_file_closes_when_its_owner_takes_the_right_away(site):
     assert comes_to("EACCES", read_afresh, site.seen / "notes")
 
 
+@pytest.mark.on(mounters=("bare", "shared"))
+def test_one_warm_file_of_many_closes_when_the_server_takes_the_right_away(site):
+    """An SMB client sees no new mode and no new ctime: only an open tells."""
+    notes = [f"bobs/{number}" for number in range(12)]
+    site.put(dict.fromkeys(notes, SMALL), BOB)
+    for name in notes:
+        assert same(read_afresh(site.seen / name), SMALL)
+    BOB.call((site.real / notes[-1]).chmod, 0o600)
+    assert comes_to("EACCES", read_afresh, site.source / notes[-1])
+    site.outlast_caches()
+    for name in notes[:-1]:
+        assert same(read_afresh(site.seen / name), SMALL)
+    assert same(outcome(read_afresh, site.seen / notes[-1]), "EACCES")
+
+
 @pytest.mark.on(protocols=NFS, mounters=("bare", "alice", "shared"))
 def test_a_supplementary_group_gives_its_rights(site):
     site.put({"plans": b"plans"}, BOB, 0o660)

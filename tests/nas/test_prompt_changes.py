@@ -4,17 +4,18 @@ import os
 
 import pytest
 from exports import NFS
-from files import SMALL, names, noise, read_afresh, same
+from files import SMALL, comes_to, names, noise, read_afresh, same
 from stage import CACHED
 
 from rig.locks import flock, held
 
-pytestmark = pytest.mark.on(protocols=NFS, mounters=CACHED)
+pytestmark = pytest.mark.on(mounters=CACHED)
 NEXT = noise("next", len(SMALL))
 
 
 def with_a_long_memory(site):
-    site = site.anew("--ttl=1h", options=["actimeo=60", "nordirplus"])
+    plain_listings = ["nordirplus"] if site.protocol in NFS else []
+    site = site.anew("--ttl=1h", options=["actimeo=60", *plain_listings])
     site.warm("small", "sub/inner")
     (site.source / "small").stat()
     return site
@@ -43,6 +44,16 @@ def test_a_job_sees_what_was_done_before_it_started(site):
     assert not (site.seen / "sub").exists()
 
 
+def test_a_name_is_missing_no_longer_than_on_the_source(site):
+    """As when ranks look for a checkpoint, one saves it, and all load it after a barrier."""
+    site = site.anew("--ttl=1h", options=["actimeo=1"])
+    assert "saved" not in names(site.seen)
+    assert not (site.seen / "saved").exists()
+    (site.other / "saved").write_bytes(NEXT)
+    assert comes_to(True, (site.source / "saved").exists)
+    assert same(read_afresh(site.seen / "saved"), NEXT)
+
+
 def test_a_listing_has_a_name_that_was_just_made(site):
     site = with_a_long_memory(site)
     assert "new" not in names(site.seen)
@@ -51,7 +62,7 @@ def test_a_listing_has_a_name_that_was_just_made(site):
     assert (site.seen / "new").read_bytes() == b"new"
 
 
-@pytest.mark.on(protocols=NFS, mounters=("root", "alice"))
+@pytest.mark.on(mounters=("root", "alice"))
 def test_a_folder_that_was_renamed_away_is_made_anew(site):
     site = with_a_long_memory(site)
     (site.other / "sub").rename(site.other / "old")

@@ -12,7 +12,10 @@ from rig import locks, survivors
 from rig.jobs import Job, outcome
 from rig.mounts import wait_until
 
-pytestmark = pytest.mark.on(mounters=CACHED)
+pytestmark = [
+    pytest.mark.on(mounters=CACHED),
+    pytest.mark.logs("took over from the last daemon: it was killed by signal 9"),
+]
 ON_SMB = survivors.writers, survivors.mappings, survivors.flocks
 
 

@@ -28,8 +28,8 @@ def calls(site, record_property):
     return count
 
 
-def on_a_new_client(site):
-    return site.stage.client(site.stack) / site.real.name
+def on_a_new_client(site, *options):
+    return site.stage.client(site.stack, *options) / site.real.name
 
 
 def test_a_warm_epoch_over_small_files_costs_a_tenth(site, calls):
@@ -56,11 +56,13 @@ def test_a_cold_stream_costs_a_tenth_more(site, calls):
             assert sum(map(len, iter(lambda: file.read(MIB), b""))) == 64 * MIB
 
     site.put({"stream": noise("stream", MIB) * 64})
-    bare, cached = on_a_new_client(site), site.anew().seen
+    # We ask for a chunk at a time, which is NFS's limit too. SMB's default is four times as much.
+    like_ours = [] if site.protocol in NFS else [f"rsize={MIB}"]
+    bare, cached = on_a_new_client(site, *like_ours), site.anew().seen
     direct = calls("bare", stream, bare)
-    # The SMB client reads 4 MiB a call for a job, and we ask it for 1 MiB at a time.
-    most = 1.1 * direct if site.protocol in NFS else direct + 1.1 * 64
-    assert calls("cachefs", stream, cached) <= most
+    with counted(site.protocol) as traffic:
+        assert calls("cachefs", stream, cached) <= 1.1 * direct
+    assert traffic.read_bytes == 64 * MIB
 
 
 def test_a_cold_listing_costs_about_as_much(site, calls):
@@ -79,5 +81,5 @@ def test_a_warm_hdf5_open_costs_nothing(site, calls):
     cached = site.anew("--ttl=inf").seen
     read_afresh(cached / "table.h5")
     read(1)
-    # The server counts the calls of all clients, and idle ones make a few.
-    assert calls("cachefs", read, 40) <= 10
+    # The count includes idle clients, which make a call now and then. Ours would be in each round.
+    assert any(calls(f"round {number}", read, 20) == 0 for number in range(6))

@@ -31,6 +31,7 @@ def table(rows):
 
 
 @pytest.mark.on(mounters=CACHED)
+@pytest.mark.logs("(dropped its cached copy|the cache disk failed): No such file or directory$")
 def test_returnn_trainers_share_a_small_cache_with_a_tmp_cleaner(site):
     def train(rank):
         for number in random.Random(rank).sample(range(8), 8):

@@ -4,6 +4,7 @@ import mmap
 import os
 import shutil
 import subprocess
+import tempfile
 
 import pytest
 from exports import NFS
@@ -180,6 +181,17 @@ def test_fallocate_holes_and_copies_do_what_they_do_on_the_source(site):
             }
 
     assert exercise(site.seen / "ours") == exercise(site.source / "theirs")
+
+
+def test_o_tmpfile_gets_the_sources_answer_and_tempfile_works(site):
+    def make_nameless(folder):
+        os.close(os.open(folder, os.O_TMPFILE | os.O_RDWR))
+
+    assert outcome(make_nameless, site.seen) == outcome(make_nameless, site.source)
+    with tempfile.TemporaryFile(dir=site.seen / "sub", buffering=0) as file:
+        file.write(SMALL)
+        assert same(read_all(file.fileno()), SMALL)
+    assert comes_to(["inner"], names, site.real / "sub")
 
 
 @pytest.mark.on(mounters=CACHED)
