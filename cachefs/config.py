@@ -59,8 +59,8 @@ class Config:
         return {name: repr(getattr(self, name)) for name in names if not name.endswith("_as_typed")}
 
     @property
-    def grant_seconds(self) -> float:
-        """The TTL, kept finite so that the end of a grant tells when it was given."""
+    def delegation_seconds(self) -> float:
+        """The TTL, kept finite so that the end of a delegation tells when it was given."""
         return min(self.ttl, _YEARS_IN_SECONDS)
 
     @property

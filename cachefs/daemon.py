@@ -30,13 +30,13 @@ from cachefs.errors import (
     explain,
     tolerate,
 )
-from cachefs.file.node import Spawn
 from cachefs.fuse import overdue
 from cachefs.journal import HANDOVER
 from cachefs.keeper import seat
 from cachefs.keeper.custody import Keepers
 from cachefs.keeper.processes import SIGNALS
 from cachefs.keeper.seat import Seat
+from cachefs.model import Spawn
 from cachefs.succession import Succession
 from cachefs.system import fuse_device, mounts, syscalls
 
@@ -235,7 +235,7 @@ class _Daemon:
         return {os.getpid(), *self._keepers.pids, *self._parts.source.closer.pids}
 
     def _has_handles(self) -> bool:
-        return bool(len(self._parts.vfs.file.handles) or self._parts.grants.open_files())
+        return bool(len(self._parts.vfs.file.handles) or self._parts.index.open_files())
 
     async def _stop_on_signal(self) -> None:
         if "signalled" not in self._state:

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 HANDOVER = OLDEST_HANDOVER = 2
-OPENED = struct.Struct("=QQIII")  # as in fastpath/pending.c: request, node, uid, gid, pid
+OPENED = struct.Struct("=QQIII")  # as in native/pending.c: request, node, uid, gid, pid
 _PICKLE_PROTOCOL = 4
 
 
 class Kind(enum.IntEnum):
-    # The front writes these, as in fastpath/journal.h.
+    # The front writes these, as in native/journal.h.
     REQUEST = 1
     INTENT = 2
     TICKET = 3
@@ -86,7 +86,7 @@ class Journal:
         return ((key, self.load(kind, key)) for key in self.keys(kind))
 
 
-class Custody:
+class FdStore:
     """Any thread may call it."""
 
     def hold(self, name: str, fd: int) -> None:

@@ -4,7 +4,8 @@ import math
 import os
 import stat
 import struct
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol
 
 CHUNK = 1 << 20
 NEVER = -math.inf
@@ -21,6 +22,10 @@ _SIGNIFICANT_BYTES = PACKING.size - 24
 
 Bytes = bytes | memoryview
 Piece = tuple[int, Bytes]  # an offset, and the bytes that go there
+# Names in a folder, with their packed attributes.
+Page = list[tuple[bytes, bytes]]
+# A file's bytes, and its inode number, mtime and ctime after they were read.
+Read = tuple[bytes, int, int, int]
 
 
 class Attrs(NamedTuple):
@@ -81,6 +86,12 @@ class Caller(NamedTuple):
     # A call by path does not insist at first. If what the kernel took the path for has moved, it
     # gets ESTALE, and the kernel resolves the path anew. Its second try is final.
     insists: bool = True
+
+
+class Spawn(Protocol):
+    """Starts a task in the daemon's nursery. A task that works on a file holds that file."""
+
+    def __call__(self, task: Callable[..., Awaitable[object]], /, *args: object) -> None: ...
 
 
 def unexamined(ino: int, kind: int) -> bytes:

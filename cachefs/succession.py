@@ -11,11 +11,11 @@ from cachefs import logs
 from cachefs.assembly import Assembly
 from cachefs.control.request import Request
 from cachefs.errors import UserError, cause
-from cachefs.file.node import Spawn
 from cachefs.keeper import seat
 from cachefs.keeper.custody import Keepers
 from cachefs.keeper.processes import DAEMON_MODULE
 from cachefs.keeper.seat import Seat
+from cachefs.model import Spawn
 from cachefs.system import processes
 
 _CHECK_SECONDS = 120

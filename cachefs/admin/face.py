@@ -16,7 +16,7 @@ from cachefs.cache.space import Space
 from cachefs.config import Config
 from cachefs.file.node import Kernel
 from cachefs.fs.vfs import Vfs
-from cachefs.origin.source import Source
+from cachefs.source.source import Source
 
 
 class Admin:

@@ -7,6 +7,7 @@ import trio
 
 from cachefs.admin.report import MAX_LISTED, Report
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.ledger import PINNED, Row
 from cachefs.cache.records import Records
 from cachefs.errors import PathError, cause
 from cachefs.file.closing import Closing
@@ -20,8 +21,7 @@ from cachefs.fs.links import Links
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.model import Who, relative_to
-from cachefs.origin.link import Link
-from cachefs.storage.ledger import PINNED, Row
+from cachefs.source.link import Link
 
 _BATCH = 256
 
@@ -84,7 +84,7 @@ class Flusher:
         """Blocks. It takes each row as it is now: others evict and fill while a flush pauses."""
         records = self._records
         for row in filter(None, (records.ledger.by_id(row.id) for row in page)):
-            if reason := "pinned" if row.standing == PINNED else records.reason_to_stay(row):
+            if reason := "pinned" if row.priority == PINNED else records.reason_to_stay(row):
                 self._spare(report, row.path, row.held, reason)
             else:
                 records.evict(row)

@@ -14,7 +14,9 @@ from cachefs import meters
 from cachefs.admin.continuity import Continuity
 from cachefs.admin.report import Report
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import stored_attrs
+from cachefs.cache.ledger import PINNED
 from cachefs.cache.records import Records
 from cachefs.cache.space import Space
 from cachefs.config import Config
@@ -29,10 +31,8 @@ from cachefs.fs.metadata import Metadata
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.model import Attrs, Caller, Who, relative_to
-from cachefs.origin.devices import Devices
-from cachefs.origin.link import Link
-from cachefs.storage.disk import DiskHung
-from cachefs.storage.ledger import PINNED
+from cachefs.source.devices import Devices
+from cachefs.source.link import Link
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 # After this long, status makes do with what it last heard from the cache disk.
@@ -133,7 +133,7 @@ class Inspector:
             "used_bytes": space.used,
             "cached_files": self._stored.files,
             "pinned_bytes": self._stored.pinned,
-            "open_handles": len(self._handles) + len(self._records.grants.open_files()),
+            "open_handles": len(self._handles) + len(self._records.index.open_files()),
             **self.continuity.report(),
             "nodes": len(self._tree.nodes),
             **self._group.health(),
@@ -146,7 +146,7 @@ class Inspector:
 
     def _counters(self) -> Report:
         traffic, space, link = self._traffic, self._space, self._link
-        native = self._records.grants.counters()
+        native = self._records.index.counters()
         return {
             "hits": traffic.hits + native.hits,
             "hit_bytes": traffic.hit_bytes + native.hit_bytes,
@@ -208,7 +208,7 @@ class Inspector:
 
     def _describe(self, listed: list[_Listed], is_admin: bool) -> list[Report]:
         records, reports = self._records, []
-        open_files = set(records.grants.open_files())
+        open_files = set(records.index.open_files())
         for path, key, attrs, in_memory in listed:
             cached, use = 0, None
             if stat.S_ISDIR(attrs.mode):
@@ -236,13 +236,13 @@ class Inspector:
         records = self._records
         files, _, held, pinned = records.ledger.totals()
         unlisted = sum(row.charge for row in records.unlisted.values())
-        in_use = in_use.union(records.grants.open_files(), records.mapped_files())
+        in_use = in_use.union(records.index.open_files(), records.mapped_files())
         for file in in_use.union(list(records.claimed)):
             row, entry = records.ledger.by_id(file), records.claimed.get(file)
             size = row.held if row else 0
             if entry and entry.exists and not row:
                 size = entry.held()
                 files, held = files + 1, held + size
-            if file in in_use and not (row and row.standing == PINNED):
+            if file in in_use and not (row and row.priority == PINNED):
                 pinned += size
         return _Stored(files, held + unlisted, pinned + unlisted)

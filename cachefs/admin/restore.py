@@ -8,8 +8,8 @@ from cachefs.errors import PathError, UserError, about
 from cachefs.file.node import Kernel
 from cachefs.fs.nodes import Tree
 from cachefs.model import Who
-from cachefs.origin.protected import OVERWRITTEN, Kept
-from cachefs.origin.source import Source
+from cachefs.source.protected import OVERWRITTEN, Kept
+from cachefs.source.source import Source
 
 
 class Restorer:

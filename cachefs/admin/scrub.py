@@ -12,11 +12,11 @@ import trio
 
 from cachefs import logs
 from cachefs.admin.verify import Verifier
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.records import Records
 from cachefs.errors import cause
 from cachefs.file.open_file import OpenFiles
 from cachefs.file.traffic import Traffic
-from cachefs.storage.disk import DiskHung
 
 _PERIOD_SECONDS = 7 * 86400.0
 _IDLE_BYTES_A_SECOND = 32 << 20
@@ -92,9 +92,9 @@ class Scrubber:
 
     def _are_jobs_at_work(self) -> bool:
         """Any open file counts, since the reads of one that is passed through leave no trace."""
-        grants, traffic, before = self._records.grants, self._traffic, self._last_counts
-        self._last_counts = grants.counters(), traffic.hits, traffic.misses, traffic.cached_opens
-        return self._last_counts != before or bool(self._files.by_node or grants.open_nodes())
+        index, traffic, before = self._records.index, self._traffic, self._last_counts
+        self._last_counts = index.counters(), traffic.hits, traffic.misses, traffic.cached_opens
+        return self._last_counts != before or bool(self._files.by_node or index.open_nodes())
 
     def _note(self, progress: _Progress) -> None:
         text = json.dumps(progress._asdict()).encode()

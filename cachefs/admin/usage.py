@@ -6,12 +6,12 @@ import os
 
 from cachefs.admin.report import MAX_LISTED, Report
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.owners import UNKNOWN, Usage
 from cachefs.cache.records import Records
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.journal import OPENED, Journal, Kind
 from cachefs.model import Who
-from cachefs.storage.owners import UNKNOWN, Usage
 
 
 class UserReport:

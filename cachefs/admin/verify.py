@@ -14,6 +14,7 @@ from cachefs import logs
 from cachefs.admin.report import MAX_LISTED, Report
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import HOLE, READY, RESERVED, STORED, Entry, hash_of
+from cachefs.cache.ledger import Row
 from cachefs.cache.records import Records
 from cachefs.errors import tolerate
 from cachefs.file.lifecycle import Lifecycle
@@ -22,7 +23,6 @@ from cachefs.file.state import Event
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.model import CHUNK, chunk_count, relative_to
-from cachefs.storage.ledger import Row
 
 _UNREADABLE = errno.EIO, errno.EUCLEAN, errno.EBADMSG, errno.ENODATA
 
@@ -108,7 +108,7 @@ class Verifier:
             is_bad = entry is not None and _is_same_chunk(entry, failed[0], index)
             if entry and is_bad:
                 logs.fault(entry.path, "its cached copy was damaged; dropped the bad part")
-                records.grants.withdraw(entry.id)
+                records.index.withdraw(entry.id)
                 entry.set(index, RESERVED)
                 catalog.recharge(entry)
                 catalog.save(entry)

@@ -83,8 +83,8 @@ class Plan:
     def rank(self, entry: Entry) -> None:
         """Let it replace whatever has not been used since we started."""
         entry.third_last_use, entry.is_wanted_whole = self.started, not self.only_owned
-        if entry.is_wanted_whole or entry.standing != eviction.REPLICA:
-            entry.standing = max(entry.standing, eviction.PROVEN)
+        if entry.is_wanted_whole or entry.priority != eviction.REPLICA:
+            entry.priority = max(entry.priority, eviction.PROVEN)
 
 
 class Warmer:

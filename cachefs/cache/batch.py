@@ -11,16 +11,16 @@ from typing import Protocol
 import trio
 
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import HEAD_BYTES, READY, STORED, Entry, hash_of
 from cachefs.cache.eviction import Claim
 from cachefs.cache.records import Records
 from cachefs.cache.replicas import Replicas
 from cachefs.cache.space import Space
+from cachefs.cache.store import file_name
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
-from cachefs.model import Attrs, Who
-from cachefs.origin.source import Read, Source
-from cachefs.storage.disk import DiskHung
-from cachefs.storage.store import file_name
+from cachefs.model import Attrs, Read, Who
+from cachefs.source.source import Source
 
 MAX_FILES = 16
 MAX_BYTES = 1 << 20
@@ -76,7 +76,7 @@ class Batches:
                 if (row := rows.get(item.key)) is None:
                     absent.append(item)
                 elif row.id not in records.claimed and (entry := records.entry_of(row, item.attrs)):
-                    if records.grants.revoke(row.id):
+                    if records.index.revoke(row.id):
                         records.claimed[row.id] = entry
                         stored.append((item, entry))
             return [entry for _, entry in stored]

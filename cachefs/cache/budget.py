@@ -20,14 +20,14 @@ from cachetools import TTLCache
 from cachefs import logs
 from cachefs.cache import division, dormant
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import Entry
 from cachefs.cache.records import Records
+from cachefs.cache.roster import Note, Roster
 from cachefs.cache.sharing import Sharing
 from cachefs.cache.space import Space
 from cachefs.config import DISK_BUDGET, Config
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, cause, tolerate
-from cachefs.storage.disk import DiskHung
-from cachefs.storage.roster import Note, Roster
 from cachefs.system import mounts
 
 _WANT_SECONDS = 5.0  # how long a shortage is remembered

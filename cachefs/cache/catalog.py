@@ -9,14 +9,14 @@ import trio
 
 from cachefs import logs
 from cachefs.cache import eviction
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import ABSENT, READY, RESERVED, STORED, WRITTEN, Entry
+from cachefs.cache.ledger import PINNED, Row, Use
 from cachefs.cache.records import Records
 from cachefs.cache.rounds import Rounds
+from cachefs.cache.store import SHARD_BITS
 from cachefs.errors import CACHE_DISK_FAULTS, cause, tolerate
 from cachefs.model import CHUNK, Attrs
-from cachefs.storage.disk import DiskHung
-from cachefs.storage.ledger import PINNED, Row, Use
-from cachefs.storage.store import SHARD_BITS
 
 NO_HISTORY: Use = (0, 0.0, 0.0)
 # Past this, changes that only save room or a fetch are skipped. A row is checked before its use.
@@ -120,11 +120,11 @@ class Catalog:
         entry = Entry(self._next_id, path, attrs, eviction.WRITTEN if written else eviction.NEW)
         self._next_id += 1
         if not written:
-            standing, entry.third_last_use, entry.prior_use = history
+            priority, entry.third_last_use, entry.prior_use = history
             # A file that only lent its room comes back with the standing it had.
-            entry.standing = eviction.PROVEN if standing > eviction.NEW else eviction.NEW
+            entry.priority = eviction.PROVEN if priority > eviction.NEW else eviction.NEW
         if self.pins.covering(path):
-            entry.standing = PINNED
+            entry.priority = PINNED
         entry.last_use = self.clock()
         self.active[entry.id] = self._records.claimed[entry.id] = entry
         return entry
@@ -132,8 +132,8 @@ class Catalog:
     def note_use(self, entry: Entry, is_first_open: bool) -> None:
         """Only of a file that lacks chunks do we see every open, and so know the first of a use."""
         is_new = is_first_open and entry.count(ABSENT) > 0
-        use = entry.standing, entry.prior_use, entry.last_use
-        entry.standing, prior_use, entry.last_use = eviction.after_use(*use, self.clock(), is_new)
+        use = entry.priority, entry.prior_use, entry.last_use
+        entry.priority, prior_use, entry.last_use = eviction.after_use(*use, self.clock(), is_new)
         if prior_use != entry.prior_use:
             entry.third_last_use, entry.prior_use = entry.prior_use, prior_use
         entry.unsaved = True
@@ -184,7 +184,7 @@ class Catalog:
             else:
                 if entry.path and not (entry.is_outdated or entry.is_unconfirmed):
                     brief = _brief(entry)
-                    records.post(functools.partial(records.remember, brief, entry.standing))
+                    records.post(functools.partial(records.remember, brief, entry.priority))
                 self.remove(entry)
         if rows:
             records.post(functools.partial(self._release, rows))
@@ -219,7 +219,7 @@ class Catalog:
             self._hint(self._records.discard_unmapped, path, unless)
 
     def discard_file(self, file: int) -> None:
-        self._records.grants.withdraw(file)
+        self._records.index.withdraw(file)
         self._records.post(functools.partial(self._records.discard_file, file))
 
     def move(self, old: bytes, new: bytes) -> None:
@@ -282,7 +282,7 @@ class Catalog:
 
     def _rank_by_pins(self, entry: Entry) -> None:
         pinned = self.pins.covering(entry.path)
-        entry.standing = PINNED if pinned else min(entry.standing, eviction.PROVEN)
+        entry.priority = PINNED if pinned else min(entry.priority, eviction.PROVEN)
 
     def _delete_row(self, entry: Entry) -> bool:
         had_row, entry.row, entry.unsaved = entry.row is not None, None, True
@@ -312,5 +312,5 @@ class Catalog:
 
 
 def _brief(entry: Entry) -> Row:
-    use = entry.standing, entry.prior_use, entry.last_use
+    use = entry.priority, entry.prior_use, entry.last_use
     return Row(entry.id, entry.path, entry.charge, entry.held(), entry.attrs.size, *use)

@@ -8,7 +8,7 @@ of the others, as they would within one cache.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cachefs.storage.roster import Note
+from cachefs.cache.roster import Note
 
 _HEADROOM_SHARE = 8
 _MIN_HEADROOM = 4 << 20

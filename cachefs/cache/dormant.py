@@ -9,14 +9,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from cachefs.cache.disk import Disk
 from cachefs.cache.evictor import Evictor
-from cachefs.cache.grants import Grants
 from cachefs.cache.records import Records
+from cachefs.cache.roster import Note, Roster
+from cachefs.cache.store import FOLDER, Store
 from cachefs.cache.sweep import Sweep
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
-from cachefs.storage.disk import Disk
-from cachefs.storage.roster import Note, Roster
-from cachefs.storage.store import FOLDER, Store
+from cachefs.native.index import Index
 
 _SLICE_SECONDS = 0.5
 
@@ -38,8 +38,8 @@ def opened(folder: str) -> Iterator[Records]:
     """Raises UserError if the cache is in use, or of a newer format."""
     with contextlib.closing(Store(Path(folder))) as store:
         store.announce_closing()
-        grants = Grants()
-        records = Records(store, Disk(grants), grants, operator.eq)
+        index = Index()
+        records = Records(store, Disk(index), index, operator.eq)
         with contextlib.closing(records.ledger):
             yield records
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import xxhash
 
+from cachefs.cache.ledger import Row
+from cachefs.cache.owners import UNKNOWN
 from cachefs.model import CHUNK, PACKING, Attrs, chunk_count
-from cachefs.storage.ledger import Row
-from cachefs.storage.owners import UNKNOWN
 
 # A chunk's state. The values are stored, and the fast path serves those with the READY bit.
 ABSENT = 0
@@ -47,7 +47,7 @@ def _blocks(size: int) -> int:
 
 
 class Entry:
-    def __init__(self, file: int, path: bytes, attrs: Attrs, standing: int) -> None:
+    def __init__(self, file: int, path: bytes, attrs: Attrs, priority: int) -> None:
         self.id = file
         self.path = path  # as last saved
         # Its path now. With none, it serves only the handles that it has.
@@ -58,7 +58,7 @@ class Entry:
         self.states = bytearray(chunk_count(attrs.size))
         self.hashes = array("Q", bytes(8 * len(self.states)))
         self._tally = [len(self.states), 0, 0, 0, 0, 0, 0]
-        self.standing = standing
+        self.priority = priority
         self.prior_use = self.last_use = self.third_last_use = 0.0
         self.owner = UNKNOWN  # on a shared mount, the user who last had it fetched or written
         self.slack = 0  # allocated bytes that no chunk accounts for
@@ -201,7 +201,7 @@ class Entry:
         chunks = bytes(self.states) + hashes.tobytes()
         if len(self.states) >= _COMPRESS_FROM:
             chunks = zlib.compress(chunks, 1)
-        use = self.standing, self.prior_use, self.last_use
+        use = self.priority, self.prior_use, self.last_use
         sizes = self.charge, self.held(), self.attrs.size
         chunks += xxhash.xxh3_64_digest(chunks)
         attrs = self.attrs.pack()[:_STORED_ATTRS_BYTES]
@@ -216,7 +216,7 @@ class Entry:
         chunks = zlib.decompress(chunks) if count >= _COMPRESS_FROM else chunks
         if len(chunks) != 9 * count:
             return None
-        entry = cls(row.id, row.path, attrs, row.standing)
+        entry = cls(row.id, row.path, attrs, row.priority)
         entry.states = bytearray(chunks[:count])
         entry.hashes = array("Q", chunks[count:])
         if sys.byteorder == "big":

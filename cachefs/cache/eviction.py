@@ -9,8 +9,8 @@ For a large file even that spot costs too much, so it borrows at its first use o
 import enum
 
 from cachefs.cache.entry import Entry
+from cachefs.cache.ledger import PINNED, Row
 from cachefs.model import CHUNK, USE_GAP_SECONDS
-from cachefs.storage.ledger import PINNED, Row
 
 # A file's standing rises by one with each use, up to PROVEN. The lowest lend their room first.
 WRITTEN, BORROWER, NEW, PROVEN = -2, -1, 0, 1
@@ -55,7 +55,7 @@ def claim_of(entry: Entry, limit: int, opens: int, rereads: int) -> Claim:
     size = entry.attrs.size
     if size > limit:
         may_borrow = rereads >= _REREADS_TO_BORROW
-    elif is_large(size, limit) and entry.prior_use and entry.standing != PINNED:
+    elif is_large(size, limit) and entry.prior_use and entry.priority != PINNED:
         may_borrow = opens > 1 or rereads >= min(_REREADS_TO_BORROW, len(entry.states) // 4)
     else:
         may_borrow = True
@@ -70,14 +70,14 @@ def chunks_to_lend(lender: Row, borrower_size: int, limit: int) -> int:
     return _MAX_LOAN_STEP // CHUNK if is_far_larger else 0
 
 
-def standing_after_search(entry: Entry, limit: int, outranked: bool, borrowed: bool) -> int:
-    if entry.standing == NEW and outranked:
+def priority_after_search(entry: Entry, limit: int, outranked: bool, borrowed: bool) -> int:
+    if entry.priority == NEW and outranked:
         return PROVEN
     # At that standing, the large files that come back can take its room.
-    is_first_use = entry.standing == NEW and not entry.prior_use
+    is_first_use = entry.priority == NEW and not entry.prior_use
     if borrowed and is_first_use and is_large(entry.attrs.size, limit):
         return BORROWER
-    return entry.standing
+    return entry.priority
 
 
 def is_idle(resident: Row, now: float) -> bool:
@@ -106,9 +106,9 @@ def may_outrank_later(third_last_use: float, resident: Row, now: float) -> bool:
 
 
 def after_use(
-    standing: int, prior_use: float, last_use: float, now: float, is_new: bool = False
+    priority: int, prior_use: float, last_use: float, now: float, is_new: bool = False
 ) -> tuple[int, float, float]:
     """The same three values after a use at `now`. `is_new` says that the last one is over."""
     if now - last_use <= USE_GAP_SECONDS and not is_new:
-        return standing, prior_use, max(now, last_use)
-    return standing + (REPLICA < standing < PROVEN), last_use, now
+        return priority, prior_use, max(now, last_use)
+    return priority + (REPLICA < priority < PROVEN), last_use, now

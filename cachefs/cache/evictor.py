@@ -10,13 +10,13 @@ from typing import NamedTuple
 from cachefs.cache import eviction
 from cachefs.cache.entry import ABSENT, HOLE, READY, RESERVED, STORED, Entry
 from cachefs.cache.eviction import Claim
+from cachefs.cache.ledger import PINNED, Row
 from cachefs.cache.lenders import Lenders, may_search_again
 from cachefs.cache.records import Records
 from cachefs.cache.shares import Shares
+from cachefs.cache.store import NO_LEASE
 from cachefs.model import CHUNK
-from cachefs.origin.chunks import STRIPE_CHUNKS
-from cachefs.storage.ledger import PINNED, Row
-from cachefs.storage.store import NO_LEASE
+from cachefs.source.chunks import STRIPE_CHUNKS
 
 # How many of the stalest files that are in use or not idle a search looks past.
 _STALE_SEARCH = 64
@@ -57,10 +57,10 @@ class Evictor:
                 return Search(False, outranked_any, borrowed, loans)
             (row, outranked), freed = victim, self._records.freed
             outranked_any |= outranked
-            borrowed |= not outranked and row.standing > eviction.WRITTEN
+            borrowed |= not outranked and row.priority > eviction.WRITTEN
             if outranked:
                 self._evict(row)
-            elif row.standing == eviction.REPLICA:
+            elif row.priority == eviction.REPLICA:
                 self._shed_replicas(row, is_short)
                 self._lenders.note_closed(row.id)
             else:
@@ -77,7 +77,7 @@ class Evictor:
         deadline, ledger, passed_over = time.monotonic() + seconds, self._ledger, 0
         # What the ledger grows by must come from those whose files make it grow.
         excess = self.shares.excess() if self.shares else ()
-        rows = itertools.chain(excess, ledger.stalest(), ledger.with_standing(PINNED, True))
+        rows = itertools.chain(excess, ledger.stalest(), ledger.with_priority(PINNED, True))
         while is_over():
             if not (row := next(rows, None)):
                 self._shrink_passed_over, self._shrunk_at = passed_over, self._clock()
@@ -103,7 +103,7 @@ class Evictor:
         for stale in self._ledger.stalest():
             if not is_over() or not eviction.may_outrank_later(before, stale, now):
                 break
-            if when := records.grants.take_use(stale.id):
+            if when := records.index.take_use(stale.id):
                 records.note_uses({stale.id: when})  # which brings it up again, in its turn
             elif eviction.outranks(before, stale, now) and not records.reason_to_stay(stale):
                 self._evict(stale)
@@ -141,7 +141,7 @@ class Evictor:
             hopeful = eviction.may_outrank_later(before, row, now)
             if not hopeful or passed > _STALE_SEARCH:
                 break
-            if when := records.grants.take_use(row.id):
+            if when := records.index.take_use(row.id):
                 records.note_uses({row.id: when})
             elif eviction.outranks(before, row, now) and self._release(row):
                 yield row, True
@@ -152,8 +152,8 @@ class Evictor:
         """Files that may go for this one, best first, and whether it outranks each."""
         yield from self._outranked(newcomer, claim, self._ledger.stalest())
         for _ in range(2):
-            for standing in eviction.LENDERS[claim]:
-                for row in self._lenders.of_standing(standing, self._release):
+            for priority in eviction.LENDERS[claim]:
+                for row in self._lenders.of_standing(priority, self._release):
                     yield row, False
             if not (self._lenders.skips_files and self._collect_closes()):
                 return
@@ -161,14 +161,14 @@ class Evictor:
     def _release(self, row: Row) -> Row | None:
         """End a file's grants, unless it is in use. Its latest use would be lost with them."""
         records = self._records
-        if when := records.grants.take_use(row.id):
+        if when := records.index.take_use(row.id):
             records.note_uses({row.id: when})
             row = self._ledger.by_id(row.id) or row
         return None if records.reason_to_stay(row) else row
 
     def _collect_closes(self) -> bool:
         for _ in range(_BATCHES_OF_USES):
-            if uses := self._records.grants.take_uses():
+            if uses := self._records.index.take_uses():
                 self._records.note_uses(dict(uses))
                 return True
         return False
@@ -210,7 +210,7 @@ class Evictor:
                 entry.replace(at, at + STRIPE_CHUNKS, state, ABSENT)
             self._save_smaller(entry, row.checked_by)
         if not foreign:
-            entry.standing = eviction.PROVEN if entry.prior_use else eviction.NEW
+            entry.priority = eviction.PROVEN if entry.prior_use else eviction.NEW
             self._save_smaller(entry, row.checked_by)
 
     def _trim(self, brief: Row, chunks: int) -> Row | None:

@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Callable, Iterator
 
 from cachefs.cache import eviction
-from cachefs.storage.ledger import Ledger, Row
+from cachefs.cache.ledger import Ledger, Row
 
 # Nothing reports the end of a mapping. So searches start over, but rarely if that takes long.
 _SHORT_SEARCH_ROWS = 64
@@ -58,16 +58,16 @@ class Lenders:
             if mark.passed_over >= _SHORT_SEARCH_ROWS:
                 mark.note_closed(file)
 
-    def of_standing(self, standing: int, release: Callable[[Row], Row | None]) -> Iterator[Row]:
+    def of_standing(self, priority: int, release: Callable[[Row], Row | None]) -> Iterator[Row]:
         """Those that may go, best first. `release` gives None for a file that is in use."""
-        mark, now = self._bookmarks.get(standing), self._clock()
+        mark, now = self._bookmarks.get(priority), self._clock()
         if not mark or may_search_again(mark.passed_over, now - mark.started):
-            newest_first = standing not in (eviction.WRITTEN, eviction.BORROWER)
-            mark = self._bookmarks[standing] = _Bookmark(newest_first, now)
+            newest_first = priority not in (eviction.WRITTEN, eviction.BORROWER)
+            mark = self._bookmarks[priority] = _Bookmark(newest_first, now)
         for row in filter(None, map(self._ledger.by_id, mark.take_closed())):
-            if row.standing == standing and (lender := release(row)):
+            if row.priority == priority and (lender := release(row)):
                 yield lender
-        for row in self._ledger.with_standing(standing, mark.newest_first, mark.last):
+        for row in self._ledger.with_priority(priority, mark.newest_first, mark.last):
             if lender := release(row):
                 yield lender
             else:

@@ -16,18 +16,18 @@ from typing import TypeVar
 import xxhash
 
 from cachefs.cache import eviction
+from cachefs.cache.disk import Disk, DiskHung
 from cachefs.cache.entry import HEAD_BYTES, HOLE, READY, RESERVED, STORED, Entry, stored_attrs
-from cachefs.cache.grants import Grants
+from cachefs.cache.ledger import PINNED, Ledger, Row, Use
+from cachefs.cache.owners import UNKNOWN, Owners
+from cachefs.cache.pins import Pins
 from cachefs.cache.rounds import Rounds
+from cachefs.cache.seals import is_sealed
+from cachefs.cache.store import Store
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.journal import Journal, Kind, Note
 from cachefs.model import CHUNK, PASSTHROUGH_MIN_SIZE, Attrs, chunk_count, relative_to
-from cachefs.storage.disk import Disk, DiskHung
-from cachefs.storage.ledger import PINNED, Ledger, Row, Use
-from cachefs.storage.owners import UNKNOWN, Owners
-from cachefs.storage.pins import Pins
-from cachefs.storage.seals import is_sealed
-from cachefs.storage.store import Store
+from cachefs.native.index import Index
 
 T = TypeVar("T")
 
@@ -45,11 +45,11 @@ class Records:
         self,
         store: Store,
         disk: Disk,
-        grants: Grants,
+        index: Index,
         same_version: Callable[[Attrs, Attrs], bool],
         journal: Journal = Journal(),  # noqa: B008
     ) -> None:
-        self.store, self.disk, self.grants, self.same_version = store, disk, grants, same_version
+        self.store, self.disk, self.index, self.same_version = store, disk, index, same_version
         self.pins = Pins(store.path)
         self.ledger = Ledger(store.path)
         self.journal = journal
@@ -146,7 +146,7 @@ class Records:
         if row is None or row.id in self.claimed:
             return None
         # A file that another node still uses is of no use: a write would reach that node too.
-        entry = self.entry_of(row, attrs) if is_ours or self.grants.revoke(row.id) else None
+        entry = self.entry_of(row, attrs) if is_ours or self.index.revoke(row.id) else None
         if entry is None or not self._matches_disk(entry, row):
             self.discard(row)
             return None
@@ -167,7 +167,7 @@ class Records:
     def distrust(self, entry: Entry, row: Row | None) -> None:
         """After a broken seal, each chunk is hashed before its next use."""
         entry.replace(0, len(entry.states), READY, STORED)
-        self.grants.withdraw(entry.id)
+        self.index.withdraw(entry.id)
         if row and row.id not in self.unlisted:
             self.ledger.save(row._replace(checked_by=0))
         self.store.renew_seal(entry.id)
@@ -202,7 +202,7 @@ class Records:
     def discard(self, row: Row) -> None:
         """Delete a row, and its file as soon as nobody uses it."""
         whole = row
-        if not row.chunks and not self.grants.revoke(row.id):
+        if not row.chunks and not self.index.revoke(row.id):
             whole = self.ledger.by_id(row.id) or row  # its handles may need its entry again
         self.ledger.delete(row.id)
         if row.id not in self.claimed:
@@ -227,7 +227,7 @@ class Records:
 
     def delete_unlisted(self, most: int | None = None) -> None:
         """With `most`, it takes that many at a time, until it meets one that is still in use."""
-        self.grants.close_unused()
+        self.index.close_unused()
         while True:
             files = self._unlisted_rounds.take(most or len(self.unlisted))
             for file in files:
@@ -237,7 +237,7 @@ class Records:
 
     def reason_to_stay(self, row: Row) -> str | None:
         """Whether it is open or mapped. If there is no reason, this has ended the file's grants."""
-        if row.id in self.claimed or not self.grants.revoke(row.id):
+        if row.id in self.claimed or not self.index.revoke(row.id):
             return "open"
         return "mapped" if self.may_be_mapped(row) else None
 
@@ -245,27 +245,27 @@ class Records:
         # Even with passthrough off: a mapping may date from an earlier run.
         if max(row.size, row.charge) < PASSTHROUGH_MIN_SIZE:
             return False
-        self.grants.close_unused()
+        self.index.close_unused()
         if mapped := self.store.is_mapped(row.id):
             self._seen_mapped.add(row.id)
         return mapped
 
     def mapped_files(self) -> set[int]:
-        self.grants.close_unused()
-        candidates = self._seen_mapped.union(self.grants.take_passed())
+        self.index.close_unused()
+        candidates = self._seen_mapped.union(self.index.take_passed())
         self._seen_mapped = set(filter(self.store.is_mapped, candidates))
         return self._seen_mapped
 
     def evict(self, row: Row, only_lent: bool = False) -> None:
         """Drop a file that just had no `reason_to_stay`."""
-        self.remember(row, row.standing if only_lent else eviction.NEW)
+        self.remember(row, row.priority if only_lent else eviction.NEW)
         self.discard(row)
 
     def history(self, path: bytes) -> Use:
         return self.ledger.history(_history_key(path))
 
-    def remember(self, row: Row, standing: int) -> None:
-        self.ledger.remember(_history_key(row.path), standing, row.prior_use, row.last_use)
+    def remember(self, row: Row, priority: int) -> None:
+        self.ledger.remember(_history_key(row.path), priority, row.prior_use, row.last_use)
 
     def note_uses(self, uses: dict[int, float]) -> None:
         """When files were last used, for those that have no entry in memory."""
@@ -283,10 +283,10 @@ class Records:
 
     def apply_pins(self, top: bytes) -> None:
         """Bring the standings at and under a path in line with the pins."""
-        self.ledger.set_standing(top, eviction.PROVEN, only_from=PINNED)
+        self.ledger.set_priority(top, eviction.PROVEN, only_from=PINNED)
         inside = [pin for pin in self.pins.paths if relative_to(pin, top) is not None]
         for path in [top] if self.pins.covering(top) else inside:
-            self.ledger.set_standing(path, PINNED)
+            self.ledger.set_priority(path, PINNED)
 
     def hand_over(self) -> None:
         """The process must end before the lock does."""

@@ -10,11 +10,11 @@ from cachefs.cache import eviction
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import STORED, Entry
 from cachefs.cache.eviction import Claim
+from cachefs.cache.ledger import PINNED
 from cachefs.cache.space import Space
 from cachefs.model import CHUNK, NEVER, relative_to
-from cachefs.origin.chunks import STRIPE_CHUNKS
-from cachefs.origin.source import Source
-from cachefs.storage.ledger import PINNED
+from cachefs.source.chunks import STRIPE_CHUNKS
+from cachefs.source.source import Source
 
 _RECOUNT_SECONDS = 0.1
 _FEW_FILES = 64
@@ -64,13 +64,13 @@ class Replicas:
 
     def _limit(self, entry: Entry, index: int, claim: Claim) -> Claim | None:
         """How far a chunk may go for room. None if it must not be stored."""
-        is_exempt = entry.is_wanted_whole or entry.standing == PINNED or entry.being_written
+        is_exempt = entry.is_wanted_whole or entry.priority == PINNED or entry.being_written
         if is_exempt or self.owns(entry.path, index):
             return claim
         if entry.attrs.size > CHUNK and self._is_crowded() and self.is_remote(entry.path, index):
             entry.was_refused = True
             return None
-        entry.standing = eviction.REPLICA
+        entry.priority = eviction.REPLICA
         return min(claim, Claim.REPLICA)
 
     def _is_crowded(self) -> bool:

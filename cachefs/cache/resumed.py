@@ -8,9 +8,9 @@ file's seal is broken: then only a hash from the ledger can vouch for a chunk.
 from cachefs.cache import eviction
 from cachefs.cache.entry import ABSENT, HEAD_BYTES, HOLE, READY, RESERVED, STORED, WRITTEN, Entry
 from cachefs.cache.records import Records
+from cachefs.cache.seals import is_sealed
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.model import Attrs
-from cachefs.storage.seals import is_sealed
 
 
 def resume_entry(
@@ -27,7 +27,7 @@ def _resume(
 ) -> Entry | None:
     row = records.ledger.by_id(file)
     saved = records.entry_of(row) if row and row.size == attrs.size else None
-    entry = Entry(file, row.path if row else b"", attrs, row.standing if row else eviction.NEW)
+    entry = Entry(file, row.path if row else b"", attrs, row.priority if row else eviction.NEW)
     stat = records.store.stat(file)
     is_right_size = stat.st_size == attrs.size and len(chunks) == len(entry.states)
     if file in records.claimed or not (is_right_size or is_passed_through):

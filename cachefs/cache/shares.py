@@ -8,9 +8,9 @@ import collections
 from collections.abc import Callable, Iterator
 
 from cachefs.cache.entry import Entry
+from cachefs.cache.ledger import Row
+from cachefs.cache.owners import UNKNOWN, Owners
 from cachefs.cache.records import Records
-from cachefs.storage.ledger import Row
-from cachefs.storage.owners import UNKNOWN, Owners
 
 _EXEMPT = UNKNOWN, 0
 

@@ -8,13 +8,13 @@ import trio
 
 from cachefs.cache import eviction
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import BLOCK, RESERVED, Entry
 from cachefs.cache.eviction import Claim
 from cachefs.cache.evictor import Evictor
 from cachefs.cache.records import Records
 from cachefs.cache.sharing import Sharing
 from cachefs.model import CHUNK
-from cachefs.storage.disk import DiskHung
 
 _FOLDER_BYTES = 4 * BLOCK
 _SPARE_INODES = 8
@@ -198,7 +198,7 @@ class Space:
                     )
                 except DiskHung:
                     return False
-                entry.standing = eviction.standing_after_search(
+                entry.priority = eviction.priority_after_search(
                     entry, self.limit, search.outranked, search.borrowed
                 )
                 if not search.outranked:

@@ -3,9 +3,9 @@
 import contextlib
 import time
 
+from cachefs.cache.ledger import Row
 from cachefs.cache.records import Records
-from cachefs.storage.ledger import Row
-from cachefs.storage.store import SHARD_BITS
+from cachefs.cache.store import SHARD_BITS
 
 _UNCOUNTED_SECONDS = 0.2
 
@@ -57,7 +57,7 @@ class Sweep:
                 records.freed -= charge
                 records.discard(Row(file, b"", charge, 0, 0, 0, 0.0, 0.0))
         for file in rows.keys() - files:
-            records.grants.withdraw(file)
+            records.index.withdraw(file)
             records.discard_file(file)
             if file in claimed:
                 self.vanished.append(file)

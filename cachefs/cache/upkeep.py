@@ -10,11 +10,11 @@ import trio
 
 from cachefs import logs
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.records import Records
 from cachefs.cache.space import Space
 from cachefs.cache.sweep import Sweep
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
-from cachefs.storage.disk import DiskHung
 
 TICK_SECONDS = 0.5
 _SLICE_SECONDS = 0.02
@@ -146,7 +146,7 @@ class Upkeep:
 
     def _collect_uses(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while (uses := self._records.grants.take_uses()) is not None:
+        while (uses := self._records.index.take_uses()) is not None:
             self._records.note_uses(dict(uses))
             if time.monotonic() > deadline:
                 return
@@ -161,7 +161,7 @@ class Upkeep:
         records, ledger = self._records, self._ledger
         self._notes.append((bytes(ledger.path), ledger.failure or "the ledger was deleted"))
         # If a cleaner took these too, the sweep cannot find them, and yet they take room.
-        open_rows = list(filter(None, map(ledger.by_id, set(records.grants.open_files()))))
+        open_rows = list(filter(None, map(ledger.by_id, set(records.index.open_files()))))
         ledger.reopen()
         self._sweep.start_over()
         for row in open_rows:

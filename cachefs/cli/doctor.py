@@ -121,7 +121,7 @@ def _fuse() -> Iterator[Finding]:
             usable, (detail, fix) = False, obstacle
         yield Finding("permission to mount", usable, detail, fix)
     importlib.import_module("cachefs.fuse")  # finds the pyfuse3 that a wheel bundles
-    for check, module in (("libfuse", "pyfuse3"), ("fast path", "cachefs.fastpath._native")):
+    for check, module in (("libfuse", "pyfuse3"), ("fast path", "cachefs.native._native")):
         try:
             importlib.import_module(module)
             yield Finding(check, True, f"{module} loads", None)

@@ -10,14 +10,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from cachefs.cache import dormant
+from cachefs.cache.pins import Pins
+from cachefs.cache.roster import Note, Roster
+from cachefs.cache.store import FOLDER
 from cachefs.cli import bases, places
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import GONE, REFUSED, SOURCE_FAULTS, UserError, explain, tolerate
-from cachefs.origin import protected
-from cachefs.storage.pins import Pins
-from cachefs.storage.roster import Note, Roster
-from cachefs.storage.store import FOLDER
+from cachefs.source import protected
 
 _PATIENCE_SECONDS = 3.0  # for a daemon or a source, which may hang
 

@@ -66,7 +66,7 @@ def _start_keeper(door: str, held: dict[str, int], mountpoint: Path) -> int:
 @contextlib.contextmanager
 def _furnished(config: Config, foreground: bool) -> Iterator[dict[str, int]]:
     try:
-        from cachefs.fastpath import _native
+        from cachefs.native import _native
     except ImportError as error:
         raise UserError(f"{error}; see `cachefs doctor`") from None
 

@@ -18,7 +18,7 @@ from cachefs.control import protocol
 from cachefs.control.protocol import Message
 from cachefs.control.request import Request
 from cachefs.errors import PathError, UserError, cause
-from cachefs.journal import Custody
+from cachefs.journal import FdStore
 from cachefs.logs import log
 from cachefs.model import Identity
 from cachefs.system import processes
@@ -40,17 +40,17 @@ class Command(NamedTuple):
 
 class Server:
     def __init__(
-        self, device: str, commands: Mapping[str, Command], shared: bool, custody: Custody
+        self, device: str, commands: Mapping[str, Command], shared: bool, fd_store: FdStore
     ) -> None:
         """The keepers hold the socket, so a command that comes between two daemons waits."""
-        self._custody, self._streams = custody, set[trio.SocketStream]()
+        self._fd_store, self._streams = fd_store, set[trio.SocketStream]()
         self._commands, self._shared = commands, shared
         self._connections: collections.Counter[int] = collections.Counter()
-        if (inherited := custody.inherit(_HELD)) is None:
+        if (inherited := fd_store.inherit(_HELD)) is None:
             listener = socket.socket(socket.AF_UNIX)
             listener.bind(f"\0{protocol.address_prefix(device)}{secrets.token_hex(8)}")
             listener.listen(128)
-            custody.hold(_HELD, listener.fileno())
+            fd_store.hold(_HELD, listener.fileno())
         else:
             listener = socket.socket(fileno=inherited)
         self._listener = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
@@ -61,7 +61,7 @@ class Server:
     def leave_clients_to_keepers(self) -> None:
         """Just before the end. `unmount` then sees its connection close when all have gone."""
         for stream in self._streams:
-            self._custody.hold(f"client {stream.socket.fileno()}", stream.socket.fileno())
+            self._fd_store.hold(f"client {stream.socket.fileno()}", stream.socket.fileno())
 
     async def _serve(self, stream: trio.SocketStream) -> None:
         peer = protocol.parse_peer(stream.getsockopt(*protocol.PEER_OPTION))

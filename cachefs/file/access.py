@@ -11,9 +11,9 @@ from cachefs.errors import SourceChanged
 from cachefs.file.node import Node, Whereabouts
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.model import Attrs, Who
-from cachefs.origin.paths import Place
-from cachefs.origin.source import Opened, Source, Target
-from cachefs.origin.source_file import SourceFile
+from cachefs.source.paths import Place
+from cachefs.source.source import Opened, Source, Target
+from cachefs.source.source_file import SourceFile
 
 T = TypeVar("T")
 

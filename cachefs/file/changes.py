@@ -9,7 +9,6 @@ from cachetools import LRUCache
 
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import Entry
-from cachefs.cache.grants import Grants
 from cachefs.errors import SourceChanged
 from cachefs.file.access import Access
 from cachefs.file.attr_replies import AttrReplies
@@ -17,13 +16,14 @@ from cachefs.file.comparing import Comparing
 from cachefs.file.copies import Copies
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.mirror import Mirror
-from cachefs.file.node import Node, Pages, Spawn
+from cachefs.file.node import Node, Pages
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.pages import PageCache
 from cachefs.file.state import FOLLOWS_SOURCE, RETIRED, Event, State
 from cachefs.logs import chore
-from cachefs.model import CHUNK, NEVER, PASSTHROUGH_MIN_SIZE, SETTLE_SECONDS, Attrs, agree
-from cachefs.origin.clocks import Clocks
+from cachefs.model import CHUNK, NEVER, PASSTHROUGH_MIN_SIZE, SETTLE_SECONDS, Attrs, Spawn, agree
+from cachefs.native.index import Index
+from cachefs.source.clocks import Clocks
 
 # An append up to this size is fetched at once, which keeps a whole copy whole.
 _SMALL_APPEND = 4 * CHUNK
@@ -46,14 +46,14 @@ class Changes:
         mirror: Mirror,
         pages: PageCache,
         catalog: Catalog,
-        grants: Grants,
+        index: Index,
         clocks: Clocks,
         attr_replies: AttrReplies,
         spawn: Spawn,
     ) -> None:
         self._files, self._lifecycle, self._copies, self._access = files, lifecycle, copies, access
         self._comparing, self._mirror, self._pages = comparing, mirror, pages
-        self._catalog, self._grants, self._spawn = catalog, grants, spawn
+        self._catalog, self._index, self._spawn = catalog, index, spawn
         self._attr_replies = attr_replies
         # Whether a process here holds a lock on it.
         self.is_locked: Callable[[Node], bool] = lambda node: False
@@ -214,12 +214,12 @@ class Changes:
 
     def _stop_opens(self, node: Node) -> bool:
         """Keep the front from opening it. Returns whether it has handles."""
-        file, granted = self._files.get(node), self._grants.state(node.id).file
+        file, granted = self._files.get(node), self._index.delegation(node.id).file
         if granted and not (file and file.is_loaded):
-            self._grants.withdraw(granted)
+            self._index.withdraw(granted)
         elif granted:
-            self._grants.end(node.id)
-        return self._files.has_handles(file) if file else self._grants.state(node.id).opens > 0
+            self._index.recall(node.id)
+        return self._files.has_handles(file) if file else self._index.delegation(node.id).opens > 0
 
     def _may_be_mapped(self, node: Node, found: Attrs) -> bool:
         """A passed-through mapping outlives its handle, and a harmless change must not end it."""
@@ -360,7 +360,7 @@ class Changes:
         if file.state is not State.CHECKING:
             return
         would_follow = self._has_only_writers(file) or self.is_locked(file.node)
-        can_follow = found and not self._grants.state(file.node.id).passthrough
+        can_follow = found and not self._index.delegation(file.node.id).passthrough
         if found and would_follow and can_follow:
             self.follow_source(file, Event.CONTESTED, found)
             self._attr_replies.announce(file.node)

@@ -8,14 +8,14 @@ from cachefs.cache.rounds import Rounds
 from cachefs.file.copies import Copies
 from cachefs.file.filling import Filling
 from cachefs.file.lifecycle import Lifecycle
-from cachefs.file.node import Spawn, Whereabouts
+from cachefs.file.node import Whereabouts
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.pages import PageCache
 from cachefs.file.reading import Reading
 from cachefs.file.remembering import Remembering
 from cachefs.file.state import Event, State
 from cachefs.file.writing import Writing
-from cachefs.model import CHUNK, NEVER, USE_GAP_SECONDS
+from cachefs.model import CHUNK, NEVER, USE_GAP_SECONDS, Spawn
 
 _MAX_LINGERING = 128
 _FILES_A_TICK = 16

@@ -2,12 +2,12 @@
 
 import functools
 
+from cachefs.cache.disk import Disk
 from cachefs.cache.entry import HOLE, STORED, WRITTEN, Entry, hash_of
+from cachefs.cache.store import Store
 from cachefs.file.access import Access
 from cachefs.file.open_file import OpenFile, OpenFiles, Witness
 from cachefs.model import CHUNK, chunk_count
-from cachefs.storage.disk import Disk
-from cachefs.storage.store import Store
 
 
 def note_witness(file: OpenFile, offset: int, data: bytes) -> None:

@@ -6,22 +6,22 @@ import trio
 
 from cachefs import logs
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import Entry
-from cachefs.cache.grants import Grants
 from cachefs.errors import cause
 from cachefs.file.node import Node, Whereabouts
 from cachefs.file.open_file import OpenFile
 from cachefs.file.state import CACHING, State
 from cachefs.model import Attrs
-from cachefs.storage.disk import DiskHung
+from cachefs.native.index import Index
 
 # A larger file's chunk table alone would take hundreds of megabytes.
 MAX_CACHED_SIZE = 8 << 40
 
 
 class Copies:
-    def __init__(self, catalog: Catalog, grants: Grants, whereabouts: Whereabouts) -> None:
-        self._catalog, self._grants, self._whereabouts = catalog, grants, whereabouts
+    def __init__(self, catalog: Catalog, index: Index, whereabouts: Whereabouts) -> None:
+        self._catalog, self._index, self._whereabouts = catalog, index, whereabouts
 
     def key(self, node: Node) -> bytes:
         """Its path in the ledger; empty if no later open can find it."""
@@ -37,7 +37,7 @@ class Copies:
             return self.take(file, None)
         node, epoch, file.loading = file.node, file.epoch, trio.Event()
         # A twin may have been made before the entry was asked for.
-        granted = max(self._grants.state(each.id).file for each in (node, *file.twins))
+        granted = max(self._index.delegation(each.id).file for each in (node, *file.twins))
         try:
             entry, history = await self._catalog.load(
                 self._whereabouts.keys(node), file.attrs, granted
@@ -89,7 +89,7 @@ class Copies:
         if entry:
             entry.on_change = lambda: None
             # Should this use go on, the ledger would count it a second time.
-            file.history = entry.standing, entry.third_last_use, entry.prior_use
+            file.history = entry.priority, entry.third_last_use, entry.prior_use
             self._catalog.close(entry)
 
     def drop(self, file: OpenFile, error: OSError | None = None) -> None:
@@ -108,7 +108,7 @@ class Copies:
 
     def drop_closed(self, node: Node, unless: Attrs | None = None) -> None:
         """The same for a node whose entry is not in memory."""
-        if granted := self._grants.end(node.id).file:
+        if granted := self._index.recall(node.id).file:
             self._catalog.discard_file(granted)
         for key in self._whereabouts.keys(node):
             self._catalog.discard_path(key, unless)

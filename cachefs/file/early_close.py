@@ -9,9 +9,9 @@ import trio
 
 from cachefs.errors import SOURCE_FAULTS, tolerate
 from cachefs.file.handles import Handle, Handles
-from cachefs.file.node import Spawn
 from cachefs.file.open_file import OpenFile
-from cachefs.origin.devices import Devices
+from cachefs.model import Spawn
+from cachefs.source.devices import Devices
 
 # Soon, since the right to open the file may not last.
 _TAKE_UP_SECONDS = 0.1

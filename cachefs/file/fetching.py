@@ -4,10 +4,12 @@ import contextlib
 from typing import NamedTuple
 
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import Disk
 from cachefs.cache.entry import HEAD_BYTES, HOLE, READY, RESERVED, Entry, hash_of
 from cachefs.cache.eviction import Claim
 from cachefs.cache.replicas import Replicas
 from cachefs.cache.space import Space
+from cachefs.cache.store import Store
 from cachefs.errors import SourceChanged
 from cachefs.file.access import Access
 from cachefs.file.changes import Changes
@@ -17,11 +19,9 @@ from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.open_file import OpenFile, Witness
 from cachefs.file.state import CACHING, RETIRED, Event, State
 from cachefs.model import CHUNK, Attrs, relative_to
-from cachefs.origin.chunks import Changed
-from cachefs.origin.source import Source
-from cachefs.origin.source_file import SourceFile
-from cachefs.storage.disk import Disk
-from cachefs.storage.store import Store
+from cachefs.source.chunks import Changed
+from cachefs.source.source import Source
+from cachefs.source.source_file import SourceFile
 
 
 class Stored(NamedTuple):

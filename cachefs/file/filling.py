@@ -5,24 +5,23 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from cachefs.cache.disk import Disk
 from cachefs.cache.entry import HOLE, READY, STORED, Entry
 from cachefs.cache.eviction import Claim, claim_of
-from cachefs.cache.grants import Grants
 from cachefs.cache.replicas import Replicas
 from cachefs.cache.space import Space
 from cachefs.file import formats
 from cachefs.file.changes import Changes
 from cachefs.file.copies import Copies
 from cachefs.file.fetching import Fetching, Stored
-from cachefs.file.node import Spawn
 from cachefs.file.one_copy import OneCopy
 from cachefs.file.open_file import Load, OpenFile, Party
 from cachefs.file.state import RETIRED, State
 from cachefs.file.streaming import Streaming, check_if_due
 from cachefs.file.traffic import Traffic
-from cachefs.model import CHUNK, NEVER
-from cachefs.origin.chunks import STRIPE_CHUNKS
-from cachefs.storage.disk import Disk
+from cachefs.model import CHUNK, NEVER, Spawn
+from cachefs.native.index import Index
+from cachefs.source.chunks import STRIPE_CHUNKS
 
 # Chunks in memory for all fills. Those that readers wait for are bounded by the source's lane.
 _MAX_FILLS = 12
@@ -55,12 +54,12 @@ class Filling:
         traffic: Traffic,
         space: Space,
         replicas: Replicas,
-        grants: Grants,
+        index: Index,
         disk: Disk,
         spawn: Spawn,
     ) -> None:
         self._fetching, self._changes, self._copies = fetching, changes, copies
-        self._space, self._grants, self._disk, self._spawn = space, grants, disk, spawn
+        self._space, self._index, self._disk, self._spawn = space, index, disk, spawn
         self._streaming, self._one_copy, self._traffic = streaming, one_copy, traffic
         self._replicas = replicas
         self._fills = 0
@@ -263,7 +262,7 @@ class Filling:
                 file.fill.checks_each_chunk = True
             elif data := await self._fetch(file, index, entry.length(index), load):
                 load.data = data
-                self._grants.count_fetched(file.node.id, len(data))
+                self._index.count_fetched(file.node.id, len(data))
                 if load.patience < _PATIENCE_OF_A_STREAM:  # or its reads would all come to us
                     load.arrived.set()
                 await self._fetching.store(file, entry, index, data)
@@ -292,7 +291,7 @@ class Filling:
         if not await self._streaming.check(file, load) or epoch != file.epoch:
             return
         if file.state is State.STABLE and not file.gate.changing:
-            self._grants.count_fetched(file.node.id, stored.size)
+            self._index.count_fetched(file.node.id, stored.size)
             self._fetching.make_ready(entry, index, stored)
 
 

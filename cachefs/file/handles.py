@@ -4,9 +4,9 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
-from cachefs.cache.grants import FH_NATIVE, FH_NUMBER, FH_READ_ONLY
 from cachefs.model import Who, may_write
-from cachefs.origin.source_file import SourceFile
+from cachefs.native.index import FH_NATIVE, FH_NUMBER, FH_READ_ONLY
+from cachefs.source.source_file import SourceFile
 
 NO_DESCRIPTOR = -1
 

@@ -28,8 +28,8 @@ from cachefs.file.state import IN_MEMORY, Event, State
 from cachefs.file.streaks import Streaks
 from cachefs.file.writing import Writing
 from cachefs.model import Bytes, Who, may_read, may_write
-from cachefs.origin.link import Link
-from cachefs.origin.source_file import SourceFile
+from cachefs.source.link import Link
+from cachefs.source.source_file import SourceFile
 
 MAX_LOCAL_BYTES = 64 << 20
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 import trio
 
 from cachefs.cache.entry import Entry
-from cachefs.cache.grants import MAY_OPEN, Grants
 from cachefs.file import formats
 from cachefs.file.copies import Copies
 from cachefs.file.modes import mode_allows, mode_decides
@@ -25,6 +24,7 @@ from cachefs.file.state import (
     grant_for,
 )
 from cachefs.model import NEVER, PASSTHROUGH_MIN_SIZE, Attrs
+from cachefs.native.index import MAY_OPEN, Index
 
 # What a state becomes when the daemon that was working on it is gone.
 _AFTER_RESTART = {
@@ -40,7 +40,7 @@ class Lifecycle:
         files: OpenFiles,
         copies: Copies,
         pages: PageCache,
-        grants: Grants,
+        index: Index,
         whereabouts: Whereabouts,
         kernel: Kernel,
         ttl: float,
@@ -48,7 +48,7 @@ class Lifecycle:
     ) -> None:
         self._remembering = remembering
         self.on_change: Callable[[Node], None] = lambda node: None  # of a state or attributes
-        self._files, self._copies, self._pages, self._grants = files, copies, pages, grants
+        self._files, self._copies, self._pages, self._index = files, copies, pages, index
         self._whereabouts, self._kernel = whereabouts, kernel
         self.grant_seconds: Callable[[Node], float] = lambda node: ttl
         self._applying: set[OpenFile] = set()
@@ -56,7 +56,7 @@ class Lifecycle:
 
     def apply(self, node: Node, event: Event, attrs: Attrs | None = None) -> None:
         """Take the step that the table has for this event, and with it new attributes."""
-        if ends_caching(node.state, event) and self._grants.end(node.id).passthrough:
+        if ends_caching(node.state, event) and self._index.recall(node.id).passthrough:
             event, attrs = Event.LEFT_BEHIND, None
         node.state, effects = TRANSITIONS[node.state][event]
         file = self._files.get(node)
@@ -82,7 +82,7 @@ class Lifecycle:
 
     def revive(self, node: Node) -> None:
         """A retired node that has no handles left has no old version to keep."""
-        if node.state not in RETIRED or self._grants.state(node.id).opens:
+        if node.state not in RETIRED or self._index.delegation(node.id).opens:
             return
         if file := self._files.get(node):
             file.changed()  # which lets go of a twin
@@ -138,12 +138,16 @@ class Lifecycle:
         """A file that nobody has open is wholly cached."""
         # One that may be passed through needs its first bytes read, which an ordinary open does.
         may_wait = entry.attrs.size >= PASSTHROUGH_MIN_SIZE
-        if not may_wait and node.pages is not Pages.STALE and not self._grants.state(node.id).opens:
+        if (
+            not may_wait
+            and node.pages is not Pages.STALE
+            and not self._index.delegation(node.id).opens
+        ):
             self._send(node, entry, Facts(locks_stay_here=formats.locks_to_read(entry.head)))
 
     def stop_native_opens(self, file: OpenFile) -> None:
         """Until its next grant. None can slip in between this and a count of them."""
-        self._grants.end(file.node.id)
+        self._index.recall(file.node.id)
 
     async def until_retired_for_kernel(self, node: Node) -> None:
         """A change of ours must show at once, also if it has come upon a rewrite."""
@@ -156,12 +160,12 @@ class Lifecycle:
         if file := self._files.get(node):
             file.changed()
         else:
-            self._grants.end(node.id)
+            self._index.recall(node.id)
 
     def _apply_to_closed(self, node: Node, effects: Effect, attrs: Attrs | None) -> None:
         if effects & (Effect.DROP_COPY | Effect.OUTDATE_COPY):
             self._copies.drop_closed(node, unless=attrs)
-        self._grants.end(node.id)
+        self._index.recall(node.id)
         self._apply_to_node(node, effects)
 
     def _apply_to_open(self, file: OpenFile, effects: Effect, attrs: Attrs | None) -> None:
@@ -196,15 +200,15 @@ class Lifecycle:
         self._files.due[file] = None
         self._remembering.note_file(file)
         if not file.is_loaded:
-            self._grants.end(node.id)
+            self._index.recall(node.id)
             return
         cache_file = entry.id if entry else 0
         for twin in file.twins[:]:
             if twin in file.twins:
                 self._send_to_twin(file, twin, cache_file)
-        now = self._grants.state(node.id)
+        now = self._index.delegation(node.id)
         if now.file != cache_file:
-            now = self._grants.end(node.id)  # so that no open can slip in
+            now = self._index.recall(node.id)  # so that no open can slip in
         if now.passthrough and now.file != cache_file:
             if node.state not in RETIRED:
                 self._files.left_behind.add(node.id)
@@ -213,7 +217,7 @@ class Lifecycle:
         self._send(node, entry, self._facts(file, now.opens > 0))
 
     def _send_to_twin(self, file: OpenFile, twin: Node, cache_file: int) -> None:
-        now = self._grants.state(twin.id)
+        now = self._index.delegation(twin.id)
         if now.opens and now.file == cache_file:
             if twin.packed != file.node.packed:
                 twin.packed = file.node.packed
@@ -246,7 +250,7 @@ class Lifecycle:
         )
 
     def _suits_passthrough(self, file: OpenFile, entry: Entry) -> bool:
-        if not self._grants.passthrough or entry.attrs.size < PASSTHROUGH_MIN_SIZE or file.twins:
+        if not self._index.passthrough or entry.attrs.size < PASSTHROUGH_MIN_SIZE or file.twins:
             return False
         may_yet = trio.current_time() > file.no_passthrough_until
         return may_yet and not formats.is_written_while_read(entry.head)
@@ -256,7 +260,7 @@ class Lifecycle:
         if facts.locks_stay_here and number != self._whereabouts.lock_number(node):
             facts = facts._replace(locks_stay_here=False)  # the front knows only `st_ino`
         if (grant := grant_for(node.state, facts)) is None:
-            self._grants.end(node.id)
+            self._index.recall(node.id)
             return
         chunks: bytes | None = b""
         if entry and grant.may_read:
@@ -267,7 +271,7 @@ class Lifecycle:
         if grant.flags & MAY_OPEN:
             self._pages.mark_used(node)
         until = node.checked + self.grant_seconds(node) if node.checked > NEVER else NEVER
-        self._grants.grant(node.id, entry.id if entry else 0, packed, grant.flags, until, chunks)
+        self._index.delegate(node.id, entry.id if entry else 0, packed, grant.flags, until, chunks)
 
     def check_invariants(self, numbers: Iterable[int]) -> None:
         """Of the files with these nodes, whose references must all have been counted."""

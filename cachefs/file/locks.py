@@ -18,7 +18,7 @@ from cachefs.file import formats
 from cachefs.file.copies import Copies
 from cachefs.file.handles import Handles
 from cachefs.file.lock_table import END, Lock, LockTable, steps
-from cachefs.file.node import Node, Spawn, Whereabouts
+from cachefs.file.node import Node, Whereabouts
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.pages import PageCache
 from cachefs.file.reading import Reading
@@ -27,9 +27,9 @@ from cachefs.file.source_locks import Holding, SourceLocks
 from cachefs.file.state import IN_MEMORY
 from cachefs.journal import Journal, Kind
 from cachefs.logs import chore
-from cachefs.model import NEVER, may_write
-from cachefs.origin.link import Link
-from cachefs.origin.source import Inherited
+from cachefs.model import NEVER, Spawn, may_write
+from cachefs.source.link import Link
+from cachefs.source.source import Inherited
 from cachefs.system import processes
 
 _LONGEST_CYCLE = 10

@@ -9,6 +9,7 @@ import trio
 from cachefs import logs, meters
 from cachefs.cache import eviction
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import Disk
 from cachefs.cache.entry import (
     ABSENT,
     BLOCK,
@@ -22,16 +23,14 @@ from cachefs.cache.entry import (
 )
 from cachefs.cache.eviction import Claim
 from cachefs.cache.space import Space
+from cachefs.cache.store import Store
 from cachefs.errors import os_error
 from cachefs.file.access import Access
 from cachefs.file.backlog import Backlog
 from cachefs.file.copies import MAX_CACHED_SIZE, Copies
-from cachefs.file.node import Spawn
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.logs import chore
-from cachefs.model import CHUNK, Bytes, Piece, chunk_count
-from cachefs.storage.disk import Disk
-from cachefs.storage.store import Store
+from cachefs.model import CHUNK, Bytes, Piece, Spawn, chunk_count
 
 # A backlog goes to the cache disk when it is this old or this large.
 _BACKLOG_SECONDS = 0.05
@@ -187,8 +186,8 @@ class Mirror:
             self.give_up(file)
             return None
         await self._catalog.unsave(entry)
-        if not size and entry.standing <= eviction.PROVEN:
-            entry.standing = eviction.WRITTEN
+        if not size and entry.priority <= eviction.PROVEN:
+            entry.priority = eviction.WRITTEN
         if not await self._space.materialize(entry):
             if not entry.gone:
                 entry.resize(size, ABSENT)
@@ -196,7 +195,7 @@ class Mirror:
             return None
         await self._verify_edges(entry, size, offset, sum(map(len, data)))
         old_size = entry.attrs.size
-        only_written = entry.standing < eviction.NEW and not self._files.is_passed_through(file)
+        only_written = entry.priority < eviction.NEW and not self._files.is_passed_through(file)
         claim = Claim.MODEST if only_written else Claim.OPEN
         is_complete = await self._resize(entry, size, claim, HOLE)
         spans, has_all = await self._plan(file, entry, offset, sum(map(len, data)), claim)

@@ -6,8 +6,8 @@ from typing import Protocol, TypeVar
 
 from cachefs.file.state import State
 from cachefs.model import NEVER, Attrs
-from cachefs.origin.paths import Place
-from cachefs.origin.source_file import Streak, StreakTerms
+from cachefs.native.streaks import Streak, StreakTerms
+from cachefs.source.paths import Place
 
 T = TypeVar("T")
 
@@ -116,9 +116,3 @@ class Kernel:
 
     async def expire_names(self, names: list[tuple[int, bytes]]) -> None:
         """Make it look up these (folder, name) pairs again. No handler may await this."""
-
-
-class Spawn(Protocol):
-    """Starts a task in the daemon's nursery. A task that works on a file holds that file."""
-
-    def __call__(self, task: Callable[..., Awaitable[object]], /, *args: object) -> None: ...

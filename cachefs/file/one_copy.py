@@ -6,26 +6,25 @@ cannot drop those that a fill has just written.
 
 import trio
 
-from cachefs.cache.grants import Grants
+from cachefs.cache.store import Store
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
-from cachefs.file.node import Spawn
 from cachefs.file.open_file import OpenFile
-from cachefs.model import CHUNK
-from cachefs.storage.store import Store
+from cachefs.model import CHUNK, Spawn
+from cachefs.native.index import Index
 
 _LEAST_BYTES = 8 * CHUNK
 _MOST_WAITING = 64
 
 
 class OneCopy:
-    def __init__(self, grants: Grants, store: Store, spawn: Spawn) -> None:
-        self._grants, self._store, self._spawn = grants, store, spawn
+    def __init__(self, index: Index, store: Store, spawn: Spawn) -> None:
+        self._index, self._store, self._spawn = index, store, spawn
         self._waiting: set[int] = set()
         # Nobody waits for this, and it may take long on a healthy disk. So it is no call of `Disk`.
         self._lane = trio.CapacityLimiter(1)
 
     def note_filled(self, file: OpenFile) -> None:
-        entry, is_doubled = file.cached, file.readers and not self._grants.passthrough
+        entry, is_doubled = file.cached, file.readers and not self._index.passthrough
         if entry and is_doubled and entry.attrs.size >= _LEAST_BYTES and entry.is_whole:
             if entry.id not in self._waiting and len(self._waiting) < _MOST_WAITING:
                 self._waiting.add(entry.id)

@@ -11,13 +11,14 @@ from cachetools import LRUCache
 
 from cachefs.cache.catalog import NO_HISTORY
 from cachefs.cache.entry import Entry
-from cachefs.cache.grants import Grants
 from cachefs.file.backlog import Backlog
 from cachefs.file.gate import Gate
 from cachefs.file.node import Node
 from cachefs.file.state import State
 from cachefs.model import NEVER, Who
-from cachefs.origin.source_file import SourceFile, Streak
+from cachefs.native.index import Index
+from cachefs.native.streaks import Streak
+from cachefs.source.source_file import SourceFile
 
 MAX_WINDOW = 32
 _PARTY_SECONDS = 0.05
@@ -199,8 +200,8 @@ def _nothing(file: OpenFile) -> None:
 
 
 class OpenFiles:
-    def __init__(self, grants: Grants) -> None:
-        self._grants = grants
+    def __init__(self, index: Index) -> None:
+        self._index = index
         self.by_node: dict[int, OpenFile] = {}
         # Nodes that are passed through to a lost cache file, and those that have missed a write.
         self.left_behind, self.stranded = set[int](), set[int]()
@@ -242,7 +243,7 @@ class OpenFiles:
             self.release(file)
 
     def native_opens(self, file: OpenFile) -> int:
-        return sum([self._grants.state(node.id).opens for node in (file.node, *file.twins)])
+        return sum([self._index.delegation(node.id).opens for node in (file.node, *file.twins)])
 
     def has_handles(self, file: OpenFile) -> bool:
         """Whether the kernel has any."""
@@ -253,7 +254,7 @@ class OpenFiles:
 
     @property
     def may_pass_through(self) -> bool:
-        return self._grants.passthrough
+        return self._index.passthrough
 
     def is_passed_through(self, file: OpenFile) -> bool:
-        return any(self._grants.state(node.id).passthrough for node in (file.node, *file.twins))
+        return any(self._index.delegation(node.id).passthrough for node in (file.node, *file.twins))

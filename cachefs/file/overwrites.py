@@ -8,8 +8,8 @@ import trio
 from cachefs.file.node import Node
 from cachefs.file.open_file import OpenFile
 from cachefs.journal import Journal, Kind
-from cachefs.origin.source import Source
-from cachefs.origin.source_file import SourceFile
+from cachefs.source.source import Source
+from cachefs.source.source_file import SourceFile
 
 
 class Overwrites:

@@ -10,10 +10,10 @@ import math
 import trio
 
 from cachefs.file.attr_replies import AttrReplies
-from cachefs.file.node import Kernel, Node, Pages, Spawn
+from cachefs.file.node import Kernel, Node, Pages
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.state import FOLLOWS_SOURCE
-from cachefs.model import NEVER
+from cachefs.model import NEVER, Spawn
 
 # Dropping more would hold up the event loop.
 _INLINE_BYTES = 8 << 20

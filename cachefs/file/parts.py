@@ -21,7 +21,7 @@ from cachefs.file.intents import Intents
 from cachefs.file.io import Io
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.mirror import Mirror
-from cachefs.file.node import Kernel, Node, Spawn, Whereabouts
+from cachefs.file.node import Kernel, Node, Whereabouts
 from cachefs.file.one_copy import OneCopy
 from cachefs.file.open_file import OpenFiles
 from cachefs.file.overwrites import Overwrites
@@ -37,7 +37,8 @@ from cachefs.file.streaks import Streaks
 from cachefs.file.streaming import Streaming
 from cachefs.file.traffic import Traffic
 from cachefs.file.writing import Writing
-from cachefs.origin.source import Source
+from cachefs.model import Spawn
+from cachefs.source.source import Source
 
 
 class FileParts:
@@ -55,35 +56,35 @@ class FileParts:
         spawn: Spawn,
         protected_path: Callable[[Node], bytes | None],
     ) -> None:
-        grants, store, disk = records.grants, records.store, records.disk
+        index, store, disk = records.index, records.store, records.disk
         self.traffic, self.handles = Traffic(), Handles()
         journal = records.journal
         self.intents, remembering = Intents(journal), Remembering(journal, self.handles)
-        self.files = files = OpenFiles(grants)
-        self.copies = copies = Copies(catalog, grants, whereabouts)
+        self.files = files = OpenFiles(index)
+        self.copies = copies = Copies(catalog, index, whereabouts)
         self.attr_replies = AttrReplies(kernel)
         self.pages = pages = PageCache(kernel, self.attr_replies, files, spawn)
         self.lifecycle = lifecycle = Lifecycle(
-            files, copies, pages, grants, whereabouts, kernel, config.grant_seconds, remembering
+            files, copies, pages, index, whereabouts, kernel, config.delegation_seconds, remembering
         )
         self.access = access = Access(source, whereabouts, files)
         mirror = Mirror(files, access, copies, catalog, space, store, disk, spawn)
         comparing = Comparing(files, access, store, disk)
         self.changes = changes = Changes(
             *(files, lifecycle, copies, access, comparing, mirror),
-            *(pages, catalog, grants, source.clocks, self.attr_replies, spawn),
+            *(pages, catalog, index, source.clocks, self.attr_replies, spawn),
         )
         self.replicas = replicas = Replicas(source, catalog, space)
         self.fetching = Fetching(
             access, changes, lifecycle, copies, catalog, space, replicas, source, store, disk
         )
-        one_copy = OneCopy(grants, store, spawn)
+        one_copy = OneCopy(index, store, spawn)
         self.filling = Filling(
             *(self.fetching, changes, Streaming(changes), one_copy, copies, self.traffic),
-            *(space, replicas, grants, disk, spawn),
+            *(space, replicas, index, disk, spawn),
         )
         self.reading = Reading(
-            self.fetching, self.filling, copies, grants, store, disk, self.traffic, spawn
+            self.fetching, self.filling, copies, index, store, disk, self.traffic, spawn
         )
         provisional = Provisional(
             files,
@@ -93,7 +94,7 @@ class FileParts:
             comparing,
             mirror,
             catalog,
-            config.grant_seconds,
+            config.delegation_seconds,
             spawn,
         )
         self.writing = Writing(
@@ -116,7 +117,7 @@ class FileParts:
         )
         self.resuming = Resuming(
             *(journal, remembering, files, lifecycle, copies, access, changes, pages, self.io),
-            *(provisional, records, catalog, grants),
+            *(provisional, records, catalog, index),
         )
         self.refreshing = Refreshing(
             files,

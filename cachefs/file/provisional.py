@@ -14,11 +14,10 @@ from cachefs.file.comparing import Comparing
 from cachefs.file.copies import Copies
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.mirror import Mirror
-from cachefs.file.node import Spawn
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.state import FOLLOWS_SOURCE, Event, State
 from cachefs.logs import chore
-from cachefs.model import CHUNK
+from cachefs.model import CHUNK, Spawn
 
 _SHORTEST_SECONDS = 0.1
 # Nothing expires under `--ttl inf` or --immutable.

@@ -17,9 +17,9 @@ from cachefs.file.overwrites import Overwrites
 from cachefs.file.pages import PageCache
 from cachefs.file.state import FOLLOWS_SOURCE, IN_MEMORY, RETIRED, State
 from cachefs.file.writing import Writing
-from cachefs.origin.devices import Devices
-from cachefs.origin.link import Link
-from cachefs.origin.source_file import SourceFile
+from cachefs.source.devices import Devices
+from cachefs.source.link import Link
+from cachefs.source.source_file import SourceFile
 
 _KEEP_SIZE = 1
 # A copy cannot be interrupted, and keeps the file's readers waiting. Its caller asks for the rest.

@@ -2,21 +2,20 @@
 
 import trio
 
+from cachefs.cache.disk import Disk, DiskHung
 from cachefs.cache.entry import STORED, Entry
-from cachefs.cache.grants import Grants
+from cachefs.cache.store import Store
 from cachefs.errors import SourceChanged
 from cachefs.file.comparing import note_witness
 from cachefs.file.copies import Copies
 from cachefs.file.fetching import Fetching
 from cachefs.file.filling import Filling
-from cachefs.file.node import Spawn
 from cachefs.file.open_file import Load, OpenFile
 from cachefs.file.state import FOLLOWS_SOURCE, IN_MEMORY, RETIRED, State
 from cachefs.file.streaming import note_miss
 from cachefs.file.traffic import Traffic
-from cachefs.model import CHUNK, chunk_count
-from cachefs.storage.disk import Disk, DiskHung
-from cachefs.storage.store import Store
+from cachefs.model import CHUNK, Spawn, chunk_count
+from cachefs.native.index import Index
 
 # Chunks read ahead into memory, for files that have no room: for one reader, and for all.
 _SPILL_AHEAD = 2
@@ -29,14 +28,14 @@ class Reading:
         fetching: Fetching,
         filling: Filling,
         copies: Copies,
-        grants: Grants,
+        index: Index,
         store: Store,
         disk: Disk,
         traffic: Traffic,
         spawn: Spawn,
     ) -> None:
         self._fetching, self._filling, self._copies = fetching, filling, copies
-        self._grants, self._store, self._disk = grants, store, disk
+        self._index, self._store, self._disk = index, store, disk
         self._traffic, self._spawn = traffic, spawn
         self._spilled = 0
 
@@ -62,7 +61,7 @@ class Reading:
                 break
         if parts:
             file.was_read = True
-            was_fetched = self._grants.count_fetched(file.node.id, offset - position) > 0
+            was_fetched = self._index.count_fetched(file.node.id, offset - position) > 0
             self._traffic.count_read(position - offset, waited, was_fetched)
         return b"".join(parts)
 

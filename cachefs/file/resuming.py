@@ -9,7 +9,6 @@ import trio
 
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import READY
-from cachefs.cache.grants import FH_NATIVE, FH_NUMBER, Grants
 from cachefs.cache.records import Records
 from cachefs.cache.resumed import resume_entry
 from cachefs.file.access import Access
@@ -25,7 +24,8 @@ from cachefs.file.remembering import FileRecord, Remembering
 from cachefs.file.state import CACHING, IN_MEMORY, Event, State
 from cachefs.journal import Journal, Kind
 from cachefs.model import Identity, Who, chunk_count, may_read
-from cachefs.origin.source import Inherited
+from cachefs.native.index import FH_NATIVE, FH_NUMBER, Index
+from cachefs.source.source import Inherited
 
 _SECOND_TRY_SECONDS = 1.0
 
@@ -54,12 +54,12 @@ class Resuming:
         provisional: Provisional,
         records: Records,
         catalog: Catalog,
-        grants: Grants,
+        index: Index,
     ) -> None:
         self._journal, self._remembering, self._files = journal, remembering, files
         self._lifecycle, self._copies, self._access = lifecycle, copies, access
         self._changes, self._pages, self._io, self._provisional = changes, pages, io, provisional
-        self._records, self._catalog, self._grants = records, catalog, grants
+        self._records, self._catalog, self._index = records, catalog, index
 
     def resume(
         self, left: Left, find: Callable[[int], Node | None], held: Mapping[int, Inherited]
@@ -127,7 +127,7 @@ class Resuming:
 
     def _resume_copy(self, file: OpenFile, record: FileRecord | None, was_writing: bool) -> None:
         """A file that gets no entry here is loaded later, as after a remount."""
-        granted = [self._grants.state(node.id) for node in (file.node, *file.twins)]
+        granted = [self._index.delegation(node.id) for node in (file.node, *file.twins)]
         passed = next((grant.file for grant in granted if grant.passthrough), 0)
         number, chunks = granted[0].file or passed, bytes([READY]) * chunk_count(file.attrs.size)
         if record and record.is_loaded:

@@ -16,10 +16,10 @@ from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.writing import Writing
 from cachefs.journal import Journal, Kind
 from cachefs.model import may_read, may_write
-from cachefs.origin.closer import Closer
-from cachefs.origin.devices import Devices
-from cachefs.origin.source_file import SourceFile
-from cachefs.origin.source_lock import InheritedLocks, Step
+from cachefs.source.closer import Closer
+from cachefs.source.devices import Devices
+from cachefs.source.source_file import SourceFile
+from cachefs.source.source_lock import InheritedLocks, Step
 
 # The SMB client shares one server handle among descriptors with equal flags, and closing any of
 # them ends its locks. No other descriptor of ours has this flag.

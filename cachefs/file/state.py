@@ -6,7 +6,7 @@ Nothing here does any work. lifecycle.py applies it, and docs/architecture.md dr
 import enum
 from typing import NamedTuple
 
-from cachefs.cache.grants import HELD, MAY_OPEN, MAY_PASS, MAY_SHARE_LOCK, MAY_STAT
+from cachefs.native.index import HELD, MAY_OPEN, MAY_PASS, MAY_SHARE_LOCK, MAY_STAT
 
 
 class State(enum.Enum):

@@ -5,13 +5,14 @@ import errno
 import os
 
 from cachefs.file.handles import Handle
-from cachefs.file.node import Kernel, Spawn
+from cachefs.file.node import Kernel
 from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.pages import PageCache
 from cachefs.file.state import State
 from cachefs.file.writing import Writing
-from cachefs.model import CHUNK, NEVER
-from cachefs.origin.source_file import SourceFile, Streak, StreakTerms
+from cachefs.model import CHUNK, NEVER, Spawn
+from cachefs.native.streaks import Streak, StreakTerms
+from cachefs.source.source_file import SourceFile
 
 _IDLE_SECONDS = 0.02
 # A shorter one would cost more than it saves.

@@ -9,7 +9,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import trio
 
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import Disk
 from cachefs.cache.entry import READY, WRITTEN
+from cachefs.cache.store import Store
 from cachefs.errors import SOURCE_FAULTS, tolerate
 from cachefs.file.changes import Changes
 from cachefs.file.copies import Copies
@@ -20,10 +22,9 @@ from cachefs.file.provisional import Provisional
 from cachefs.file.state import FOLLOWS_SOURCE, RETIRED, Event, State
 from cachefs.logs import chore
 from cachefs.model import CHUNK, Attrs, Bytes
-from cachefs.origin.chunks import Changed
-from cachefs.origin.source_file import Outcome, SourceFile, Streak, Watch
-from cachefs.storage.disk import Disk
-from cachefs.storage.store import Store
+from cachefs.native.streaks import Streak
+from cachefs.source.chunks import Changed
+from cachefs.source.source_file import Outcome, SourceFile, Watch
 
 # A stat before and after each write tells our changes from those made elsewhere. On a network
 # that doubles the trips, so a stream of writes gets as many stats as fit in this share of its

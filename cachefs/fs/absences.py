@@ -16,7 +16,7 @@ from cachefs.fs.nodes import Name, Tree
 from cachefs.fs.patterns import Patterns
 from cachefs.fs.places import Places
 from cachefs.model import Who
-from cachefs.origin.devices import Devices
+from cachefs.source.devices import Devices
 
 # For this long the kernel may remember one. A flush must take each of those back.
 _LENT_SECONDS = 1.0

@@ -8,7 +8,7 @@ import trio
 from cachetools import LRUCache
 
 from cachefs.model import NEVER, Who
-from cachefs.origin.link import Link
+from cachefs.source.link import Link
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from cachefs.file.access import Access
 from cachefs.file.handles import Handle
 from cachefs.file.io import Io
 from cachefs.file.modes import mode_allows
-from cachefs.file.node import Directory, Kernel, Node, Spawn
+from cachefs.file.node import Directory, Kernel, Node
 from cachefs.file.open_file import OpenFiles
 from cachefs.file.state import IN_MEMORY, RETIRED, State
 from cachefs.fs.answers import Answers
@@ -21,8 +21,8 @@ from cachefs.fs.own_changes import OwnChanges
 from cachefs.fs.places import Places
 from cachefs.fs.rights import Rights
 from cachefs.fs.second_tries import SecondTries
-from cachefs.model import NEVER, Caller
-from cachefs.origin.source import Change, Source, Stamps, Target
+from cachefs.model import NEVER, Caller, Spawn
+from cachefs.source.source import Change, Source, Stamps, Target
 
 T = TypeVar("T")
 

@@ -4,7 +4,6 @@ import contextlib
 
 import trio
 
-from cachefs.cache.grants import Grants
 from cachefs.config import Config
 from cachefs.errors import SourceChanged
 from cachefs.file.node import Directory, Kernel
@@ -13,6 +12,7 @@ from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.metadata import Metadata
 from cachefs.fs.nodes import ROOT, Name, Tree
 from cachefs.model import Caller
+from cachefs.native.index import Index
 
 _SLACK_SECONDS = 1.0  # the kernel starts a timeout only when it has read our reply
 _CHECKERS = 16
@@ -26,11 +26,11 @@ class JobStarts:
         lifetimes: Lifetimes,
         metadata: Metadata,
         answers: Answers,
-        grants: Grants,
+        index: Index,
         kernel: Kernel,
     ) -> None:
         self._tree, self._lifetimes, self._metadata = tree, lifetimes, metadata
-        self._answers, self._grants, self._kernel = answers, grants, kernel
+        self._answers, self._index, self._kernel = answers, index, kernel
         self._shared = config.shared
 
     async def begin(self) -> None:
@@ -42,7 +42,7 @@ class JobStarts:
         await tree.until_all_recalled()
         cutoff = trio.current_time() - _SLACK_SECONDS
         lent = {node for node in tree.nodes.values() if node.lent > cutoff}
-        lent.update(filter(None, map(tree.nodes.get, self._grants.lent_nodes())))
+        lent.update(filter(None, map(tree.nodes.get, self._index.lent_nodes())))
         folders: list[tuple[Name, Directory]] = []
         names = [at for at in tree.take_lost_names() if at[0].children.get(at[1]) not in lent]
         self._kernel.expire_attrs(ROOT)

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 
 import trio
 
-from cachefs.cache.grants import Grants
 from cachefs.config import Config
-from cachefs.file.node import Directory, Kernel, Node, Spawn
+from cachefs.file.node import Directory, Kernel, Node
 from cachefs.fs.nodes import Name, Tree
 from cachefs.fs.patterns import Patterns
-from cachefs.model import NEVER
-from cachefs.origin.devices import Devices
+from cachefs.model import NEVER, Spawn
+from cachefs.native.index import Index
+from cachefs.source.devices import Devices
 
 # While the tree has more nodes than this, immutable ones are forgotten like any other.
 _MOST_NODES = 2_000_000
@@ -32,14 +32,14 @@ class Lifetimes:
         config: Config,
         immutable: Patterns,
         tree: Tree,
-        grants: Grants,
+        index: Index,
         devices: Devices,
         kernel: Kernel,
         spawn: Spawn,
     ) -> None:
         self._patterns, self._has_patterns = immutable, bool(immutable)
-        self._tree, self._grants, self._kernel, self._spawn = tree, grants, kernel, spawn
-        self._ttl, self._grant_seconds = config.ttl, config.grant_seconds
+        self._tree, self._index, self._kernel, self._spawn = tree, index, kernel, spawn
+        self._ttl, self._grant_seconds = config.ttl, config.delegation_seconds
         self._shared = config.shared
         self._covered: dict[Directory, bool] = {}
         self._folder_moves = tree.folder_moves
@@ -164,7 +164,7 @@ class Lifetimes:
 
     def _announce_doubt(self) -> None:
         self.doubted_before = max([self._job_began, *self._locks])
-        self._grants.doubt_until(self.doubted_before + self._grant_seconds)
+        self._index.doubt_until(self.doubted_before + self._grant_seconds)
 
     def _matches(self, at: Name) -> bool:
         if self.covers(at[0]):

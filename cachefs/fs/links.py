@@ -22,7 +22,7 @@ from cachefs.fs.metadata import Metadata
 from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.model import Caller, Who, relative_to
-from cachefs.origin.source import Source
+from cachefs.source.source import Source
 
 _MAX_LINKS = 40
 _MOST_COUNTED = 10_000

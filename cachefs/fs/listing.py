@@ -16,7 +16,7 @@ from cachefs.fs.places import Places
 from cachefs.fs.rights import Rights
 from cachefs.fs.sightings import Sightings
 from cachefs.model import NEVER, SETTLE_SECONDS, Attrs, Caller, Who, is_examined
-from cachefs.origin.source import Cursor, Source
+from cachefs.source.source import Cursor, Source
 
 _OPEN_TO_READ_SECONDS = 0.1  # a check at opendir does for a readdir that follows at once
 BYTES_A_NAME = 32  # to guess a folder's length from its size

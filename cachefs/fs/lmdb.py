@@ -27,10 +27,9 @@ from cachefs.fs.places import Places
 from cachefs.fs.rights import Rights
 from cachefs.fs.sightings import Sightings
 from cachefs.model import Attrs, Caller, Who, may_write
-from cachefs.origin import source as origin
-from cachefs.origin.paths import Place
-from cachefs.origin.source import Opened, Source
-from cachefs.origin.source_file import SourceFile, Watch
+from cachefs.source.paths import Place
+from cachefs.source.source import NameIn, Opened, Source
+from cachefs.source.source_file import SourceFile, Watch
 
 _HEADER_BYTES = 32
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
@@ -169,7 +168,7 @@ class Lmdb:
         node, who, flags = file.node, handle.who, handle.flags & os.O_ACCMODE
 
         async def create(place: Place) -> Opened:
-            at = origin.Name(place, node.name)
+            at = NameIn(place, node.name)
             try:
                 return await self._source.create(who, at, flags, node.attrs.mode, 0)
             except FileExistsError:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import stored_attrs
 from cachefs.cache.records import Records
 from cachefs.config import Config
@@ -24,11 +25,9 @@ from cachefs.fs.patterns import Patterns
 from cachefs.fs.places import Places
 from cachefs.fs.sightings import Sightings
 from cachefs.model import NEVER, Attrs, Caller, Who
-from cachefs.origin import protected
-from cachefs.origin import source as origin
-from cachefs.origin.paths import Place
-from cachefs.origin.source import Source
-from cachefs.storage.disk import DiskHung
+from cachefs.source import protected
+from cachefs.source.paths import Place
+from cachefs.source.source import NameIn, Source
 
 FOREVER = float(1 << 30)
 # Stale answers should not outlast an outage.
@@ -219,7 +218,7 @@ class Metadata:
         self._tree.take_back(node)
         node.lent = NEVER
         is_plain = node.parent and node.state is State.STABLE
-        if is_plain and self._records.grants.state(node.id).file:
+        if is_plain and self._records.index.delegation(node.id).file:
             self._tree.forget_later(node, count)
             self._sightings.offer(node)
         else:
@@ -320,7 +319,7 @@ class Metadata:
         sync = in_doubt or (bool(self._bypass) and self._bypass.match(self._places.path(*at)))
 
         def look_up(place: Place) -> Awaitable[Attrs | None]:
-            return self._source.look_up(caller.who, origin.Name(place, name), sync)
+            return self._source.look_up(caller.who, NameIn(place, name), sync)
 
         while True:
             asked = trio.current_time()

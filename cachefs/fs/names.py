@@ -28,12 +28,12 @@ from cachefs.fs.places import Places
 from cachefs.fs.rights import Rights
 from cachefs.fs.sightings import Sightings
 from cachefs.model import NEVER, Attrs, Caller, may_write
-from cachefs.origin import protected
-from cachefs.origin import source as origin
-from cachefs.origin.link import PASSING
-from cachefs.origin.paths import Place
-from cachefs.origin.source import Loss, Source, Special, Stamps, Target
-from cachefs.origin.source_file import SourceFile
+from cachefs.source import protected
+from cachefs.source import source as source_calls
+from cachefs.source.link import PASSING
+from cachefs.source.paths import Place
+from cachefs.source.source import Loss, NameIn, Source, Special, Stamps, Target
+from cachefs.source.source_file import SourceFile
 from cachefs.system import syscalls
 
 # The source differs from the tree, or the change was applied in spite of the error.
@@ -95,15 +95,15 @@ class Names:
     ) -> tuple[Node, Opened]:
         """O_TMPFILE. Like an unlinked file, it is reached through its descriptor."""
 
-        def create(place: Place) -> Awaitable[origin.Opened]:
-            return self._source.create(caller.who, origin.Name(place, b"."), flags, mode, umask)
+        def create(place: Place) -> Awaitable[source_calls.Opened]:
+            return self._source.create(caller.who, NameIn(place, b"."), flags, mode, umask)
 
         descriptor, attrs = await self._places.reach(folder, create, caller.insists)
         return await self._open_new(self._sightings.nameless_node(attrs), descriptor, flags, caller)
 
     async def make(self, at: Name, what: Special, caller: Caller) -> Node:
         def make(place: Place) -> Awaitable[Attrs]:
-            return self._source.make(caller.who, origin.Name(place, at[1]), what)
+            return self._source.make(caller.who, NameIn(place, at[1]), what)
 
         with self._changing(at):
             node = self._adopt(at, await self._places.reach(at[0], make, caller.insists))
@@ -117,7 +117,7 @@ class Names:
 
         def link(file: Target) -> Awaitable[Stamps]:
             def into(place: Place) -> Awaitable[Stamps]:
-                return self._source.add_link(caller.who, file, origin.Name(place, at[1]))
+                return self._source.add_link(caller.who, file, NameIn(place, at[1]))
 
             return self._places.reach(at[0], into, caller.insists)
 
@@ -144,7 +144,7 @@ class Names:
         async with self._losing_name(at) as (loss, stamps):
 
             def remove(place: Place) -> Awaitable[Stamps | None]:
-                return self._source.remove(caller.who, origin.Name(place, at[1]), is_folder, loss)
+                return self._source.remove(caller.who, NameIn(place, at[1]), is_folder, loss)
 
             with self._changing(at):
                 stamps.append(await self._places.reach(at[0], remove, caller.insists))
@@ -175,7 +175,7 @@ class Names:
                 loss, lost = await stack.enter_async_context(self._losing_name(new))
 
             async def rename(source: Place, target: Place) -> list[Stamps | None]:
-                ends = origin.Name(source, old[1]), origin.Name(target, new[1])
+                ends = NameIn(source, old[1]), NameIn(target, new[1])
                 nodes = [change.node for change in changes.values()]
                 with self._lifetimes.moving(nodes), self._places.moving(nodes):
                     stamps = await self._source.rename(
@@ -206,8 +206,8 @@ class Names:
     async def _create(
         self, at: Name, flags: int, mode: int, umask: int, caller: Caller
     ) -> tuple[Node, Opened]:
-        def create(place: Place) -> Awaitable[origin.Opened]:
-            return self._source.create(caller.who, origin.Name(place, at[1]), flags, mode, umask)
+        def create(place: Place) -> Awaitable[source_calls.Opened]:
+            return self._source.create(caller.who, NameIn(place, at[1]), flags, mode, umask)
 
         with self._changing(at):
             descriptor, attrs = await self._places.reach(at[0], create, caller.insists)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Iterator
 import trio
 import xxhash
 
-from cachefs.cache.grants import Grants
 from cachefs.errors import os_error
 from cachefs.file.node import Directory, Node
 from cachefs.file.state import RETIRED
 from cachefs.model import NEVER, Attrs
+from cachefs.native.index import Index
 
 ROOT = 1
 
@@ -30,11 +30,11 @@ def natural_number(attrs: Attrs) -> int:
 
 
 class Tree:
-    def __init__(self, root: Attrs, grants: Grants, generation: int = 0) -> None:
+    def __init__(self, root: Attrs, index: Index, generation: int = 0) -> None:
         self.root = Directory(ROOT, root.pack())
         self.root.lookups = 1
         self.nodes: dict[int, Node] = {ROOT: self.root}
-        self._grants = grants
+        self._index = index
         self.on_drop: Callable[[Node], None] = lambda node: None
         self.on_name: Callable[[Directory, bytes], None] = lambda folder, name: None
         self.keeps: Callable[[Node], bool] = lambda node: False  # though nobody uses it
@@ -212,7 +212,7 @@ class Tree:
         """Have the server asked at the next lookup or open."""
         node.checked = node.vouched = NEVER
         if node.parent and not isinstance(node, Directory):  # this ends its grant's time
-            self._grants.offer_names(node.parent.id, [(node.name, node.id)], NEVER)
+            self._index.offer_names(node.parent.id, [(node.name, node.id)], NEVER)
         self.take_back(node)
 
     def expire_all_of(self, node: Node) -> None:
@@ -313,7 +313,7 @@ class Tree:
             self._touched = {key: time for key, time in self._touched.items() if time >= cutoff}
 
     def _take_back_name(self, node: Node, folder: Directory, name: bytes) -> None:
-        lookups, seconds = self._grants.take_back_name(folder.id, name)
+        lookups, seconds = self._index.take_back_name(folder.id, name)
         if lookups:
             node.lookups += lookups
             node.lent = max(node.lent, trio.current_time() + seconds)

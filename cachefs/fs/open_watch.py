@@ -17,7 +17,6 @@ from typing import TypeVar
 import trio
 
 from cachefs import logs
-from cachefs.cache.grants import Grants
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, tolerate
 from cachefs.file.changes import COMPARED_AT_ONCE
 from cachefs.file.node import Kernel, Node
@@ -30,7 +29,8 @@ from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.logs import chore
 from cachefs.model import Attrs, Who
-from cachefs.origin.source import Source
+from cachefs.native.index import Index
+from cachefs.source.source import Source
 
 T = TypeVar("T")
 
@@ -57,13 +57,13 @@ class OpenWatch:
         metadata: Metadata,
         lifetimes: Lifetimes,
         parts: FileParts,
-        grants: Grants,
+        index: Index,
         source: Source,
         kernel: Kernel,
     ) -> None:
         self._ttl, self._tree, self._places, self._metadata = ttl, tree, places, metadata
         self._lifetimes, self._parts, self._files = lifetimes, parts, parts.files
-        self._grants, self._source, self._kernel = grants, source, kernel
+        self._index, self._source, self._kernel = index, source, kernel
         self._watched: dict[int, _Watched] = {}  # by node
         self._held: set[int] = set()
         self._most_held = min(
@@ -107,7 +107,7 @@ class OpenWatch:
         read_by_us = [number for number, file in self._files.by_node.items() if file.readers]
         self._watched = {
             number: known.get(number) or _Watched(now, first)
-            for number in (*self._grants.open_nodes(), *read_by_us)
+            for number in (*self._index.open_nodes(), *read_by_us)
         }
         self._held.intersection_update(self._watched)
         self._files.stranded.intersection_update(self._watched)
@@ -136,7 +136,7 @@ class OpenWatch:
         return file.node if (file := self._files.get(node)) else node
 
     def _needs_polling(self, node: Node) -> bool:
-        return self._grants.state(node.id).passthrough or node.attrs.size > COMPARED_AT_ONCE
+        return self._index.delegation(node.id).passthrough or node.attrs.size > COMPARED_AT_ONCE
 
     async def _find_changed(self, nodes: list[Node]) -> list[Node]:
         """Those that may have. A call for each would keep Python busy for longer than the TTL."""
@@ -238,7 +238,7 @@ class OpenWatch:
             node
             for node in nodes
             if (node.id in self._files.stranded or self._is_overdue(node))
-            and self._grants.state(node.id).passthrough
+            and self._index.delegation(node.id).passthrough
             and node.id in self._watched
             and not self._watched[node.id].has_failed
         ]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import trio
 
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import Disk, DiskHung
 from cachefs.cache.eviction import Claim
-from cachefs.cache.grants import FH_PASSTHROUGH, Grants, joined_to
 from cachefs.errors import SourceChanged
 from cachefs.file.changes import Changes
 from cachefs.file.copies import Copies
@@ -31,8 +31,8 @@ from cachefs.fs.prefetch import Prefetcher
 from cachefs.fs.rights import Rights
 from cachefs.fs.second_tries import SecondTries
 from cachefs.model import CHUNK, NEVER, Caller, may_read, may_write
-from cachefs.origin.link import Link
-from cachefs.storage.disk import Disk, DiskHung
+from cachefs.native.index import FH_PASSTHROUGH, Index, joined_to
+from cachefs.source.link import Link
 
 # A file from an earlier mount is hashed during its open up to this size, which lets that very
 # handle be passed through. A larger one is hashed as it is read.
@@ -63,7 +63,7 @@ class Opener:
         io: Io,
         traffic: Traffic,
         catalog: Catalog,
-        grants: Grants,
+        index: Index,
         disk: Disk,
         link: Link,
         kernel: Kernel,
@@ -72,7 +72,7 @@ class Opener:
         self._lmdb, self._prefetcher, self._files = lmdb, prefetcher, files
         self._lifecycle, self._copies, self._changes = lifecycle, copies, changes
         self._fetching, self._filling, self._pages, self._io = fetching, filling, pages, io
-        self._traffic, self._catalog, self._grants = traffic, catalog, grants
+        self._traffic, self._catalog, self._index = traffic, catalog, index
         self._disk, self._link, self._kernel, self._passes = disk, link, kernel, passes
 
     async def open(self, node: Node, flags: int, caller: Caller) -> Opened:
@@ -124,7 +124,7 @@ class Opener:
                 if fetched and fh & FH_PASSTHROUGH:
                     self._traffic.count_read(fetched, waited=True)
                 elif fetched:
-                    self._grants.count_fetched(node.id, fetched)
+                    self._index.count_fetched(node.id, fetched)
                 return Opened(fh)
         joins = self._second_tries.may_join_passthrough(node, flags, caller)
         if file.node is not node and not joins:
@@ -139,8 +139,8 @@ class Opener:
             raise
         if joins:
             handle.is_direct = True
-            return Opened(joined_to(self._io.hand_over(handle), self._grants.open(node.id)), True)
-        self._grants.count_fetched(node.id, fetched)
+            return Opened(joined_to(self._io.hand_over(handle), self._index.open(node.id)), True)
+        self._index.count_fetched(node.id, fetched)
         return self.hand_over(handle)
 
     async def _bring_up_to_date(self, file: OpenFile, caller: Caller) -> None:
@@ -181,15 +181,15 @@ class Opener:
             self._pages.mark_used(file.node)
             file.changed()
             self._check_current(file, caller)
-            may_join = file.node is node or self._grants.state(node.id).passthrough
+            may_join = file.node is node or self._index.delegation(node.id).passthrough
             if not (may_join and file.is_whole and file.cached):
                 break
-            if fh := self._grants.open(node.id, backing):
+            if fh := self._index.open(node.id, backing):
                 return fh
-            if not self._grants.passthrough:
+            if not self._index.passthrough:
                 break
             with contextlib.suppress(DiskHung):
-                open_backing = functools.partial(self._grants.open_backing, file.cached.id)
+                open_backing = functools.partial(self._index.open_backing, file.cached.id)
                 backing = await self._disk.run(open_backing)
         return 0
 

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 
 import trio
 
-from cachefs.cache.grants import Grants
 from cachefs.errors import SOURCE_FAULTS, tolerate
 from cachefs.file.access import Access
 from cachefs.file.lifecycle import Lifecycle
@@ -15,8 +14,9 @@ from cachefs.file.open_file import OpenFile, OpenFiles
 from cachefs.file.state import Event
 from cachefs.file.writing import Restamp, Writing
 from cachefs.fs.nodes import Tree
-from cachefs.origin.anchors import Anchors
-from cachefs.origin.source import Stamps
+from cachefs.native.index import Index
+from cachefs.source.anchors import Anchors
+from cachefs.source.source import Stamps
 
 
 class OwnChange:
@@ -44,11 +44,11 @@ class OwnChanges:
         lifecycle: Lifecycle,
         access: Access,
         writing: Writing,
-        grants: Grants,
+        index: Index,
         anchors: Anchors,
     ) -> None:
         self._tree, self._files, self._lifecycle = tree, files, lifecycle
-        self._access, self._writing, self._grants, self._anchors = access, writing, grants, anchors
+        self._access, self._writing, self._index, self._anchors = access, writing, index, anchors
 
     @contextlib.asynccontextmanager
     async def to(self, node: Node) -> AsyncIterator[OwnChange]:
@@ -65,7 +65,7 @@ class OwnChanges:
         """Whether it has users or other links."""
         if isinstance(node, Directory):
             return False
-        is_used = self._files.get(node) is not None or self._grants.state(node.id).opens > 0
+        is_used = self._files.get(node) is not None or self._index.delegation(node.id).opens > 0
         return is_used or node.attrs.nlink > 1
 
     async def prepare_for_loss(self, node: Node) -> None:

@@ -5,14 +5,14 @@ import functools
 import trio
 from cachetools import LRUCache
 
+from cachefs.cache.ledger import PINNED
 from cachefs.cache.records import Records
 from cachefs.file.node import Directory
 from cachefs.fs.nodes import Name
 from cachefs.fs.places import Places
 from cachefs.logs import chore
 from cachefs.model import Attrs, join, relative_to
-from cachefs.origin.source import Source
-from cachefs.storage.ledger import PINNED
+from cachefs.source.source import Source
 
 _ROUND_SECONDS = 600.0
 _PAUSE_SECONDS = 0.25
@@ -76,7 +76,7 @@ class PinAudit:
             name, is_folder, _ = (relative_to(row.path, key) or b"").partition(b"/")
             after = row.path
             if names is not None and name not in names:
-                if row.standing == PINNED and row.id not in records.claimed:
+                if row.priority == PINNED and row.id not in records.claimed:
                     records.discard(row)
             elif is_folder:
                 folders.append(name)

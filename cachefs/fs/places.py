@@ -14,13 +14,12 @@ from cachetools import TTLCache
 
 from cachefs.cache.catalog import Catalog
 from cachefs.errors import SourceChanged
-from cachefs.file.node import Directory, Kernel, Node, Spawn
+from cachefs.file.node import Directory, Kernel, Node
 from cachefs.fs.nodes import Name, Tree
 from cachefs.logs import chore
-from cachefs.model import NEVER, Attrs, join
-from cachefs.origin import source as origin
-from cachefs.origin.paths import Moved, Place
-from cachefs.origin.source import Source
+from cachefs.model import NEVER, Attrs, Spawn, join
+from cachefs.source.paths import Moved, Place
+from cachefs.source.source import NameIn, Source
 
 T = TypeVar("T")
 
@@ -241,7 +240,7 @@ class Places:
         name, asked, found = node.name, trio.current_time(), None
 
         def look_up(place: Place) -> Awaitable[Attrs | None]:
-            return self._source.look_up(None, origin.Name(place, name), True)
+            return self._source.look_up(None, NameIn(place, name), True)
 
         if not distrust_names:
             with contextlib.suppress(SourceChanged, PermissionError):

@@ -11,10 +11,9 @@ from cachefs.cache import batch
 from cachefs.cache.batch import Batches, Item
 from cachefs.cache.entry import Entry
 from cachefs.cache.eviction import Claim
-from cachefs.cache.grants import Grants
 from cachefs.cache.space import Space
 from cachefs.file.lifecycle import Lifecycle
-from cachefs.file.node import Directory, Node, Spawn
+from cachefs.file.node import Directory, Node
 from cachefs.file.open_file import OpenFiles
 from cachefs.file.state import State
 from cachefs.fs.listing import Listings
@@ -22,8 +21,9 @@ from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.fs.sightings import Sightings
 from cachefs.logs import chore
-from cachefs.model import CHUNK, Who
-from cachefs.origin.link import Link
+from cachefs.model import CHUNK, Spawn, Who
+from cachefs.native.index import Index
+from cachefs.source.link import Link
 
 # A job that has opened this many small files of a folder will want the others too.
 _OPENS_TO_START = 16
@@ -72,14 +72,14 @@ class Prefetcher:
         lifecycle: Lifecycle,
         loader: Batches | None,
         space: Space,
-        grants: Grants,
+        index: Index,
         link: Link,
         spawn: Spawn,
     ) -> None:
         """Without a `loader` there are no batches, and so no prefetch of siblings."""
         self._tree, self._places, self._sightings = tree, places, sightings
         self._listings, self._files, self._lifecycle = listings, files, lifecycle
-        self._loader, self._space, self._grants = loader, space, grants
+        self._loader, self._space, self._index = loader, space, index
         self._link, self._spawn = link, spawn
         self._streaks: LRUCache[Directory, _Streak] = LRUCache(_MAX_FOLDERS)
         self._due: dict[Directory, tuple[_Streak, Who]] = {}
@@ -205,4 +205,4 @@ class Prefetcher:
             await self._listings.clear_doubts(folder, list(filter(self._is_granted, group)), who)
 
     def _is_granted(self, node: Node) -> bool:
-        return bool(self._grants.state(node.id).file)
+        return bool(self._index.delegation(node.id).file)

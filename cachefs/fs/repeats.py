@@ -23,9 +23,8 @@ from cachefs.fs.opening import Opened, Opener
 from cachefs.fs.places import Places
 from cachefs.fs.sightings import Sightings
 from cachefs.model import Attrs, Caller
-from cachefs.origin import source as origin
-from cachefs.origin.paths import Place
-from cachefs.origin.source import Change, Source, Special
+from cachefs.source.paths import Place
+from cachefs.source.source import Change, NameIn, Source, Special
 from cachefs.system.syscalls import RENAME_EXCHANGE
 
 # How far a stamp may be from our idea of the server's clock: if it has fractions, and if not.
@@ -140,7 +139,7 @@ class Repeats:
         """What the server has under a name. The tree follows."""
 
         def look_up(place: Place) -> Awaitable[Attrs | None]:
-            return self._source.look_up(caller.who, origin.Name(place, at[1]), True)
+            return self._source.look_up(caller.who, NameIn(place, at[1]), True)
 
         asked = trio.current_time()
         if found := await self._places.reach(at[0], look_up, True):

@@ -3,15 +3,15 @@
 import trio
 
 from cachefs.config import Config
-from cachefs.file.node import Directory, Spawn
+from cachefs.file.node import Directory
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.listing import BYTES_A_NAME, Listings
 from cachefs.fs.metadata import Metadata
 from cachefs.fs.nodes import Tree
 from cachefs.fs.revisits import Revisits
 from cachefs.logs import chore
-from cachefs.model import NEVER, Who
-from cachefs.origin.link import Link
+from cachefs.model import NEVER, Spawn, Who
+from cachefs.source.link import Link
 
 _MIN_LOOKUPS_TO_SCAN = 8
 _MIN_NAMES_TO_TIME = 512

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import trio
 
 from cachefs.config import Config
-from cachefs.file.node import Directory, Spawn
+from cachefs.file.node import Directory
 from cachefs.fs.absences import Absences
 from cachefs.fs.lifetimes import Lifetimes
 from cachefs.fs.listing import Listings
 from cachefs.fs.nodes import Name
 from cachefs.logs import chore
-from cachefs.model import NEVER, Who
-from cachefs.origin.source import Source
+from cachefs.model import NEVER, Spawn, Who
+from cachefs.source.source import Source
 
 _MOST_NAMES = 2048
 _LOOKUPS_A_SCAN = 3  # what a scan of a small folder costs the source

@@ -24,7 +24,7 @@ from cachefs.fs.nodes import Tree
 from cachefs.fs.places import Places
 from cachefs.fs.sightings import Sightings
 from cachefs.model import NEVER, Attrs, Caller, Who, may_read, may_write
-from cachefs.origin.source import Source, Target
+from cachefs.source.source import Source, Target
 from cachefs.system import callers
 
 _EXECUTE = 0x20  # the kernel's own flag on the open behind execve

@@ -12,7 +12,6 @@ from collections.abc import Awaitable
 
 import trio
 
-from cachefs.cache.grants import Grants
 from cachefs.errors import SourceChanged, os_error
 from cachefs.file.access import Access
 from cachefs.file.lifecycle import Lifecycle
@@ -23,9 +22,9 @@ from cachefs.fs.nodes import Name, Tree
 from cachefs.fs.places import Places
 from cachefs.fs.sightings import Sightings
 from cachefs.model import Caller, Who, may_read
-from cachefs.origin import source as origin
-from cachefs.origin.paths import Place
-from cachefs.origin.source import Opened, Source
+from cachefs.native.index import Index
+from cachefs.source.paths import Place
+from cachefs.source.source import NameIn, Opened, Source
 
 _HOLD_SECONDS = 1.0
 _AWAIT_SECONDS = 5.0  # on a busy machine the open may come long after its lookup
@@ -42,12 +41,12 @@ class SecondTries:
         files: OpenFiles,
         lifecycle: Lifecycle,
         access: Access,
-        grants: Grants,
+        index: Index,
         source: Source,
     ) -> None:
         self._tree, self._places, self._sightings, self._files = tree, places, sightings, files
         self._lifecycle, self._access = lifecycle, access
-        self._grants, self._source = grants, source
+        self._index, self._source = index, source
 
     def check(self, node: Node, writes: bool, caller: Caller) -> None:
         """Send back a first try whose path may lead elsewhere by now."""
@@ -71,18 +70,18 @@ class SecondTries:
         The handles that are in its way may have been closed just now: the kernel reports that late.
         """
         with trio.move_on_after(_RELEASE_SECONDS):
-            while self._grants.state(node.id).passthrough:
+            while self._index.delegation(node.id).passthrough:
                 await trio.sleep(_RETRY_SECONDS)
         self._lifecycle.revive(node)
 
     def may_join_passthrough(self, node: Node, flags: int, caller: Caller) -> bool:
         """A handle that cannot be mapped needs no node of its own."""
-        is_passed_through = self._grants.state(node.id).passthrough
+        is_passed_through = self._index.delegation(node.id).passthrough
         return caller.insists and not may_read(flags) and is_passed_through
 
     def leave_passthrough(self, file: OpenFile, caller: Caller) -> None:
         """The kernel cannot mix another handle with passed-through ones, so it needs a twin."""
-        if self._grants.state(file.node.id).passthrough:
+        if self._index.delegation(file.node.id).passthrough:
             if not file.node.parent and caller.insists:
                 raise os_error(errno.ETXTBSY)
             self._keep_from_passthrough(file)
@@ -96,7 +95,7 @@ class SecondTries:
         asked, opened, is_gone = trio.current_time(), None, False
 
         def open_name(place: Place) -> Awaitable[Opened | None]:
-            return self._source.open_name(who, origin.Name(place, at[1]), os.O_RDONLY)
+            return self._source.open_name(who, NameIn(place, at[1]), os.O_RDONLY)
 
         async def open_ahead() -> None:
             nonlocal opened, is_gone
@@ -146,7 +145,7 @@ class SecondTries:
     def _hold(self, file: OpenFile) -> None:
         self._keep_from_passthrough(file)
         old, names = file.node, self._tree.names(file.node)
-        if names and self._grants.state(old.id).passthrough:
+        if names and self._index.delegation(old.id).passthrough:
             with contextlib.ExitStack() as stack:
                 for folder, _ in names:
                     stack.enter_context(self._tree.holding(folder))

@@ -6,7 +6,6 @@ import stat
 import trio
 
 from cachefs.cache.catalog import Catalog
-from cachefs.cache.grants import Grants
 from cachefs.file.changes import Changes
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.node import Directory, Node
@@ -17,9 +16,9 @@ from cachefs.fs.nodes import Name, Tree
 from cachefs.fs.patterns import Patterns
 from cachefs.fs.pin_audit import PinAudit
 from cachefs.fs.places import Places
-from cachefs.model import NEVER, Attrs, agree
-from cachefs.origin.devices import Devices
-from cachefs.origin.scans import Page
+from cachefs.model import NEVER, Attrs, Page, agree
+from cachefs.native.index import Index
+from cachefs.source.devices import Devices
 
 
 class Sightings:
@@ -32,14 +31,14 @@ class Sightings:
         changes: Changes,
         catalog: Catalog,
         pin_audit: PinAudit,
-        grants: Grants,
+        index: Index,
         devices: Devices,
         bypass: Patterns,
         lifetimes: Lifetimes,
     ) -> None:
         self._tree, self._places, self._files = tree, places, files
         self._lifecycle, self._changes, self._catalog = lifecycle, changes, catalog
-        self._pin_audit, self._grants, self._devices = pin_audit, grants, devices
+        self._pin_audit, self._index, self._devices = pin_audit, index, devices
         self._bypass, self._lifetimes = bypass, lifetimes
 
     def observe(self, at: Name, attrs: Attrs, asked: float, from_server: bool = False) -> bool:
@@ -115,7 +114,7 @@ class Sightings:
                     offers.append((node.name, node.id))
             else:
                 others.append(entry)
-        self._grants.offer_names(folder.id, offers, asked + lifetimes.vouched_seconds(folder))
+        self._index.offer_names(folder.id, offers, asked + lifetimes.vouched_seconds(folder))
         return others
 
     def note_opened(self, node: Node, asked: float) -> None:
@@ -139,7 +138,7 @@ class Sightings:
             if self._places.has_lost_a_name(node) or self._tree.spellings(node):
                 return
             until = node.checked + self._lifetimes.grant_seconds(node)
-            self._grants.offer_names(node.parent.id, [(node.name, node.id)], until)
+            self._index.offer_names(node.parent.id, [(node.name, node.id)], until)
             if node.lent > trio.current_time():  # that has renewed its grant: see `Metadata.lend`
                 self._tree.take_back(node)
 
@@ -195,7 +194,7 @@ class Sightings:
 
     def _is_in_use(self, node: Node) -> bool:
         file = self._files.get(node)
-        return self._files.has_handles(file) if file else self._grants.state(node.id).opens > 0
+        return self._files.has_handles(file) if file else self._index.delegation(node.id).opens > 0
 
     def _lose(self, at: Name, unless: Attrs | None = None) -> None:
         if node := at[0].children.get(at[1]):

@@ -14,7 +14,7 @@ from cachefs.cache.space import Space
 from cachefs.config import Config
 from cachefs.file.handles import Handle
 from cachefs.file.locks import Front, Locks
-from cachefs.file.node import Directory, Kernel, Node, Spawn
+from cachefs.file.node import Directory, Kernel, Node
 from cachefs.file.parts import FileParts
 from cachefs.file.state import State
 from cachefs.fs.absences import Absences
@@ -45,8 +45,8 @@ from cachefs.fs.rights import Rights
 from cachefs.fs.second_tries import SecondTries
 from cachefs.fs.sightings import Sightings
 from cachefs.logs import chore
-from cachefs.model import Who
-from cachefs.origin.source import Source
+from cachefs.model import Spawn, Who
+from cachefs.source.source import Source
 from cachefs.system import syscalls
 
 _TICK_SECONDS = 0.25
@@ -73,10 +73,10 @@ class Vfs:
     ) -> None:
         self._config, self._source, self._catalog = config, source, catalog
         self._spawn = spawn
-        self._grants, link = records.grants, source.link
-        grants, roots = records.grants, [bytes(config.mountpoint), *config.source_spellings]
+        self._index, link = records.index, source.link
+        index, roots = records.index, [bytes(config.mountpoint), *config.source_spellings]
         bypass, protect = Patterns(config.bypass, roots), Patterns(config.protect, roots)
-        self.tree = tree = Tree(source.first_attrs, grants, records.journal.generation)
+        self.tree = tree = Tree(source.first_attrs, index, records.journal.generation)
         self.places = places = Places(tree, source, catalog, kernel, config.ttl, spawn)
 
         def protected_path(node: Node) -> bytes | None:
@@ -94,7 +94,7 @@ class Vfs:
         self.answers = answers = Answers(link, config.ttl)
         immutable = Patterns(config.immutable, roots)
         self.lifetimes = lifetimes = Lifetimes(
-            config, immutable, tree, grants, source.devices, kernel, spawn
+            config, immutable, tree, index, source.devices, kernel, spawn
         )
         self.absences = absences = Absences(
             config, tree, places, lifetimes, answers, source.devices, bypass
@@ -104,7 +104,7 @@ class Vfs:
         self._check_rounds, self._checks = Rounds(files.by_node), itertools.count()
         self._pin_audit = PinAudit(source, records, places)
         self.sightings = sightings = Sightings(
-            *(tree, places, files, lifecycle, changes, catalog, self._pin_audit, grants),
+            *(tree, places, files, lifecycle, changes, catalog, self._pin_audit, index),
             *(source.devices, bypass, lifetimes),
         )
         self.metadata = metadata = Metadata(
@@ -112,14 +112,22 @@ class Vfs:
             *(changes, file.writing, source, records, bypass),
         )
         self.open_watch = OpenWatch(
-            config.grant_seconds, tree, places, metadata, lifetimes, file, grants, source, kernel
+            config.delegation_seconds,
+            tree,
+            places,
+            metadata,
+            lifetimes,
+            file,
+            index,
+            source,
+            kernel,
         )
         self.lock_files = LockFiles(tree, lifetimes)
-        self.job_starts = JobStarts(config, tree, lifetimes, metadata, answers, grants, kernel)
-        self.passes = passes = Passes(tree, files, grants, config.grant_seconds)
+        self.job_starts = JobStarts(config, tree, lifetimes, metadata, answers, index, kernel)
+        self.passes = passes = Passes(tree, files, index, config.delegation_seconds)
         answers.on_void = passes.void
         if config.shared:
-            grants.require_passes()
+            index.require_passes()
         self.rights = rights = Rights(tree, places, sightings, answers, access, source)
         self.listings = listings = Listings(
             *(config, tree, places, sightings, metadata, lifetimes, absences, rights),
@@ -131,21 +139,21 @@ class Vfs:
         listings.before_listing = revisits.before_listing
         batches = Batches(source, catalog, records, space, whole_files) if whole_files else None
         self.prefetcher = Prefetcher(
-            tree, places, sightings, listings, files, lifecycle, batches, space, grants, link, spawn
+            tree, places, sightings, listings, files, lifecycle, batches, space, index, link, spawn
         )
         self.lmdb = Lmdb(
             *(places, sightings, metadata, rights, files, lifecycle, file.reading, file.writing),
             *(file.io, source),
         )
         self.second_tries = SecondTries(
-            tree, places, sightings, files, lifecycle, access, grants, source
+            tree, places, sightings, files, lifecycle, access, index, source
         )
         self.opener = Opener(
             *(metadata, rights, passes, self.second_tries, self.lmdb, self.prefetcher, files),
             *(lifecycle, file.copies, changes, file.fetching, file.filling, file.pages, file.io),
-            *(file.traffic, catalog, grants, records.disk, link, kernel),
+            *(file.traffic, catalog, index, records.disk, link, kernel),
         )
-        own = OwnChanges(tree, files, lifecycle, access, file.writing, grants, source.anchors)
+        own = OwnChanges(tree, files, lifecycle, access, file.writing, index, source.anchors)
         self.attributes = Attributes(
             *(places, own, answers, lifetimes, rights, self.second_tries, files, access),
             *(file.io, source, kernel, spawn),
@@ -197,7 +205,7 @@ class Vfs:
             for tick in itertools.count():
                 await trio.sleep(_TICK_SECONDS)
                 self.file.closing.tick()
-                for number, lookups in self._grants.take_busy_folders():
+                for number, lookups in self._index.take_busy_folders():
                     if isinstance(folder := self.tree.nodes.get(number), Directory):
                         who = self.file.files.last_opener.get(number)
                         self.rescans.note_lookups(folder, who, lookups)
@@ -243,10 +251,10 @@ class Vfs:
             await trio.sleep(_PRUNE_KEPT_SECONDS)
 
     def _dropped(self, node: Node) -> None:
-        grants = self._grants
-        if (file := grants.state(node.id).file) and (when := grants.take_use(file)):
+        index = self._index
+        if (file := index.delegation(node.id).file) and (when := index.take_use(file)):
             self._catalog.note_past_use(file, when)
-        grants.end(node.id)
+        index.recall(node.id)
         self.node_records.dropped(node)
         self.places.dropped(node)
         self.file.changes.dropped(node)

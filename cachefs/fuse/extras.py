@@ -12,12 +12,13 @@ import trio
 from cachetools import FIFOCache
 
 from cachefs.errors import os_error
-from cachefs.fastpath.native import Front
 from cachefs.file.handles import Handle
 from cachefs.file.lock_table import Lock
 from cachefs.fs.vfs import Vfs
-from cachefs.fuse import overdue, wire
+from cachefs.fuse import overdue
 from cachefs.fuse.guard import Guard, translate
+from cachefs.native import wire
+from cachefs.native.fast_path import Front
 from cachefs.system.request_timeout import RequestTimeout
 
 Reply = Callable[[int, int, bytes], None]

@@ -11,7 +11,6 @@ import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, RequestContext
 
 from cachefs import meters
-from cachefs.cache.grants import FH_BITS, Grants
 from cachefs.errors import SourceChanged, os_error
 from cachefs.file.handles import Handle
 from cachefs.file.intents import Intent
@@ -25,7 +24,8 @@ from cachefs.fuse.open_folders import OpenFolders
 from cachefs.fuse.relink import Relinker
 from cachefs.journal import Journal
 from cachefs.model import Attrs, Caller
-from cachefs.origin.source import Change, Special
+from cachefs.native.index import FH_BITS, Index
+from cachefs.source.source import Change, Special
 from cachefs.system import processes
 
 _BLOCK_SIZE = 128 << 10  # as in serve.c
@@ -54,7 +54,7 @@ class Operations(pyfuse3.Operations):
     def __init__(
         self,
         vfs: Vfs,
-        grants: Grants,
+        index: Index,
         guard: Guard,
         relinker: Relinker,
         payload: Payload,
@@ -63,7 +63,7 @@ class Operations(pyfuse3.Operations):
     ) -> None:
         super().__init__()
         self._vfs, self._tree, self._metadata = vfs, vfs.tree, vfs.metadata
-        self._io, self._handles, self._grants = vfs.file.io, vfs.file.handles, grants
+        self._io, self._handles, self._index = vfs.file.io, vfs.file.handles, index
         self._change, self._question, self._payload = guard.change, guard.question, payload
         self._sent_back, self._relinker, self._shared = guard.sent_back, relinker, shared
         self.folders, self._intents = OpenFolders(journal), vfs.file.intents
@@ -169,7 +169,7 @@ class Operations(pyfuse3.Operations):
             try:
                 opened = await self._vfs.opener.open(node, flags, self._caller_at(node, ctx))
             except SourceChanged:
-                self._grants.relay_lookups(ctx.pid)  # the second try must open the file ahead
+                self._index.relay_lookups(ctx.pid)  # the second try must open the file ahead
                 raise
             return self._info(opened, ctx)
 
@@ -391,7 +391,7 @@ class Operations(pyfuse3.Operations):
 
     def _node_of(self, fh: int) -> Node:
         handle = self._handles.get(fh)
-        return self._tree.get(handle.node if handle else self._grants.node_of(fh))
+        return self._tree.get(handle.node if handle else self._index.node_of(fh))
 
     def _info(self, opened: Opened, ctx: RequestContext) -> FileInfo:
         self._sent_back.end(ctx.pid)

@@ -6,8 +6,8 @@ import trio
 
 from cachefs import logs, meters
 from cachefs.fuse.session import Session
-from cachefs.fuse.wire import IN_HEADER
 from cachefs.journal import Journal, Kind
+from cachefs.native.wire import IN_HEADER
 from cachefs.system.request_timeout import RequestTimeout
 
 _LOOKS_A_TIMEOUT = 20

@@ -11,9 +11,9 @@ import trio
 from cachetools import LRUCache
 
 from cachefs.errors import EXHAUSTED, GONE, REFUSED, tolerate
-from cachefs.file.node import Directory, Spawn
+from cachefs.file.node import Directory
 from cachefs.fs.places import Places
-from cachefs.model import Identity, Who
+from cachefs.model import Identity, Spawn, Who
 
 _AFTER_REPLY_SECONDS = 0.005
 

@@ -11,13 +11,13 @@ import trio
 
 from cachefs.config import Config
 from cachefs.errors import UserError, tolerate
-from cachefs.fastpath.native import Front, NativeGrants, NativeStreak
 from cachefs.file.node import Kernel
 from cachefs.fuse.relink import stat_in_mount
-from cachefs.fuse.wire import IN_HEADER, OUT_HEADER
-from cachefs.journal import Custody, Journal, Kind, Note
+from cachefs.journal import FdStore, Journal, Kind, Note
 from cachefs.keeper.wire import DEVICE
-from cachefs.origin.source_file import Streak, StreakTerms
+from cachefs.native.fast_path import Front, NativeIndex, NativeStreak
+from cachefs.native.streaks import Streak, StreakTerms
+from cachefs.native.wire import IN_HEADER, OUT_HEADER
 from cachefs.system import cpus, fuse_device, mounts, request_timeout
 from cachefs.system.mounts import MountInfo
 
@@ -62,13 +62,13 @@ class Session(Kernel):
         self,
         config: Config,
         front: Front,
-        grants: NativeGrants | None,
+        index: NativeIndex | None,
         journal: Journal,
-        custody: Custody,
+        fd_store: FdStore,
     ) -> None:
-        """Without `grants`, the front relays everything."""
-        self._config, self._front, self._grants = config, front, grants
-        self._journal, self._custody, self._minor = journal, custody, 0
+        """Without `index`, the front relays everything."""
+        self._config, self._front, self._index = config, front, index
+        self._journal, self._fd_store, self._minor = journal, fd_store, 0
         self.mount: MountInfo | None = None
         self._device, self._is_closed = -1, False
         self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -83,15 +83,15 @@ class Session(Kernel):
     @property
     def read_path(self) -> tuple[str, str | None]:
         """Who answers warm reads, and why if that is not the kernel itself."""
-        if not self._grants:
+        if not self._index:
             return "python", "--no-fast-path was given"
         if not self._config.passthrough:
             return "fast", "--no-passthrough was given"
         if not self._kernel_has_passthrough:
             return "fast", "passthrough needs Linux 6.9 with CONFIG_FUSE_PASSTHROUGH"
-        if self._grants.passthrough:
+        if self._index.passthrough:
             return "passthrough", None
-        if self._grants.refusal == errno.ELOOP:
+        if self._index.refusal == errno.ELOOP:
             return (
                 "fast",
                 "passthrough cannot use a cache on a stacked file system such as overlayfs",
@@ -103,7 +103,7 @@ class Session(Kernel):
         # pyfuse3 takes the socket for /dev/fuse, and so mounts nothing itself.
         pyfuse3.init(operations, f"/dev/fd/{self._theirs.fileno()}", set())
         await self._greet_libfuse()
-        if (device := self._custody.inherit(DEVICE)) is not None:
+        if (device := self._fd_store.inherit(DEVICE)) is not None:
             mount, *offered = self._journal.load(Kind.NOTE, Note.CONNECTION)
             self._device, self.mount = device, MountInfo(*mount)
             self._minor, self._kernel_has_passthrough, self.maps_direct_files = offered
@@ -115,13 +115,13 @@ class Session(Kernel):
         offered = [self._minor, self._kernel_has_passthrough, self.maps_direct_files]
         self._journal.save(Kind.NOTE, Note.CONNECTION, (tuple(self.mount or ()), *offered))
         self._journal.save(Kind.NOTE, Note.TTL, self._config.ttl)
-        self._custody.hold(DEVICE, self._device)
+        self._fd_store.hold(DEVICE, self._device)
 
     def use_cache(self, data_folder: int, descriptors: int) -> None:
-        if self._grants and self._config.passthrough and self._kernel_has_passthrough:
-            self._try_passthrough(self._grants, data_folder)
-        if self._grants and not self._grants.passthrough:
-            self._grants.keep_one_copy()
+        if self._index and self._config.passthrough and self._kernel_has_passthrough:
+            self._try_passthrough(self._index, data_folder)
+        if self._index and not self._index.passthrough:
+            self._index.keep_one_copy()
             descriptors //= 2  # a file may also be open with O_DIRECT
         self._front.attach(self._device, data_folder, descriptors)
 
@@ -158,13 +158,13 @@ class Session(Kernel):
         """Fail whatever still waits. A thread that is stuck on the source could outlive us."""
         self._is_closed = True
         self._front.stop()
-        self._custody.let_go(DEVICE)
+        self._fd_store.let_go(DEVICE)
         with open(os.devnull, "r+b") as null:  # calls that end from now on still send a reply
             for fd in (self._device, self._theirs.fileno()):
                 os.dup2(null.fileno(), fd, inheritable=False)
 
     def begin_streak(self, terms: StreakTerms) -> Streak | None:
-        return NativeStreak.begin(terms) if self._grants else None
+        return NativeStreak.begin(terms) if self._index else None
 
     def expire_attrs(self, node: int) -> None:
         self._notify(_NOTIFY_INODE, struct.pack("=Qqq", node, -1, 0))
@@ -197,13 +197,13 @@ class Session(Kernel):
         """Answer a request whose handler runs on, and so still needs its record."""
         self._send(-error, unique, b"")
 
-    def _try_passthrough(self, grants: NativeGrants, data_folder: int) -> None:
+    def _try_passthrough(self, index: NativeIndex, data_folder: int) -> None:
         """The first daemon's finding stands: a cleaner may have taken the file to try it on."""
         if (refusal := self._journal.load(Kind.NOTE, Note.PASSTHROUGH)) is None:
             with open(os.open("../format", os.O_RDONLY, dir_fd=data_folder), "rb") as probe:
                 refusal = self._front.try_passthrough(self._device, probe.fileno())
             self._journal.save(Kind.NOTE, Note.PASSTHROUGH, refusal)
-        grants.refusal, grants.passthrough = refusal, not refusal
+        index.refusal, index.passthrough = refusal, not refusal
 
     def _notify(self, code: int, body: bytes) -> None:
         self._send(code, 0, body)
@@ -234,7 +234,7 @@ class Session(Kernel):
         self._kernel_has_passthrough = bool(offered2 & _PASSTHROUGH)
         self.maps_direct_files = bool(offered2 & _DIRECT_IO_ALLOW_MMAP)
         passthrough = bool(
-            self._kernel_has_passthrough and self._grants and self._config.passthrough
+            self._kernel_has_passthrough and self._index and self._config.passthrough
         )
         flags = (_WANTED | _POSIX_LOCKS | _FLOCK_LOCKS) & offered
         seconds = self.request_timeout.seconds if self.request_timeout else 0

@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 import trio
 
-from cachefs.cache.grants import Grants, native_part
 from cachefs.config import Config
-from cachefs.fastpath.journal import NativeJournal
 from cachefs.file.locks import Locks
 from cachefs.file.node import Directory, Node
 from cachefs.file.resuming import Left
 from cachefs.fs.listing import Listing
 from cachefs.fs.vfs import Vfs
-from cachefs.fuse import wire
 from cachefs.fuse.open_folders import OpenFolders
 from cachefs.fuse.sent_back import SentBacks
 from cachefs.fuse.session import Session
 from cachefs.journal import OPENED, Kind, Note
 from cachefs.model import Who
-from cachefs.origin.source import Source
+from cachefs.native import wire
+from cachefs.native.index import Index, native_part
+from cachefs.native.journal import NativeJournal
+from cachefs.source.source import Source
 from cachefs.system import processes
 
 _PAIR = struct.Struct("=QQ")
@@ -56,10 +56,10 @@ class Takeover:
         session: Session,
         vfs: Vfs,
         source: Source,
-        grants: Grants,
+        index: Index,
     ) -> None:
         self._config, self._journal, self._session = config, journal, session
-        self._vfs, self._source, self._grants = vfs, source, grants
+        self._vfs, self._source, self._index = vfs, source, index
         self._requests: list[_Request] = []
         self._alone = trio.Event()
 
@@ -88,7 +88,7 @@ class Takeover:
         opened = self._find_handles(Kind.OPEN_FOLDER).items()
         folders.resume({fh: Listing(tree.directory(node), who) for fh, (node, who) in opened})
         for thread in sent_back:
-            self._grants.relay_lookups(thread)
+            self._index.relay_lookups(thread)
 
     async def finish(self, died_at: float) -> None:
         """`died_at` is on the monotonic clock."""

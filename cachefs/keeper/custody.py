@@ -13,7 +13,7 @@ import trio
 
 from cachefs import logs
 from cachefs.errors import EXHAUSTED, SOCKET_FAULTS, SOURCE_FAULTS, explain, tolerate
-from cachefs.journal import Custody
+from cachefs.journal import FdStore
 from cachefs.keeper import wire
 from cachefs.keeper.processes import KEEPER_MODULE
 from cachefs.keeper.seat import Seat
@@ -31,7 +31,7 @@ class _Link:
         self.is_new = True
 
 
-class Keepers(Custody):
+class Keepers(FdStore):
     def __init__(self, seat: Seat, inherited: dict[str, int]) -> None:
         self._seat, self._install = seat, seat.install
         self._held, self._unclaimed = dict(inherited), set(inherited) - {wire.SEAT, wire.DOOR}

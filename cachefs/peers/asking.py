@@ -8,14 +8,13 @@ import trio
 
 from cachefs import logs
 from cachefs.errors import cause
-from cachefs.file.node import Spawn
-from cachefs.model import NEVER, Identity, Who
-from cachefs.origin.link import Link
+from cachefs.model import NEVER, Identity, Spawn, Who
 from cachefs.peers.client import NGINX_FAULTS, Client, Outcome
 from cachefs.peers.member import PATIENCE_SECONDS, SLOW, Member, Trial
 from cachefs.peers.nginx import Nginx
 from cachefs.peers.ring import Ring
 from cachefs.peers.wire import Ask, SourceLoad, Want
+from cachefs.source.link import Link
 from cachefs.system import processes
 
 _IN_FLIGHT = 32

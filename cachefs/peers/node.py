@@ -10,10 +10,8 @@ from cachefs.cache.catalog import Catalog
 from cachefs.cache.records import Records
 from cachefs.cache.space import Space
 from cachefs.config import Config
-from cachefs.file.node import Spawn
 from cachefs.fs.vfs import Vfs
-from cachefs.model import relative_to
-from cachefs.origin.source import Source
+from cachefs.model import Spawn, relative_to
 from cachefs.peers import hosts, key
 from cachefs.peers.asking import Asking
 from cachefs.peers.client import Client
@@ -24,6 +22,7 @@ from cachefs.peers.nginx import Nginx
 from cachefs.peers.origin import GroupOrigin
 from cachefs.peers.serving import Serving
 from cachefs.peers.stock import Stock
+from cachefs.source.source import Source
 
 FOLDER = "peers"
 _FOLDER_BYTES, _FOLDER_BYTES_A_MEMBER = 32 << 10, 128  # its room in the size limit

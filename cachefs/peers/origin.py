@@ -6,10 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import trio
 
-from cachefs.file.node import Spawn
-from cachefs.model import CHUNK, Attrs, Who
-from cachefs.origin.source import BatchReader, Source
-from cachefs.origin.source_file import SourceFile
+from cachefs.model import CHUNK, Attrs, Spawn, Who
 from cachefs.peers import wire
 from cachefs.peers.asking import Asking
 from cachefs.peers.flights import Flight, Flights
@@ -17,6 +14,8 @@ from cachefs.peers.member import Member
 from cachefs.peers.optional import attempt
 from cachefs.peers.ring import route_of
 from cachefs.peers.wire import Want
+from cachefs.source.source import BatchReader, Source
+from cachefs.source.source_file import SourceFile
 
 # A peer that fails this soon leaves time to ask the next.
 _NEXT_PEER_SECONDS = 0.2

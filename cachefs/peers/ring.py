@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import xxhash
 
-from cachefs.origin.chunks import STRIPE_CHUNKS
+from cachefs.source.chunks import STRIPE_CHUNKS
 
 # With nginx's default of 1, the largest share among 64 nodes is a fifth above the mean.
 WEIGHT = 4

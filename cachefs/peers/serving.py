@@ -4,8 +4,7 @@ import time
 
 import trio
 
-from cachefs.file.node import Spawn
-from cachefs.model import Who
+from cachefs.model import Spawn, Who
 from cachefs.peers import wire
 from cachefs.peers.asking import Asking
 from cachefs.peers.key import Key

@@ -14,17 +14,17 @@ from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import READY, WRITTEN, Entry, hash_of
 from cachefs.cache.eviction import Claim
 from cachefs.cache.records import Records
+from cachefs.cache.store import file_name
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.file.node import Node
 from cachefs.file.open_file import OpenFile
 from cachefs.file.state import State
 from cachefs.fs.vfs import Vfs
 from cachefs.model import USE_GAP_SECONDS, Caller, Who
-from cachefs.origin.link import Link
 from cachefs.peers.flights import Flights
 from cachefs.peers.optional import attempt
 from cachefs.peers.wire import SourceLoad, Want
-from cachefs.storage.store import file_name
+from cachefs.source.link import Link
 
 _LOADS = 3
 _FETCHES = 24

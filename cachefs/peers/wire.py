@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cachefs.model import CHUNK, Attrs, Identity
-from cachefs.origin.chunks import STRIPE_CHUNKS
 from cachefs.peers.key import Key
 from cachefs.peers.ring import route_of
+from cachefs.source.chunks import STRIPE_CHUNKS
 
 VERSION = 2
 URL = f"/cachefs/{VERSION}"

@@ -10,17 +10,17 @@ from types import SimpleNamespace
 import trio
 
 from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import Disk
 from cachefs.cache.entry import READY
 from cachefs.cache.eviction import Claim, claim_of
-from cachefs.cache.grants import Grants
 from cachefs.cache.records import Records
 from cachefs.cache.replicas import Replicas
 from cachefs.cache.space import Space
+from cachefs.cache.store import Store
 from cachefs.model import Attrs, chunk_count
+from cachefs.native.index import Index
 from cachefs.peers.hosts import DEFAULT_PORT
 from cachefs.peers.ring import Ring, route_of
-from cachefs.storage.disk import Disk
-from cachefs.storage.store import Store
 
 File = tuple[str, int]  # its absolute path, and its size
 
@@ -39,8 +39,8 @@ class Simulator:
 
     def __init__(self, folder: Path, capacity: int, group: object = None) -> None:
         self.now, self.pace, self.checks_itself = 1e9, 0.1, True
-        grants = Grants()
-        self.records = Records(Store(folder), _InstantDisk(grants), grants, _same_version)
+        index = Index()
+        self.records = Records(Store(folder), _InstantDisk(index), index, _same_version)
         self.catalog = Catalog(self.records, lambda: self.now)
         self.space = Space(self.catalog, self.records, capacity, 0)
         self.replicas = Replicas(SimpleNamespace(path=b"/", group=group), self.catalog, self.space)

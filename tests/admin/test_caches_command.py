@@ -10,7 +10,7 @@ import pytest
 from adminkit import SHARD_SIZE, TRAIN, check, refusal
 
 from cachefs.cache import dormant
-from cachefs.storage.store import Store
+from cachefs.cache.store import Store
 from rig.mounts import cachefs, is_running, report, wait_until
 
 pytestmark = pytest.mark.fast_only

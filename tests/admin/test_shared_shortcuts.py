@@ -7,7 +7,7 @@ import time
 import pytest
 from adminkit import ALICE, BOB, TEAM
 
-from cachefs.origin.link import GRACE_SECONDS
+from cachefs.source.link import GRACE_SECONDS
 from rig.jobs import Job, apart, outcome
 from rig.mounts import settle, wait_until
 

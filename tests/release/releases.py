@@ -13,7 +13,7 @@ def check_out(commit, folder):
     git = ["git", "-c", "safe.directory=*", "-C", CHECKOUT]
     archive = subprocess.check_output([*git, "archive", commit, "cachefs"])
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    native = folder / "cachefs/fastpath"
+    native = next(folder.glob("cachefs/*/_native.pyi")).parent
     gcc = ["gcc", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{sysconfig.get_path('include')}"]
-    subprocess.run([*gcc, *native.glob("*.c"), "-o", native / "_native.so"], check=True)
+    subprocess.run([*gcc, *native.rglob("*.c"), "-o", native / "_native.so"], check=True)
     return folder

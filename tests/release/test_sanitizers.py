@@ -20,7 +20,7 @@ RUNTIMES = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 def build(folder, sanitizer):
     package = folder / "cachefs"
     shutil.copytree(Path(cachefs.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
-    native = package / "fastpath"
+    native = package / "native"
     flags = ["-shared", "-fPIC", "-g", "-O1", "-Wall", "-Wextra", "-Werror"]
     flags += [f"-fsanitize={sanitizer}", f"-I{sysconfig.get_path('include')}"]
     subprocess.run(["gcc", *flags, *native.glob("*.c"), "-o", native / "_native.so"], check=True)

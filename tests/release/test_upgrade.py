@@ -152,7 +152,7 @@ def test_a_mount_of_the_last_release_refuses_a_restart_and_serves_on(last, work,
     assert (source / "file").read_bytes() == b"before and after"
     old.remount()
     assert (
-        str(installed / "cachefs/fastpath/_native.cpython")
+        str(installed / "cachefs/native/_native.cpython")
         in Path(f"/proc/{old.pid}/maps").read_text()
     )
     assert (old / "file").read_bytes() == b"before and after"

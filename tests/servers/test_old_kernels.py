@@ -24,7 +24,7 @@ mv sub made/moved; chmod 600 made/moved/inner; setfattr -n user.note -v x big; r
 """
 READ_BATCH = """
 import os, sys
-from cachefs.fastpath.native import NativeWholeFiles
+from cachefs.native.fast_path import NativeWholeFiles
 folder, names = os.open(sys.argv[1], os.O_PATH), sys.argv[2:]
 before = os.listdir("/proc/self/fd")
 reads = NativeWholeFiles().read_files(folder, [(name.encode(), 4) for name in names])

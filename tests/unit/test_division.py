@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cachefs.cache.division import divide, fair_shares
-from cachefs.storage.roster import Note
+from cachefs.cache.roster import Note
 
 sizes = st.integers(0, 100)
 caches = st.lists(st.tuples(sizes, sizes, sizes), min_size=1, max_size=5).map(

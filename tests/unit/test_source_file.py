@@ -6,9 +6,9 @@ import os
 
 import pytest
 
-from cachefs.journal import Custody, Journal
-from cachefs.origin.descriptors import Descriptor, Descriptors
-from cachefs.origin.paths import Paths
+from cachefs.journal import FdStore, Journal
+from cachefs.source.descriptors import Descriptor, Descriptors
+from cachefs.source.paths import Paths
 from rig.mounts import wait_until
 from soak.audit import holds_files_under
 
@@ -26,7 +26,7 @@ def collection_after(allocations):
 @pytest.mark.timeout(60)
 def test_an_abandoned_file_may_be_collected_at_any_point_of_another_close(tmp_path):
     (tmp_path / "shard").touch()
-    nothing = Journal(), Custody()
+    nothing = Journal(), FdStore()
     paths, descriptors = Paths(bytes(tmp_path), 1, *nothing), Descriptors(1000, *nothing)
 
     def opened():

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 
-from cachefs.cache.grants import HELD, MAY_OPEN, MAY_PASS, MAY_SHARE_LOCK, MAY_STAT
 from cachefs.file.state import (
     CACHING,
     FOLLOWS_SOURCE,
@@ -18,6 +17,7 @@ from cachefs.file.state import (
     State,
     grant_for,
 )
+from cachefs.native.index import HELD, MAY_OPEN, MAY_PASS, MAY_SHARE_LOCK, MAY_STAT
 
 STEPS = [(old, event, *step) for old, row in TRANSITIONS.items() for event, step in row.items()]
 ALL_FACTS = [Facts(*bits) for bits in itertools.product([False, True], repeat=len(Facts._fields))]

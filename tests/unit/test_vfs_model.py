@@ -11,9 +11,10 @@ import trio
 
 from cachefs.assembly import open_source
 from cachefs.cache.catalog import Catalog
-from cachefs.cache.grants import Grants
+from cachefs.cache.disk import Disk
 from cachefs.cache.records import Records
 from cachefs.cache.space import Space
+from cachefs.cache.store import Store
 from cachefs.config import Config
 from cachefs.file import changes
 from cachefs.file.node import Kernel
@@ -21,8 +22,7 @@ from cachefs.file.state import State
 from cachefs.fs.nodes import Tree
 from cachefs.fs.vfs import Vfs
 from cachefs.model import Attrs, Caller
-from cachefs.storage.disk import Disk
-from cachefs.storage.store import Store
+from cachefs.native.index import Index
 from rig.mounts import MIB, disk_usage
 
 CAPACITY = 6 * MIB
@@ -36,9 +36,9 @@ class Unmounted:
     def __init__(self, folder, ttl=5.0):
         self.config = Config(folder / "source", folder / "mount", folder / "cache", ttl=ttl)
         self.config.source.mkdir()
-        self.source, grants = open_source(self.config, 1000), Grants()
+        self.source, index = open_source(self.config, 1000), Index()
         same_version = self.source.devices.same_version
-        self.records = Records(Store(self.config.cache_dir), Disk(grants), grants, same_version)
+        self.records = Records(Store(self.config.cache_dir), Disk(index), index, same_version)
         self.catalog = Catalog(self.records)
         self.space = Space(self.catalog, self.records, CAPACITY, 0)
 
@@ -155,7 +155,7 @@ def test_forgetting_the_bottom_of_a_deep_tree_drops_all_of_it():
     def folder(number):
         return Attrs(number, 0, 0, 0, 0, stat.S_IFDIR, 2, 0, 0, 0, 0, 0)
 
-    tree = Tree(folder(1), Grants())
+    tree = Tree(folder(1), Index())
     node = tree.root
     for number in range(2, 2000):
         parent, node = node, tree.create(folder(number))

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 import trio
 
-from cachefs.cache.grants import Counters, Grants, GrantState
-from cachefs.fastpath import _native
-from cachefs.journal import Custody
-from cachefs.origin.scans import Page
-from cachefs.origin.source import Read
-from cachefs.origin.source_file import StreakTerms
+from cachefs.journal import FdStore
+from cachefs.model import Page, Read
+from cachefs.native import _native
+from cachefs.native.index import Counters, Delegation, Index
+from cachefs.native.streaks import StreakTerms
 from cachefs.system.users import Users
 
 _USERS = "users 1"
@@ -73,10 +72,10 @@ class Front:
     def start(self, device: int, pyfuse3: int, extras: int, processors: int) -> None:
         _native.start(device, pyfuse3, extras, self._ended, processors)
 
-    def note_openers(self, custody: Custody) -> Users:
+    def note_openers(self, fd_store: FdStore) -> Users:
         """From now on it notes there who opens files."""
-        if (table := custody.inherit(_USERS)) is None:
-            custody.hold(_USERS, table := _native.new_memory("cachefs-users"))
+        if (table := fd_store.inherit(_USERS)) is None:
+            fd_store.hold(_USERS, table := _native.new_memory("cachefs-users"))
         users = Users(table)
         _native.note_openers(table)
         return users
@@ -95,10 +94,10 @@ def _monotonic(until: float) -> float:
     return until - trio.current_time() + time.monotonic()
 
 
-class NativeGrants(Grants):
+class NativeIndex(Index):
     refusal = 0  # the errno with which the kernel refused passthrough
 
-    def grant(
+    def delegate(
         self, node: int, file: int, packed: bytes, flags: int, until: float, chunks: bytes | None
     ) -> None:
         _native.grant(node, file, packed, flags, _monotonic(until), chunks)
@@ -106,11 +105,11 @@ class NativeGrants(Grants):
     def doubt_until(self, until: float) -> None:
         _native.doubt_until(_monotonic(until))
 
-    def end(self, node: int) -> GrantState:
-        return GrantState(*_native.end(node))
+    def recall(self, node: int) -> Delegation:
+        return Delegation(*_native.end(node))
 
-    def state(self, node: int) -> GrantState:
-        return GrantState(*_native.state(node))
+    def delegation(self, node: int) -> Delegation:
+        return Delegation(*_native.state(node))
 
     def open(self, node: int, backing: object = None) -> int:
         return _native.open(node, backing)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cachefs.storage.ledger import BRIEF, PINNED, Ledger, Row
+from cachefs.cache.ledger import BRIEF, PINNED, Ledger, Row
 
 UNKNOWN = -1  # it was cached before owners were noted
 _FILES_A_QUERY = 500

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import xxhash
 
+from cachefs.cache.seals import SealBroken, Seals, seal
 from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, CacheInUse, UserError, os_error, tolerate
-from cachefs.journal import Custody
+from cachefs.journal import FdStore
 from cachefs.model import Bytes, Piece
-from cachefs.storage.seals import SealBroken, Seals, seal
 from cachefs.system import syscalls
 
 FORMAT = 1
@@ -75,14 +75,14 @@ class Store:
     def __init__(
         self,
         cache_dir: Path,
-        custody: Custody = Custody(),  # noqa: B008
+        fd_store: FdStore = FdStore(),  # noqa: B008
         note_changing: Callable[[int, bool], None] = lambda file, is_changing: None,
     ) -> None:
         """The keepers hold the folder, so that it stays locked between two daemons."""
         self._seals = Seals(note_changing)
-        self.cache_dir, self._custody = cache_dir, custody
+        self.cache_dir, self._fd_store = cache_dir, fd_store
         self.path = cache_dir / FOLDER
-        folder, data = map(custody.inherit, _HELD)
+        folder, data = map(fd_store.inherit, _HELD)
         if folder is None or data is None:
             self._folder, self.data = self._claim(_LOCK_WAIT_SECONDS)
             self._hold()
@@ -92,7 +92,7 @@ class Store:
     def close(self) -> None:
         fcntl.flock(self._folder, fcntl.LOCK_UN)
         for name, fd in zip(_HELD, (self._folder, self.data), strict=True):
-            self._custody.let_go(name)
+            self._fd_store.let_go(name)
             os.close(fd)
 
     def announce_closing(self) -> None:
@@ -276,7 +276,7 @@ class Store:
 
     def _hold(self) -> None:
         for name, fd in zip(_HELD, (self._folder, self.data), strict=True):
-            self._custody.hold(name, fd)
+            self._fd_store.hold(name, fd)
 
     @contextlib.contextmanager
     def _created(self, file: int) -> Iterator[int]:

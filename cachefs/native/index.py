@@ -2,23 +2,23 @@
 
 from typing import NamedTuple
 
-# A handle is a number and these tags, as in fastpath/common.h.
+# A handle is a number and these tags, as in native/common.h.
 FH_NUMBER = (1 << 32) - 1
 FH_NATIVE, FH_READ_ONLY, FH_PASSTHROUGH = 1 << 32, 1 << 33, 1 << 34
 FH_BITS = 35
 
-# What a grant allows besides reads, as in fastpath/grants.h.
+# What a grant allows besides reads, as in native/grants.h.
 MAY_OPEN = 1  # answer read-only opens
 MAY_PASS = 2  # pass them through
 MAY_STAT = 4  # answer for the attributes
 MAY_SHARE_LOCK = 8  # answer a request for a shared flock
 HELD = 16  # Python has handles, so the cache file stays
 
-MAX_IDENTITIES = 32  # as in fastpath/passes.h
+MAX_IDENTITIES = 32  # as in native/passes.h
 
 
 def joined_to(fh: int, native: int) -> int:
-    """A write-only handle that keeps a native one open: see `native_part` in fastpath/common.h."""
+    """A write-only handle that keeps a native one open: see `native_part` in native/common.h."""
     return fh | FH_PASSTHROUGH | (native & FH_NUMBER) << FH_BITS if native else fh
 
 
@@ -28,7 +28,7 @@ def native_part(fh: int) -> int:
     return fh >> FH_BITS | FH_NATIVE if fh & FH_PASSTHROUGH else 0
 
 
-class GrantState(NamedTuple):
+class Delegation(NamedTuple):
     file: int = 0
     opens: int = 0
     passthrough: bool = False
@@ -44,10 +44,10 @@ class Counters(NamedTuple):
     cached_open_bytes: int = 0
 
 
-_NO_GRANT = GrantState()
+_NONE = Delegation()
 
 
-class Grants:
+class Index:
     """Only `open_backing` and `close_unused` wait for the disk. Times are trio's."""
 
     passthrough = False
@@ -55,7 +55,7 @@ class Grants:
     def __init__(self) -> None:
         self._unread: dict[int, int] = {}
 
-    def grant(
+    def delegate(
         self, node: int, file: int, packed: bytes, flags: int, until: float, chunks: bytes | None
     ) -> None:
         """Serve a node from a cache file: the ready `chunks`, or all if None.
@@ -67,10 +67,10 @@ class Grants:
         else:
             self._unread.pop(node, None)
 
-    def end(self, node: int) -> GrantState:
+    def recall(self, node: int) -> Delegation:
         """End a node's grant, and return how it stood. Its native handles read on."""
         self._unread.pop(node, None)
-        return _NO_GRANT
+        return _NONE
 
     def revoke(self, file: int) -> bool:
         """End every grant on a cache file. Fails while one has handles."""
@@ -85,8 +85,8 @@ class Grants:
     def doubt_until(self, until: float) -> None:
         """Answer nothing but reads for a node whose attributes are valid no longer than that."""
 
-    def state(self, node: int) -> GrantState:
-        return _NO_GRANT
+    def delegation(self, node: int) -> Delegation:
+        return _NONE
 
     def count_fetched(self, node: int, size: int) -> int:
         """Change the bytes that were fetched for a node's handles and not read yet.

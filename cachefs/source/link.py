@@ -13,8 +13,8 @@ import trio
 from cachefs import logs, meters
 from cachefs.errors import SOURCE_FAULTS, UNREACHABLE, SourceChanged, cause, tolerate
 from cachefs.model import Who
-from cachefs.origin.paths import Paths
-from cachefs.origin.stopwatch import Stopwatch
+from cachefs.source.paths import Paths
+from cachefs.source.stopwatch import Stopwatch
 
 T = TypeVar("T")
 

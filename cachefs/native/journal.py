@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from cachefs.errors import UserError
-from cachefs.fastpath import _native
-from cachefs.journal import Custody, Journal, Kind
+from cachefs.journal import FdStore, Journal, Kind
+from cachefs.native import _native
 
 _NAME = "journal"
 
@@ -19,10 +19,10 @@ class NativeJournal(Journal):
     share_lock = staticmethod(_native.share_lock)
     replay = staticmethod(_native.replay)
 
-    def __init__(self, generation: int, custody: Custody) -> None:
+    def __init__(self, generation: int, fd_store: FdStore) -> None:
         self.generation = generation
-        if (memory := custody.inherit(_NAME)) is None:
-            custody.hold(_NAME, memory := _native.new_memory("cachefs-journal"))
+        if (memory := fd_store.inherit(_NAME)) is None:
+            fd_store.hold(_NAME, memory := _native.new_memory("cachefs-journal"))
         self.last_backing, has_gaps = _native.open_journal(memory)
         if has_gaps:
             raise UserError("the journal is incomplete, because the last daemon ran out of memory")

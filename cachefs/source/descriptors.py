@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error, tolerate
-from cachefs.journal import Custody, Journal, Kind
+from cachefs.journal import FdStore, Journal, Kind
 from cachefs.model import may_read, may_write
-from cachefs.origin.paths import SAFE_OPEN, Paths, Place, closing
+from cachefs.source.paths import SAFE_OPEN, Paths, Place, closing
 from cachefs.system.syscalls import descriptor_path
 
 # What a descriptor keeps of the flags of an open.
@@ -26,8 +26,8 @@ _DEAD = (errno.ESTALE, errno.ENOTCONN)
 class Descriptors:
     """Counts the open source files, and closes them off the event loop: a close can hang."""
 
-    def __init__(self, most: int, journal: Journal, custody: Custody) -> None:
-        self._most, self._journal, self._custody = most, journal, custody
+    def __init__(self, most: int, journal: Journal, fd_store: FdStore) -> None:
+        self._most, self._journal, self._fd_store = most, journal, fd_store
         self._serials = itertools.count((journal.generation << 40) + 1)
         self._held: dict[int, int] = {}  # the serial of each that the keepers hold
         self._open: set[int] = set()
@@ -47,20 +47,20 @@ class Descriptors:
     def hold(self, fd: int, record: object) -> int:
         """Have it outlive this daemon. Returns its serial. This does not block."""
         self._held[fd] = serial = next(self._serials)
-        self._custody.hold(_name(serial), fd)
+        self._fd_store.hold(_name(serial), fd)
         self._journal.save(Kind.DESCRIPTOR, serial, record)
         return serial
 
     def hold_anew(self, fd: int) -> None:
         """Its number stands for another open file now, and the keepers must close the old one."""
         if serial := self._held.get(fd):
-            self._custody.let_go(_name(serial))
-            self._custody.hold(_name(serial), fd)
+            self._fd_store.let_go(_name(serial))
+            self._fd_store.hold(_name(serial), fd)
 
     def inherit(self) -> Iterator[tuple[int, int, Any]]:
         """The serial, number and record of each that an earlier daemon had held."""
         for serial, record in self._journal.load_all(Kind.DESCRIPTOR):
-            if (fd := self._custody.inherit(_name(serial))) is None:
+            if (fd := self._fd_store.inherit(_name(serial))) is None:
                 self._journal.drop(Kind.DESCRIPTOR, serial)
             else:
                 self._held[fd] = serial
@@ -88,7 +88,7 @@ class Descriptors:
         self._open.discard(fd)
         if serial := self._held.pop(fd, 0):
             self._journal.drop(Kind.DESCRIPTOR, serial)
-            self._custody.let_go(_name(serial))
+            self._fd_store.let_go(_name(serial))
         with tolerate(SOURCE_FAULTS):  # a writer has had its errors at its own close
             os.close(fd)
 

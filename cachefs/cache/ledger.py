@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cachefs.cache.store import SHARD_BITS
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
-from cachefs.storage.store import SHARD_BITS
 
 PINNED = 9  # the standing of a file that `cachefs pin` keeps
 
@@ -67,7 +67,7 @@ class Row(NamedTuple):
     charge: int  # allocated bytes
     held: int  # bytes of file data
     size: int
-    standing: int
+    priority: int
     prior_use: float
     last_use: float
     attrs: bytes = b""
@@ -76,7 +76,8 @@ class Row(NamedTuple):
 
 
 _ROW_MARKS = f"({', '.join('?' * len(Row._fields))})"
-_ROW_UPDATE = ", ".join(f"{name} = excluded.{name}" for name in Row._fields[1:])
+_COLUMNS = [{"priority": "standing"}.get(name, name) for name in Row._fields]  # as format 1 has it
+_ROW_UPDATE = ", ".join(f"{name} = excluded.{name}" for name in _COLUMNS[1:])
 
 
 class Totals(NamedTuple):
@@ -191,14 +192,14 @@ class Ledger:
             yield from page
             after, count = (page[-1].last_use, page[-1].id), min(4 * count, 256)
 
-    def with_standing(
-        self, standing: int, newest_first: bool, after: int | None = None
+    def with_priority(
+        self, priority: int, newest_first: bool, after: int | None = None
     ) -> Iterator[Row]:
         beyond, order, start = ("<", "DESC", 2**62) if newest_first else (">", "ASC", 0)
         after = start if after is None else after
         query = f"SELECT {BRIEF} FROM files WHERE standing = ? AND id {beyond} ?"
         count = 2
-        while page := self.rows(f"{query} ORDER BY id {order} LIMIT ?", standing, after, count):
+        while page := self.rows(f"{query} ORDER BY id {order} LIMIT ?", priority, after, count):
             yield from page
             after, count = page[-1].id, min(4 * count, 256)
 
@@ -249,18 +250,18 @@ class Ledger:
         query = f"UPDATE files SET path = CAST(?4 || substr(path, ?5) AS BLOB) WHERE {_UNDER}"
         self.write(query, *_under(old), new, len(old) + 1)
 
-    def set_standing(self, path: bytes, standing: int, only_from: int | None = None) -> None:
+    def set_priority(self, path: bytes, priority: int, only_from: int | None = None) -> None:
         query = f"UPDATE files SET standing = ?4 WHERE {_UNDER} AND (?5 IS NULL OR +standing = ?5)"
-        self.write(query, *_under(path), standing, only_from)
+        self.write(query, *_under(path), priority, only_from)
 
     def history(self, key: int) -> Use:
         """The standing and the last two uses of a file that is no longer cached."""
         rows = self.read("SELECT standing, prior_use, last_use FROM history WHERE key = ?", key)
         return rows[0] if rows and _is_use(rows[0]) else (0, 0.0, 0.0)
 
-    def remember(self, key: int, standing: int, prior_use: float, last_use: float) -> None:
+    def remember(self, key: int, priority: int, prior_use: float, last_use: float) -> None:
         query = "INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?)"
-        self.write(query, key, standing, prior_use, last_use)
+        self.write(query, key, priority, prior_use, last_use)
 
     def trim_history(self, most: int) -> None:
         """Keep about the `most` latest. Keys are hashes, so the first are a fair sample."""

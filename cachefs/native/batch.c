@@ -62,7 +62,7 @@ void batch_read(int folder, struct whole_file *file) {
     close(fd);
 }
 
-/* See storage/seals.py. If this comes too late, the file is hashed before its first use. */
+/* See cache/seals.py. If this comes too late, the file is hashed before its first use. */
 static bool seal(int fd) {
     int64_t ahead = nanos_on(CLOCK_REALTIME) + SEAL_LEAD_NANOS;
     struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {ahead / NANOS, ahead % NANOS}};

@@ -17,8 +17,8 @@ import xxhash
 
 from cachefs.errors import SOURCE_FAULTS, os_error, tolerate
 from cachefs.model import join, relative_to
-from cachefs.origin.copying import copy_file
-from cachefs.origin.paths import Paths, closing
+from cachefs.source.copying import copy_file
+from cachefs.source.paths import Paths, closing
 from cachefs.system import syscalls
 
 PREFIX = b".cachefs-kept-"

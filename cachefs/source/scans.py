@@ -6,13 +6,11 @@ import os
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
-from cachefs.model import Attrs, is_examined, join, unexamined
-from cachefs.origin import protected
-from cachefs.origin.paths import ONLY_FOLDER, Paths, Place
+from cachefs.model import Attrs, Page, is_examined, join, unexamined
+from cachefs.source import protected
+from cachefs.source.paths import ONLY_FOLDER, Paths, Place
 from cachefs.system import syscalls
 
-# Names in a folder, with their packed attributes.
-Page = list[tuple[bytes, bytes]]
 # Lists an open folder, given its st_dev and our number for that. It may leave entries unexamined.
 Lister = Callable[[int, int, int], Iterator[Page]]
 

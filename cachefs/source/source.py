@@ -13,16 +13,16 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from cachefs.errors import GONE, REFUSED, SOURCE_FAULTS, tolerate
-from cachefs.model import Attrs, Identity, Who, join, may_read, relative_to
-from cachefs.origin import scans
-from cachefs.origin.clocks import Clocks
-from cachefs.origin.closer import Closer
-from cachefs.origin.descriptors import DESCRIPTOR_FLAGS, Descriptor, Descriptors
-from cachefs.origin.link import Link
-from cachefs.origin.paths import ONLY_PATH, SAFE_OPEN, Moved, Paths, Place, closing
-from cachefs.origin.protected import Kept, Protector
-from cachefs.origin.scans import LISTING, Lister, Page
-from cachefs.origin.source_file import SourceFile, read_fully
+from cachefs.model import Attrs, Identity, Page, Read, Who, join, may_read, relative_to
+from cachefs.source import scans
+from cachefs.source.clocks import Clocks
+from cachefs.source.closer import Closer
+from cachefs.source.descriptors import DESCRIPTOR_FLAGS, Descriptor, Descriptors
+from cachefs.source.link import Link
+from cachefs.source.paths import ONLY_PATH, SAFE_OPEN, Moved, Paths, Place, closing
+from cachefs.source.protected import Kept, Protector
+from cachefs.source.scans import LISTING, Lister
+from cachefs.source.source_file import SourceFile, read_fully
 from cachefs.system import mounts, syscalls
 from cachefs.system.syscalls import descriptor_path
 
@@ -33,8 +33,6 @@ T = TypeVar("T")
 Target = Place | SourceFile
 # A file's attributes before and after a change of ours.
 Stamps = tuple[Attrs, Attrs]
-# A file's bytes, and its inode number, mtime and ctime after they were read.
-Read = tuple[bytes, int, int, int]
 # Reads (path, size) pairs under a folder. None for one that failed, or has another size or kind.
 # A size of 0 only has the file opened.
 BatchReader = Callable[[int, list[tuple[bytes, int]]], list[Read | None]]
@@ -75,7 +73,7 @@ class Inherited(NamedTuple):
     identity: tuple[int, int, int]  # with its birth
 
 
-class Name(NamedTuple):
+class NameIn(NamedTuple):
     folder: Place
     name: bytes
 
@@ -117,7 +115,7 @@ class Cursor:
 
 def _about(args: tuple[object, ...]) -> bytes:
     first = args[0] if args else None
-    if isinstance(first, Name):
+    if isinstance(first, NameIn):
         return join(first.folder.path, first.name)
     return first.path if isinstance(first, Place) else b""
 
@@ -171,7 +169,7 @@ class Source:
     # Looking
 
     @_asks
-    def look_up(self, at: Name, sync: bool) -> Attrs | None:
+    def look_up(self, at: NameIn, sync: bool) -> Attrs | None:
         with self._paths.folder(at.folder) as folder:
             try:
                 fd = os.open(at.name, ONLY_PATH, dir_fd=folder)
@@ -362,7 +360,7 @@ class Source:
 
         return await self.link.fetch(who, open_file, place.path, size)
 
-    async def open_name(self, who: Who, at: Name, flags: int) -> Opened | None:
+    async def open_name(self, who: Who, at: NameIn, flags: int) -> Opened | None:
         """Whatever regular file has this name, or None."""
 
         def open_file() -> Opened | None:
@@ -403,7 +401,7 @@ class Source:
 
     # Changing
 
-    async def create(self, who: Who, at: Name, flags: int, mode: int, umask: int) -> Opened:
+    async def create(self, who: Who, at: NameIn, flags: int, mode: int, umask: int) -> Opened:
         """Always exclusive: a file that another machine just made must be looked up instead.
 
         With O_TMPFILE the name is ".", and the file gets none.
@@ -425,7 +423,7 @@ class Source:
         return await self.link.change(who, create)
 
     @_changes
-    def make(self, at: Name, what: Special) -> Attrs:
+    def make(self, at: NameIn, what: Special) -> Attrs:
         syscalls.set_thread_umask(what.umask)
         with self._paths.folder(at.folder) as folder:
             if stat.S_ISDIR(what.mode):
@@ -437,14 +435,14 @@ class Source:
             return self._paths.stat(folder, at.name)
 
     @_changes
-    def add_link(self, file: Target, at: Name) -> Stamps:
+    def add_link(self, file: Target, at: NameIn) -> Stamps:
         with self._reach(file) as fd, self._paths.folder(at.folder) as folder:
             before = self._paths.stat(fd)
             os.link(descriptor_path(fd), at.name, dst_dir_fd=folder, follow_symlinks=True)
             return before, self._paths.stat(fd, sync=True)
 
     @_changes
-    def remove(self, at: Name, is_folder: bool, loss: Loss) -> Stamps | None:
+    def remove(self, at: NameIn, is_folder: bool, loss: Loss) -> Stamps | None:
         with (
             self._paths.folder(at.folder) as folder,
             self._losing(folder, at.name, loss, "deleted") as (is_there, stamps),
@@ -454,7 +452,7 @@ class Source:
         return stamps[0] if stamps else None
 
     @_changes
-    def rename(self, old: Name, new: Name, flags: int, loss: Loss) -> list[Stamps | None]:
+    def rename(self, old: NameIn, new: NameIn, flags: int, loss: Loss) -> list[Stamps | None]:
         """Returns the stamps of what had the old name, and of what had the new one."""
         exchange = flags & syscalls.RENAME_EXCHANGE
         with self._paths.folder(old.folder) as source, self._paths.folder(new.folder) as target:
@@ -546,7 +544,7 @@ class Source:
             raise
 
     def _wrap(
-        self, who: Who, about: Target | Name, flags: int, open_file: Callable[[], int]
+        self, who: Who, about: Target | NameIn, flags: int, open_file: Callable[[], int]
     ) -> SourceFile:
         descriptor = Descriptor(self._paths, self._descriptors, flags, open_file)
         name = about.name if isinstance(about, SourceFile) else _about((about,))

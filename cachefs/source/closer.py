@@ -12,16 +12,16 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from cachefs.errors import EXHAUSTED, SOURCE_FAULTS, tolerate
-from cachefs.journal import Custody
+from cachefs.journal import FdStore
 
 _REPORT = "closer 1"
 _LOOK_SECONDS, _WATCH_SECONDS = 0.01, 1.0
 
 
 class Closer:
-    def __init__(self, start: Callable[[int], int], custody: Custody) -> None:
-        self._start, self._custody = start, custody
-        self._earlier_report = custody.inherit(_REPORT)
+    def __init__(self, start: Callable[[int], int], fd_store: FdStore) -> None:
+        self._start, self._fd_store = start, fd_store
+        self._earlier_report = fd_store.inherit(_REPORT)
         self._report: tuple[int, int] | None = None
         self._is_wanted = self._is_relied_on = False
         self._doubts = 0
@@ -51,7 +51,7 @@ class Closer:
         """Have its report speak for all locks, unless the earlier one must still tell of some."""
         self.start()
         if self._report and not self._is_relied_on and not self._doubts:
-            self._custody.hold(_REPORT, self._report[0])
+            self._fd_store.hold(_REPORT, self._report[0])
             self._is_relied_on = True
 
     def note_inherited(self) -> None:

@@ -177,7 +177,7 @@ static void destroy(struct grant *grant) {
     if (--grant_count < bucket_count / 8 && bucket_count > 1024) resize(bucket_count / 4);
 }
 
-/* The same layout as in storage/store.py. */
+/* The same layout as in cache/store.py. */
 static const char *name_of(uint64_t file, char name[NAME_SIZE]) {
     snprintf(name, NAME_SIZE, "%" PRIx64 "/%" PRIx64 ".chunks", file >> 12, file);
     return name;
@@ -201,7 +201,7 @@ void grants_note_changing(uint64_t file, bool is_changing) {
     if (at) *at = is_changing ? file : 0;
 }
 
-/* See storage/seals.py. A false alarm only sends the request to Python, which looks again. */
+/* See cache/seals.py. A false alarm only sends the request to Python, which looks again. */
 static bool is_sealed(uint64_t file, const struct stat *stat) {
     struct timespec mtime = stat->st_mtim, ctime = stat->st_ctim;
     if (mtime.tv_sec == ctime.tv_sec ? mtime.tv_nsec > ctime.tv_nsec : mtime.tv_sec > ctime.tv_sec)

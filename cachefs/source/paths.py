@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error
-from cachefs.journal import Custody, Journal, Kind, Note
+from cachefs.journal import FdStore, Journal, Kind, Note
 from cachefs.model import Attrs, Who
-from cachefs.origin.anchors import Anchors, Key
-from cachefs.origin.changers import Changers
-from cachefs.origin.cover import Cover, is_remount
-from cachefs.origin.devices import Devices
+from cachefs.source.anchors import Anchors, Key
+from cachefs.source.changers import Changers
+from cachefs.source.cover import Cover, is_remount
+from cachefs.source.devices import Devices
 from cachefs.system import mounts, processes, syscalls
 
 T = TypeVar("T")
@@ -44,12 +44,12 @@ class Moved(SourceChanged):
 class Paths:
     """The source, reached through a descriptor, so that the mount may cover its path."""
 
-    def __init__(self, path: bytes, most_anchors: int, journal: Journal, custody: Custody) -> None:
+    def __init__(self, path: bytes, most_anchors: int, journal: Journal, fd_store: FdStore) -> None:
         """After a restart this asks the source nothing: it may be away, or covered by the mount."""
-        self.path, self._journal, self._custody = path, journal, custody
+        self.path, self._journal, self._fd_store = path, journal, fd_store
         self.anchors, self.changers = Anchors(most_anchors), Changers(journal)
         self._daemon, self.cover = processes.own_identity(), Cover(path)
-        if (root := custody.inherit(_ROOT)) is None:
+        if (root := fd_store.inherit(_ROOT)) is None:
             self.root, self.mount = os.open(path, ONLY_FOLDER), mounts.visible(path)
             device = os.fstat(self.root).st_dev
             self.devices = Devices(path, device, self.mount, journal)
@@ -183,7 +183,7 @@ class Paths:
             yield fd, name
 
     def _note_root(self, device: int) -> None:
-        self._custody.hold(_ROOT, self.root)
+        self._fd_store.hold(_ROOT, self.root)
         known = self.first_attrs.pack(), tuple(self.first_statvfs)
         mount = self.mount and tuple(self.mount)
         self._journal.save(Kind.NOTE, Note.SOURCE, (mount, device, *known))

@@ -1,0 +1,69 @@
+"""The cache, put together."""
+
+import os
+
+from cachefs.cache import budget
+from cachefs.cache.catalog import Catalog
+from cachefs.cache.disk import Disk
+from cachefs.cache.ledger import Ledger
+from cachefs.cache.owners import Owners
+from cachefs.cache.records import Records
+from cachefs.cache.replicas import Replicas
+from cachefs.cache.shares import Shares
+from cachefs.cache.space import Space
+from cachefs.cache.store import Store
+from cachefs.cache.upkeep import Upkeep
+from cachefs.config import MIN_CACHE_BYTES, Config
+from cachefs.errors import UserError
+from cachefs.journal import FdStore, Journal
+from cachefs.native.index import Index
+from cachefs.source.source import Source
+
+
+class Cache:
+    """Owns the cache folder: its files, their database, and the room that they take."""
+
+    def __init__(
+        self, config: Config, source: Source, index: Index, journal: Journal, fd_store: FdStore
+    ) -> None:
+        """It blocks. Unless an earlier daemon had the mount, it may ask the source."""
+        self.index, self.disk = index, Disk(index)
+        self.store = store = Store(config.cache_dir, fd_store, index.note_changing)
+        self.records = records = Records(
+            store, self.disk, index, source.devices.same_version, journal
+        )
+        self.catalog = catalog = Catalog(records)
+        if not journal.generation:
+            _refuse_bare_mountpoint(source, records.ledger)
+        self.space = space = Space(catalog, records, *limits(config, store.space()))
+        space.sharing = budget.for_mount(config, catalog, records, space)
+        if config.shared:
+            records.owners = Owners(records.ledger)
+            if config.user_share != Config.user_share:
+                space.evictor.shares = Shares(
+                    records, records.owners, lambda: config.user_share.of(space.limit)
+                )
+        self.replicas = Replicas(source, catalog, space)
+        self.upkeep = Upkeep(catalog, records, space)
+
+
+def limits(config: Config, disk: os.statvfs_result) -> tuple[int, int]:
+    """The cache's capacity, and the room to leave free."""
+    disk_bytes = disk.f_blocks * disk.f_frsize
+    if (capacity := config.cache_size.of(disk_bytes)) < MIN_CACHE_BYTES:
+        raise UserError("--cache-size must come to at least 1M")
+    return capacity, config.min_free.of(disk_bytes)
+
+
+def _refuse_bare_mountpoint(source: Source, ledger: Ledger) -> None:
+    """An empty folder where a file system used to be is a NAS that is not mounted."""
+    if not source.mount:
+        return
+    place, before = source.mount.path, ledger.note(source.path)
+    lost_mount = before is not None and len(before) > len(place)
+    if lost_mount and next(ledger.under(source.path), None) and not os.listdir(source.path):
+        raise UserError(
+            f"the source {os.fsdecode(source.path)} is empty, and nothing is mounted on "
+            f"{os.fsdecode(before or b'')} any more; mount it first, or use another --cache-dir"
+        )
+    ledger.set_note(source.path, place)

@@ -1,1 +1,0 @@
-"""The cache disk: its files, the ledger and the pins."""
