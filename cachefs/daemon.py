@@ -32,11 +32,10 @@ from cachefs.errors import (
 )
 from cachefs.fuse import overdue
 from cachefs.journal import HANDOVER
-from cachefs.keeper import seat
-from cachefs.keeper.custody import Keepers
-from cachefs.keeper.processes import SIGNALS
-from cachefs.keeper.seat import Seat
 from cachefs.model import Spawn
+from cachefs.recovery.keeper.fd_store import Keepers
+from cachefs.recovery.keeper.processes import SIGNALS
+from cachefs.recovery.keeper.state_file import Phase, StateFile
 from cachefs.succession import Succession
 from cachefs.system import fuse_device, mounts, syscalls
 
@@ -47,7 +46,7 @@ _MAX_SIGNALS = 64
 
 def run(
     config: Config,
-    place: Seat,
+    state_file: StateFile,
     inherited: dict[str, int],
     ready: Callable[[Message], None],
     failed: Callable[[UserError], None],
@@ -56,7 +55,7 @@ def run(
     syscalls.tune_allocator()
     gc.disable()  # jobs may be waiting, and start-up makes little garbage
     try:
-        trio.run(_Daemon(config, place, Keepers(place, inherited), ready, failed).run)
+        trio.run(_Daemon(config, state_file, Keepers(state_file, inherited), ready, failed).run)
     except BaseException as error:
         logs.log.critical("the daemon crashed", exc_info=error)
         failed(UserError(f"the daemon crashed; see {config.log_file}"))
@@ -74,14 +73,14 @@ class _Daemon:
     def __init__(
         self,
         config: Config,
-        place: Seat,
+        state_file: StateFile,
         keepers: Keepers,
         ready: Callable[[Message], None],
         failed: Callable[[UserError], None],
     ) -> None:
-        self._config, self._seat, self._keepers = config, place, keepers
+        self._config, self._state_file, self._keepers = config, state_file, keepers
         self._ready, self._failed = ready, failed
-        self._state = place.state()  # as our keeper left it
+        self._state = state_file.state()  # as our keeper left it
         self._is_first = not self._state["generation"]
         self._stop, self._signalled = trio.Event(), trio.Event()
         self._mount: mounts.MountInfo | None = None
@@ -92,13 +91,12 @@ class _Daemon:
     async def run(self) -> None:
         token = trio.lowlevel.current_trio_token()
         threading.Thread(target=self._take_signals, args=[token], daemon=True).start()
-        self._keepers.on_signal = functools.partial(self._on_signal, is_forwarded=True)
         async with trio.open_nursery() as nursery:
             try:
                 server = await self._start(nursery.start_soon)
             except (UserError, OSError) as error:
                 if self._is_first:
-                    self._seat.update(phase=seat.ENDED)
+                    self._state_file.update(phase=Phase.ENDED)
                     self._detach()
                 self._failed(error if isinstance(error, UserError) else UserError(explain(error)))
                 _exit(1)
@@ -137,7 +135,7 @@ class _Daemon:
             "unmount": Command(self._await_unmount, ADMINS),
             "stop": Command(self._stop_now, ADMINS),
             "door": Command(self._door, ADMINS),
-            "restart": Command(Succession(parts, self._seat, keepers, spawn).restart, ADMINS),
+            "restart": Command(Succession(parts, self._state_file, keepers, spawn).restart, ADMINS),
         }
         all_commands = commands.for_admin(admin) | commands.for_jobs(leaving) | own_commands
         server = Server(session.mount.device, all_commands, config.shared, keepers)
@@ -149,7 +147,8 @@ class _Daemon:
         spawn(admin.scrubber.run)
         if session.request_timeout:
             spawn(overdue.watch, session.request_timeout, parts.journal, session)
-        spawn(keepers.run, admin.continuity.remember)
+        on_signal = functools.partial(self._on_signal, is_forwarded=True)
+        spawn(keepers.run, admin.continuity.remember, on_signal)
         if parts.peers:
             spawn(parts.peers.run)
         self._announce(spawn)
@@ -164,8 +163,8 @@ class _Daemon:
         return server
 
     def _announce(self, spawn: Spawn) -> None:
-        with self._seat.changing() as state:
-            state.update(phase=seat.SERVING, failed_starts=0, handover=HANDOVER)
+        with self._state_file.changing() as state:
+            state.update(phase=Phase.SERVING, failed_starts=0, handover=HANDOVER)
             state["restarts"] += not self._is_first
         continuity = self._parts.admin.continuity
         continuity.restarts, continuity.keepers = state["restarts"], lambda: self._keepers.pids
@@ -183,7 +182,7 @@ class _Daemon:
 
     def _notify_systemd(self, state: str) -> None:
         """In the background the socket is that of some other service, which has run us."""
-        if self._seat.terms["foreground"] and (address := os.environ.get("NOTIFY_SOCKET")):
+        if self._state_file.terms["foreground"] and (address := os.environ.get("NOTIFY_SOCKET")):
             address = "\0" + address[1:] if address[0] == "@" else address
             link = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
             with link, tolerate(GONE | REFUSED | UNREACHABLE | EXHAUSTED):
@@ -215,8 +214,8 @@ class _Daemon:
 
     def _on_signal(self, number: int, sender: int, is_forwarded: bool = False) -> None:
         """One that the whole job got comes again from each keeper."""
-        if self._seat.terms["foreground"] and self._is_urgent(number, sender, is_forwarded):
-            self._seat.update(signalled=[number, sender])
+        if self._state_file.terms["foreground"] and self._is_urgent(number, sender, is_forwarded):
+            self._state_file.update(signalled=[number, sender])
             self._signalled.set()
         else:
             with contextlib.suppress(trio.WouldBlock):
@@ -255,7 +254,7 @@ class _Daemon:
 
     async def _shut_down(self, server: Server) -> NoReturn:
         parts = self._parts
-        self._seat.update(phase=seat.ENDED, status=0)
+        self._state_file.update(phase=Phase.ENDED, status=0)
         self._keepers.retire()
         self._notify_systemd("STOPPING=1")
         if parts.peers:

@@ -12,6 +12,7 @@ from typing import Any
 
 HANDOVER = OLDEST_HANDOVER = 2
 OPENED = struct.Struct("=QQIII")  # as in native/pending.c: request, node, uid, gid, pid
+DEVICE = "device"  # the name of the mount's /dev/fuse in the fd store
 _PICKLE_PROTOCOL = 4
 
 

@@ -11,11 +11,10 @@ from cachefs import logs
 from cachefs.assembly import Assembly
 from cachefs.control.request import Request
 from cachefs.errors import UserError, cause
-from cachefs.keeper import seat
-from cachefs.keeper.custody import Keepers
-from cachefs.keeper.processes import DAEMON_MODULE
-from cachefs.keeper.seat import Seat
 from cachefs.model import Spawn
+from cachefs.recovery.keeper.fd_store import Keepers
+from cachefs.recovery.keeper.processes import DAEMON_MODULE
+from cachefs.recovery.keeper.state_file import Phase, StateFile
 from cachefs.system import processes
 
 _CHECK_SECONDS = 120
@@ -28,15 +27,22 @@ _ON = "the old daemon serves on"
 
 
 class Succession:
-    def __init__(self, parts: Assembly, place: Seat, keepers: Keepers, spawn: Spawn) -> None:
-        self._parts, self._seat, self._keepers, self._spawn = parts, place, keepers, spawn
+    def __init__(
+        self, parts: Assembly, state_file: StateFile, keepers: Keepers, spawn: Spawn
+    ) -> None:
+        self._parts, self._state_file, self._keepers, self._spawn = (
+            parts,
+            state_file,
+            keepers,
+            spawn,
+        )
         self._turn = trio.Semaphore(1)
 
     async def restart(self, request: Request) -> int:
         """Returns our pid, just before we end."""
         terms, state, new = (
-            self._seat.terms,
-            self._seat.state(),
+            self._state_file.terms,
+            self._state_file.state(),
             request.options.get("settings", {}),
         )
         if terms["obstacle"]:
@@ -56,12 +62,12 @@ class Succession:
                 raise UserError(
                     f"{why or 'there has been no keeper'} for {_QUIET_SECONDS} s; {_ON}"
                 )
-            self._seat.update(settings=settings, phase=seat.HANDED_OVER, reason="")
+            self._state_file.update(settings=settings, phase=Phase.HANDED_OVER, reason="")
             self._spawn(self._leave)
             return os.getpid()
 
     async def _check(self, given: dict[str, Any]) -> None:
-        install, reason = self._seat.install, f"it took more than {_CHECK_SECONDS} s"
+        install, reason = self._state_file.install, f"it took more than {_CHECK_SECONDS} s"
         with trio.move_on_after(_CHECK_SECONDS):
             try:
                 done = await trio.run_process(

@@ -16,9 +16,9 @@ from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import CacheInUse, UserError
 from cachefs.journal import HANDOVER
-from cachefs.keeper import wire
-from cachefs.keeper.processes import KEEPER_MODULE, SERVICE_MODULE, SIGNALS, Install
-from cachefs.keeper.seat import Seat
+from cachefs.recovery.keeper import wire
+from cachefs.recovery.keeper.processes import KEEPER_MODULE, SERVICE_MODULE, SIGNALS, Install
+from cachefs.recovery.keeper.state_file import StateFile
 from cachefs.system.mounts import MountInfo
 
 
@@ -26,7 +26,7 @@ def start(config: Config) -> Message:
     """In the background. Returns its first status, once it serves."""
     reader, writer = os.pipe()
     with open(reader) as pipe:
-        with open(writer, "w"), _furnished(config, foreground=False) as held:
+        with open(writer, "w"), _first_descriptors(config, foreground=False) as held:
             door = wire.name_of(held[wire.DOOR])
             _start_keeper(door, held | {wire.REPLY: writer}, config.mountpoint)
         status: Message = json.loads(pipe.read() or '{"error": "the daemon died as it started"}')
@@ -37,7 +37,7 @@ def start(config: Config) -> Message:
 
 def become_keeper(config: Config) -> NoReturn:
     """In the foreground. A fresh interpreter is half this one's size."""
-    with _furnished(config, foreground=True) as held, _as_keepers_run():
+    with _first_descriptors(config, foreground=True) as held, _as_keepers_run():
         for fd in held.values():
             os.set_inheritable(fd, True)
         install, door = Install.ours(), wire.name_of(held[wire.DOOR])
@@ -64,7 +64,7 @@ def _start_keeper(door: str, held: dict[str, int], mountpoint: Path) -> int:
 
 
 @contextlib.contextmanager
-def _furnished(config: Config, foreground: bool) -> Iterator[dict[str, int]]:
+def _first_descriptors(config: Config, foreground: bool) -> Iterator[dict[str, int]]:
     try:
         from cachefs.native import _native
     except ImportError as error:
@@ -72,10 +72,10 @@ def _furnished(config: Config, foreground: bool) -> Iterator[dict[str, int]]:
 
     if obstacle := search_paths.obstacle(config.mountpoint):
         output.complain(f"its daemon cannot be restarted: {obstacle}")
-    with open(_native.new_memory("cachefs-seat"), "rb") as seat, wire.new_door() as door:
+    with open(_native.new_memory("cachefs-seat"), "rb") as state_file, wire.new_door() as door:
         stored = stored_config.encode(vars(config))
-        Seat(seat.fileno()).furnish(HANDOVER, stored, foreground, obstacle)
-        yield {wire.SEAT: seat.fileno(), wire.DOOR: door.fileno()}
+        StateFile(state_file.fileno()).create(HANDOVER, stored, foreground, obstacle)
+        yield {wire.STATE_FILE: state_file.fileno(), wire.DOOR: door.fileno()}
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
-"""python -m cachefs.cli.serve SEAT: the daemon's process, which a keeper starts.
+"""python -m cachefs.cli.serve STATE_FILE: the daemon's process, which a keeper starts.
 
-With --check in place of SEAT it only shows that it could take over. Running daemons of earlier
-releases call both, so neither may change.
+With --check in place of STATE_FILE it only shows that it could take over. A running mount calls
+both after an upgrade, so neither may change.
 """
 
 import contextlib
@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 from cachefs.cli import stored_config
 from cachefs.errors import SOURCE_FAULTS, CacheInUse, UserError, cause, explain
 from cachefs.journal import HANDOVER, OLDEST_HANDOVER
-from cachefs.keeper import seat, wire
-from cachefs.keeper.seat import Seat
+from cachefs.recovery.keeper import wire
+from cachefs.recovery.keeper.state_file import StateFile
 
 
 def _require_known(handover: int) -> None:
@@ -35,9 +35,13 @@ def _check() -> None:
 
 
 class _Start:
-    def __init__(self, place: Seat) -> None:
-        self._seat, self._terms, self._state = place, place.terms, place.state()
-        self._held: dict[str, int] = place.read(seat.DESCRIPTORS)
+    def __init__(self, state_file: StateFile) -> None:
+        self._state_file, self._terms, self._state = (
+            state_file,
+            state_file.terms,
+            state_file.state(),
+        )
+        self._held = state_file.descriptors
         self._reply = self._held.pop(wire.REPLY, None)
         for fd in filter(None, (*self._held.values(), self._reply)):
             os.set_inheritable(fd, False)
@@ -59,7 +63,7 @@ class _Start:
                     raise
                 logs.start(None, self._terms["foreground"])
             os.chdir("/")
-            daemon.run(self._config, self._seat, self._held, self._ready, self._failed)
+            daemon.run(self._config, self._state_file, self._held, self._ready, self._failed)
         except UserError as error:
             self._failed(error)
         except Exception as error:
@@ -73,7 +77,7 @@ class _Start:
             mount.announce(self._config, status)
 
     def _failed(self, error: UserError) -> None:
-        self._seat.update(reason=(reason := str(error)))
+        self._state_file.update(reason=(reason := str(error)))
         if not self._tell({"error": reason, "cache_in_use": isinstance(error, CacheInUse)}):
             from cachefs.cli import output
 
@@ -89,4 +93,4 @@ class _Start:
 
 
 if __name__ == "__main__":
-    _check() if sys.argv[1] == "--check" else _Start(Seat(int(sys.argv[1]))).serve()
+    _check() if sys.argv[1] == "--check" else _Start(StateFile(int(sys.argv[1]))).serve()

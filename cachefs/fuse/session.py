@@ -13,8 +13,7 @@ from cachefs.config import Config
 from cachefs.errors import UserError, tolerate
 from cachefs.file.node import Kernel
 from cachefs.fuse.relink import stat_in_mount
-from cachefs.journal import FdStore, Journal, Kind, Note
-from cachefs.keeper.wire import DEVICE
+from cachefs.journal import DEVICE, FdStore, Journal, Kind, Note
 from cachefs.native.fast_path import Front, NativeIndex, NativeStreak
 from cachefs.native.streaks import Streak, StreakTerms
 from cachefs.native.wire import IN_HEADER, OUT_HEADER

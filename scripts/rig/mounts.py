@@ -123,7 +123,7 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def _seat_of(pid: int) -> int:
+def _state_file_of(pid: int) -> int:
     """The inode of the file in memory that a daemon and its keepers share, or 0."""
     with contextlib.suppress(OSError):
         if b"-m\0cachefs." in Path(f"/proc/{pid}/cmdline").read_bytes():
@@ -144,7 +144,7 @@ class Mount:
         self.options = options
         self.pid: int | None = None
         self.output = ""
-        self._seat = 0
+        self._state_file = 0
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
@@ -174,7 +174,7 @@ class Mount:
     def adopt(self) -> "Mount":
         """Learn the processes of the mount that is there."""
         self.pid = self.status()["pid"]
-        self._seat = _seat_of(self.pid)
+        self._state_file = _state_file_of(self.pid)
         return self
 
     def stop(self) -> None:
@@ -212,7 +212,7 @@ class Mount:
     def processes(self) -> list[int]:
         """Its daemon and its keepers."""
         pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-        return [pid for pid in pids if self._seat and _seat_of(pid) == self._seat]
+        return [pid for pid in pids if self._state_file and _state_file_of(pid) == self._state_file]
 
     def destroy(self) -> None:
         """Leave no mount and no daemon, whatever state they are in."""

@@ -16,8 +16,8 @@ BEAT = "beat"
 # From a keeper.
 SIGNAL = "signal"  # its number, and who sent it
 
-# The names of the descriptors that keepers use themselves.
-SEAT, DOOR, DEVICE = "seat", "door", "device"
+# The names of the descriptors that keepers use themselves, beside `journal.DEVICE`.
+STATE_FILE, DOOR = "seat", "door"
 REPLY = "reply"  # a pipe to `cachefs mount`, for the first daemon alone
 MOST_DESCRIPTORS = 200
 

@@ -15,9 +15,10 @@ import threading
 import time
 
 from cachefs.errors import SOCKET_FAULTS, SOURCE_FAULTS, tolerate
-from cachefs.keeper import seat, wire
-from cachefs.keeper.processes import DAEMON_MODULE, SIGNALS, Process
-from cachefs.keeper.seat import Seat, State, daemon_of
+from cachefs.journal import DEVICE
+from cachefs.recovery.keeper import wire
+from cachefs.recovery.keeper.processes import DAEMON_MODULE, SIGNALS, Process
+from cachefs.recovery.keeper.state_file import Phase, State, StateFile, daemon_of
 
 _LOOK_SECONDS = 0.25
 # A hang is counted in looks, not on the clock, so that a job that was suspended finds none.
@@ -28,14 +29,16 @@ _PAUSES = (0, 0.25, 0.5, 1, 2, 4, 8)
 
 
 class Keeper:
+    """Owns a copy of each descriptor in the fd store, and the link to the current daemon."""
+
     def __init__(self, door: str, held: dict[str, int]) -> None:
-        """One that is given no seat gets it from the daemon, like all else."""
+        """One that is given no state file gets it from the daemon, like all else."""
         self._door, self._held = door, held
         self._link: socket.socket | None = None
         self._linked_to: Process | None = None
         self._named: set[str] = set()  # on this link
         self._child: subprocess.Popen[bytes] | None = None
-        self._spare_seats: list[int] = []  # closing one would end our lock on the seat
+        self._state_file_copies: list[int] = []  # closing one would end our lock on the file
         self._silent_looks = 0
         self._signals: list[tuple[int, int]] = []
 
@@ -45,9 +48,9 @@ class Keeper:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 1 << 20, hard))
         threading.Thread(target=self._take_signals, daemon=True).start()
-        if wire.SEAT not in self._held:
+        if wire.STATE_FILE not in self._held:
             self._connect(None)
-        while wire.SEAT not in self._held or wire.DOOR not in self._held:
+        while wire.STATE_FILE not in self._held or wire.DOOR not in self._held:
             if not self._link:
                 return 1
             self._listen()
@@ -56,7 +59,7 @@ class Keeper:
         return status
 
     def _look(self) -> int | None:
-        with (place := Seat(self._held[wire.SEAT])).changing() as state:
+        with (state_file := StateFile(self._held[wire.STATE_FILE])).changing() as state:
             daemon = daemon_of(state)
             if daemon and not daemon.has_died():
                 if not self._link or self._linked_to not in (None, daemon):
@@ -65,17 +68,17 @@ class Keeper:
                 self._end_if_hung(state, daemon)
                 return None
             self._drain()
-            if daemon and state["phase"] != seat.ENDED:
-                self._note_death(state, daemon, place)
-            if state["phase"] != seat.ENDED:
+            if daemon and state["phase"] != Phase.ENDED:
+                self._note_death(state, daemon, state_file)
+            if state["phase"] != Phase.ENDED:
                 if time.monotonic() >= state.get("not_before", 0):
-                    self._start_daemon(state, place)
+                    self._start_daemon(state, state_file)
                 return None
         self._leave(daemon)
         return int(state["status"])
 
     def _end_if_hung(self, state: State, daemon: Process) -> None:
-        is_starting = state["phase"] == seat.STARTING
+        is_starting = state["phase"] == Phase.STARTING
         # The first may wait for a source that is away, and there is no mount to keep yet.
         if is_starting and not state["generation"]:
             return
@@ -84,24 +87,24 @@ class Keeper:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(daemon.pid, signal.SIGKILL)
 
-    def _note_death(self, state: State, daemon: Process, place: Seat) -> None:
+    def _note_death(self, state: State, daemon: Process, state_file: StateFile) -> None:
         now, phase = time.monotonic(), state["phase"]
-        if phase != seat.HANDED_OVER:
+        if phase != Phase.HANDED_OVER:
             state["reason"] = state["reason"] or self._how_it_ended(daemon)
-        state["daemon"], state["died_at"], state["phase"] = None, now, seat.STARTING
-        if phase == seat.STARTING:
+        state["daemon"], state["died_at"], state["phase"] = None, now, Phase.STARTING
+        if phase == Phase.STARTING:
             state["failed_starts"] += 1
-        if phase != seat.HANDED_OVER:
+        if phase != Phase.HANDED_OVER:
             state["deaths"] = [
                 *(then for then in state["deaths"] if now - then < _DEATHS_SECONDS),
                 round(now, 1),
             ]
         state["not_before"] = now + _PAUSES[min(state["failed_starts"], len(_PAUSES) - 1)]
         if not self._is_mounted():
-            state["phase"], state["status"] = seat.ENDED, int(wire.DEVICE not in self._held)
-        elif why := place.terms["obstacle"] or _why_give_up(state):
-            state["phase"], state["status"] = seat.ENDED, 1
-            _log(place, f"the mount is dead: {why}. The last daemon: {state['reason']}")
+            state["phase"], state["status"] = Phase.ENDED, int(DEVICE not in self._held)
+        elif why := state_file.terms["obstacle"] or _why_give_up(state):
+            state["phase"], state["status"] = Phase.ENDED, 1
+            _log(state_file, f"the mount is dead: {why}. The last daemon: {state['reason']}")
 
     def _how_it_ended(self, daemon: Process) -> str:
         if self._child and self._child.pid == daemon.pid:
@@ -112,20 +115,20 @@ class Keeper:
         return "it died"
 
     def _is_mounted(self) -> bool:
-        if wire.DEVICE not in self._held:
+        if DEVICE not in self._held:
             return False
         watcher = select.poll()
-        watcher.register(self._held[wire.DEVICE], 0)
+        watcher.register(self._held[DEVICE], 0)
         return not watcher.poll(0)
 
-    def _start_daemon(self, state: State, place: Seat) -> None:
+    def _start_daemon(self, state: State, state_file: StateFile) -> None:
         self._connect(None)  # first, so that the daemon has a keeper from its first moment
-        place.write(seat.DESCRIPTORS, self._held)
+        state_file.pass_on(self._held)
         state["generation"] += 1
         state["cause"], state["reason"] = state["reason"], ""
         try:
             fds = list(self._held.values())
-            self._child = place.install.start(DAEMON_MODULE, place.fd, pass_fds=fds)
+            self._child = state_file.install.start(DAEMON_MODULE, state_file.fd, pass_fds=fds)
             state["daemon"] = self._linked_to = Process.of(self._child.pid)
         except OSError as error:
             state["daemon"], state["reason"] = (0, 0), f"it could not be run: {error}"
@@ -134,8 +137,8 @@ class Keeper:
 
     def _leave(self, daemon: Process | None) -> None:
         """Calls on the mount fail only once the device is closed, which must wait for nothing."""
-        if wire.DEVICE in self._held:
-            os.close(self._held.pop(wire.DEVICE))
+        if DEVICE in self._held:
+            os.close(self._held.pop(DEVICE))
         if self._child and daemon and self._child.pid == daemon.pid:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._child.wait(2)
@@ -159,8 +162,8 @@ class Keeper:
     def _listen(self) -> None:
         """For one look, or until the link breaks."""
         until, watcher, has_heard = time.monotonic() + _LOOK_SECONDS, select.poll(), False
-        while self._spare_seats:
-            os.close(self._spare_seats.pop())
+        while self._state_file_copies:
+            os.close(self._state_file_copies.pop())
         if not self._link:
             return time.sleep(_LOOK_SECONDS / 5)
         watcher.register(self._link, select.POLLIN)
@@ -189,8 +192,8 @@ class Keeper:
         if order == wire.HOLD:
             self._named.update(names)
             for name, fd in zip(names, fds, strict=False):
-                if name == wire.SEAT and name in self._held:
-                    self._spare_seats.append(fd)
+                if name == wire.STATE_FILE and name in self._held:
+                    self._state_file_copies.append(fd)
                     continue
                 unwanted += [self._held.pop(name)] if name in self._held else []
                 self._held[name] = fd
@@ -223,10 +226,10 @@ def _close(*fds: int) -> None:
             os.close(fd)
 
 
-def _log(place: Seat, text: str) -> None:
+def _log(state_file: StateFile, text: str) -> None:
     """In a thread, since the log may lie on a disk that hangs."""
     line = f"{time.strftime('%F %T')},000 CRITICAL {text}\n"
-    file = place.terms["config"]["log_file"]
+    file = state_file.terms["config"]["log_file"]
 
     def write() -> None:
         with tolerate(SOURCE_FAULTS), open(file["path"] if file else os.devnull, "a") as log:

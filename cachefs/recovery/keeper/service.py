@@ -1,4 +1,4 @@
-"""python -m cachefs.keeper.service DOOR [NAME=FD]...: the main process of a systemd service.
+"""python -m cachefs.recovery.keeper.service DOOR [NAME=FD]...: a systemd service's main process.
 
 Before version 250 systemd stops a unit when its main process ends. Keepers and daemons may die
 and replace each other, so this process stands above them all, and ends only after the last.
@@ -10,9 +10,9 @@ import os
 import signal
 import sys
 
-from cachefs.keeper import seat, wire
-from cachefs.keeper.processes import KEEPER_MODULE, SIGNALS
-from cachefs.keeper.seat import Seat, daemon_of
+from cachefs.recovery.keeper import wire
+from cachefs.recovery.keeper.processes import KEEPER_MODULE, SIGNALS
+from cachefs.recovery.keeper.state_file import Phase, StateFile, daemon_of
 
 _PR_SET_CHILD_SUBREAPER = 36
 _RETRY_SECONDS = 0.1
@@ -22,8 +22,10 @@ def run(door: str, held: dict[str, int]) -> int:
     """Returns the mount's exit status."""
     # Orphans become our children, and not init's.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
-    place = Seat(held[wire.SEAT])
-    place.install.start(KEEPER_MODULE, door, *wire.arguments(held), pass_fds=list(held.values()))
+    state_file = StateFile(held[wire.STATE_FILE])
+    state_file.install.start(
+        KEEPER_MODULE, door, *wire.arguments(held), pass_fds=list(held.values())
+    )
     os.close(held[wire.DOOR])
     os.chdir("/")
     awaited, unsent = {*SIGNALS, signal.SIGCHLD}, set[int]()
@@ -34,13 +36,13 @@ def run(door: str, held: dict[str, int]) -> int:
         )
         if caught and caught.si_signo != signal.SIGCHLD:
             unsent.add(caught.si_signo)
-        if unsent and (daemon := daemon_of(place.state())) and not daemon.has_died():
+        if unsent and (daemon := daemon_of(state_file.state())) and not daemon.has_died():
             with contextlib.suppress(ProcessLookupError):
                 for number in unsent:
                     os.kill(daemon.pid, number)
                 unsent.clear()
-    state = place.state()
-    return int(state["status"]) if state["phase"] == seat.ENDED else 1
+    state = state_file.state()
+    return int(state["status"]) if state["phase"] == Phase.ENDED else 1
 
 
 def _has_children() -> bool:

@@ -14,16 +14,20 @@ import trio
 from cachefs import logs
 from cachefs.errors import EXHAUSTED, SOCKET_FAULTS, SOURCE_FAULTS, explain, tolerate
 from cachefs.journal import FdStore
-from cachefs.keeper import wire
-from cachefs.keeper.processes import KEEPER_MODULE
-from cachefs.keeper.seat import Seat
+from cachefs.recovery.keeper import wire
+from cachefs.recovery.keeper.processes import KEEPER_MODULE
+from cachefs.recovery.keeper.state_file import StateFile
 
 _BEAT_SECONDS = 0.5
 _BUSY_SECONDS = 0.01
 _CLOSE_MILLISECONDS = 2000
 
+_OnSignal = Callable[[int, int], None]
+
 
 class _Link:
+    """The connection to one keeper."""
+
     def __init__(self, connection: socket.socket, pid: int, names: list[str]) -> None:
         self.connection, self.pid = connection, pid
         # It has yet to hear what became of these. Its socket may be full.
@@ -32,17 +36,18 @@ class _Link:
 
 
 class Keepers(FdStore):
-    def __init__(self, seat: Seat, inherited: dict[str, int]) -> None:
-        self._seat, self._install = seat, seat.install
-        self._held, self._unclaimed = dict(inherited), set(inherited) - {wire.SEAT, wire.DOOR}
+    """The fd store. Owns the links to the keepers, and the list of what they should hold."""
+
+    def __init__(self, state_file: StateFile, inherited: dict[str, int]) -> None:
+        self._state_file, self._install = state_file, state_file.install
+        self._held, self._unclaimed = dict(inherited), set(inherited) - {wire.STATE_FILE, wire.DOOR}
         self._lock = threading.Lock()
         self._links: list[_Link] = []
         self._door = socket.socket(fileno=inherited[wire.DOOR])
         self._door.setblocking(False)
         self.door = wire.name_of(self._door.fileno())
         self._child: subprocess.Popen[bytes] | None = None
-        self._needs_one = not seat.terms["obstacle"]
-        self.on_signal: Callable[[int, int], None] = lambda number, sender: None
+        self._needs_one = not state_file.terms["obstacle"]
         self._accept()
 
     @property
@@ -91,13 +96,16 @@ class Keepers(FdStore):
             with tolerate(SOURCE_FAULTS):
                 os.close(fd)
 
-    async def run(self, check_health: Callable[[], object]) -> None:
-        """The beat stops if the event loop does, or if `check_health` never returns."""
+    async def run(self, check_health: Callable[[], object], on_signal: _OnSignal) -> None:
+        """The beat stops if the event loop does, or if `check_health` never returns.
+
+        `on_signal` gets the number and the sender of each signal that a keeper passes on.
+        """
         while True:
             check_health()
             self._accept()
             for link in list(self._links):
-                self._hear(link)
+                self._hear(link, on_signal)
             with self._lock:
                 for link in self._links:
                     if self._tell(link):
@@ -115,7 +123,7 @@ class Keepers(FdStore):
 
     def _start_keeper(self) -> None:
         logs.fault(b"keeper", "it has died; starting another")
-        own = {name: self._held[name] for name in (wire.SEAT, wire.DOOR)}
+        own = {name: self._held[name] for name in (wire.STATE_FILE, wire.DOOR)}
         try:
             self._child = self._install.start(
                 *(KEEPER_MODULE, self.door, *wire.arguments(own)),
@@ -135,11 +143,11 @@ class Keepers(FdStore):
                     self._links.append(link := _Link(connection, pid, list(self._held)))
                     self._tell(link)
 
-    def _hear(self, link: _Link) -> None:
+    def _hear(self, link: _Link, on_signal: _OnSignal) -> None:
         with contextlib.suppress(BlockingIOError):
             while message := wire.receive(link.connection)[0]:
                 if message[0] == wire.SIGNAL:
-                    self.on_signal(*message[1:3])
+                    on_signal(*message[1:3])
             with self._lock:
                 self._links.remove(link)
                 link.connection.close()

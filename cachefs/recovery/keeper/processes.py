@@ -6,8 +6,9 @@ import subprocess
 import sys
 from typing import Any, NamedTuple
 
-KEEPER_MODULE, DAEMON_MODULE = "cachefs.keeper", "cachefs.cli.serve"
-SERVICE_MODULE = "cachefs.keeper.service"
+DAEMON_MODULE = "cachefs.cli.serve"  # a running keeper starts it, so the name cannot change
+KEEPER_MODULE = "cachefs.recovery.keeper"
+SERVICE_MODULE = "cachefs.recovery.keeper.service"
 # Both run with these blocked, and a thread takes them, which is how it learns who sent them.
 SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 _EXITING = 4  # the kernel's PF_EXITING
@@ -43,7 +44,7 @@ class Install(NamedTuple):
 
     @classmethod
     def ours(cls) -> "Install":
-        above = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        above = os.path.abspath(f"{__file__}/../../../..")  # the folder that holds cachefs/
         return cls(sys.executable, above if os.path.abspath(sys.path[0]) == above else "/")
 
     def command(self, module: str, *arguments: object) -> list[str]:

@@ -1,0 +1,1 @@
+"""Restarts: all that lets a mount and its jobs outlive the daemon."""
