@@ -1,4 +1,4 @@
-"""The docs name tests and code that exist, and every command, flag and state."""
+"""The docs name pages, flags and code that exist, and every command, flag and state."""
 
 import re
 from pathlib import Path
@@ -7,14 +7,51 @@ import draw_states
 from cachefs.cli.main import app
 
 CHECKOUT = Path(__file__).parents[2]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *CHECKOUT.glob("docs/*.md")]
+FOR_DEVELOPERS = ("architecture", "design", "formats", "testing")
 
 
-def test_every_test_that_the_docs_cite_exists():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_only_developers_pages_cite_tests_and_those_exist():
     sources = "".join(path.read_text() for path in CHECKOUT.glob("tests/**/test_*.py"))
-    docs = "".join(path.read_text() for path in CHECKOUT.glob("docs/*.md"))
-    cited = set(re.findall(r"`(test_\w+)`", docs))
-    assert cited
-    assert cited - set(re.findall(r"def (test_\w+)", sources)) == set()
+    tests = set(re.findall(r"def (test_\w+)", sources))
+    for page in PAGES:
+        allowed = tests if page.stem in FOR_DEVELOPERS else set()
+        assert set(re.findall(r"`(test_\w+)`", page.read_text())) <= allowed, page.name
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"docs/([\w-]+\.md)", (CHECKOUT / "README.md").read_text()))
+    assert listed == {page.name for page in CHECKOUT.glob("docs/*.md")}
+
+
+def test_the_pages_that_the_code_names_exist():
+    for pattern in ("cachefs/**/*.py", "cachefs/**/*.[ch]", "scripts/**/*.py"):
+        for path in CHECKOUT.glob(pattern):
+            for page in re.findall(r"docs/[\w-]+\.md", path.read_text()):
+                assert (CHECKOUT / page).exists(), (path, page)
+
+
+def test_every_command_line_in_the_docs_has_flags_that_exist():
+    docs = "".join(page.read_text() for page in PAGES)
+    lines = re.findall(r"(?:^|`|^srun )cachefs ([a-z]+) ([^`#\n]*)", docs, re.MULTILINE)
+    lines = [(name, rest) for name, rest in lines if name in app.commands]
+    assert {name for name, _ in lines} == set(app.commands)
+    for name, rest in lines:
+        flags = {flag for p in app.commands[name].params for flag in (*p.opts, *p.secondary_opts)}
+        assert set(re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])) <= flags, (name, rest)
 
 
 def test_every_command_and_flag_is_documented():
