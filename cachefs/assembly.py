@@ -20,8 +20,8 @@ from cachefs.fuse.session import Session
 from cachefs.fuse.takeover import Takeover
 from cachefs.journal import FdStore, Journal
 from cachefs.model import Spawn
-from cachefs.native.fast_path import Front, NativeIndex, NativeWholeFiles, list_folder, start_closer
-from cachefs.native.index import Index
+from cachefs.native.fast_path import FastPath, NativeWholeFiles, list_folder, start_closer
+from cachefs.native.index import Index, RelayingIndex
 from cachefs.native.journal import NativeJournal
 from cachefs.source import scans
 from cachefs.source.clocks import Clocks
@@ -46,8 +46,8 @@ class Assembly:
         self.journal = journal = NativeJournal(generation, fd_store)
         descriptors -= spare + self.native_descriptors
         self.source = source = open_source(config, descriptors, journal, fd_store)
-        self.front, native = Front(), NativeIndex() if config.fast_path else None
-        self.index = native or Index()
+        self.front, native = FastPath(), Index() if config.fast_path else None
+        self.index = native or RelayingIndex()
         self.cache = cache = Cache(config, source, self.index, journal, fd_store)
         self.store, self.upkeep, space = cache.store, cache.upkeep, cache.space
         self.records, self.catalog = records, catalog = cache.records, cache.catalog

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 HANDOVER = OLDEST_HANDOVER = 2
-OPENED = struct.Struct("=QQIII")  # as in native/pending.c: request, node, uid, gid, pid
+OPENED = struct.Struct("=QQIII")  # as in native/src/journal/pending.c: request, node, uid, gid, pid
 DEVICE = "device"  # the name of the mount's /dev/fuse in the fd store
 _PICKLE_PROTOCOL = 4
 
 
 class Kind(enum.IntEnum):
-    # The front writes these, as in native/journal.h.
+    # The fast path writes these, as in native/src/journal/journal.h.
     REQUEST = 1
     INTENT = 2
     TICKET = 3

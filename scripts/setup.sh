@@ -70,7 +70,7 @@ unpack_program() (
 use_venv() {
     local venv=$checkout/.venv extras=${1:-} digest
     local stamp=$venv/installed-$extras
-    digest=$(cat "$checkout"/pyproject.toml "$checkout"/cachefs/native/*.[ch] | cksum)
+    digest=$(cat "$checkout"/pyproject.toml "$checkout"/cachefs/native/src/{,*/}*.[ch] | cksum)
     if [ "$(cat "$stamp" 2> /dev/null)" != "$digest" ]; then
         echo "Installing cachefs into $venv" >&2
         if [ ! -x "$venv/bin/pip" ] || ! is_new_enough "$venv/bin/python"; then

@@ -16,7 +16,7 @@ from cachefs.cache.roster import Note, Roster
 from cachefs.cache.store import FOLDER, Store
 from cachefs.cache.sweep import Sweep
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
-from cachefs.native.index import Index
+from cachefs.native.index import UnmountedIndex
 
 _SLICE_SECONDS = 0.5
 
@@ -38,7 +38,7 @@ def opened(folder: str) -> Iterator[Records]:
     """Raises UserError if the cache is in use, or of a newer format."""
     with contextlib.closing(Store(Path(folder))) as store:
         store.announce_closing()
-        index = Index()
+        index = UnmountedIndex()
         records = Records(store, Disk(index), index, operator.eq)
         with contextlib.closing(records.ledger):
             yield records

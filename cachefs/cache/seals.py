@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-_LEAD_NANOS = 10_000_000  # as in native/batch.c
+_LEAD_NANOS = 10_000_000  # as in native/src/transfer/batch.c
 _TRIES = 6  # the last one's lead suits a disk that keeps whole seconds
 _LOCKS = 64
 
@@ -26,7 +26,7 @@ class SealBroken(OSError):
 
 
 def is_sealed(stat: os.stat_result) -> bool:
-    """The same rule as in native/grants.c."""
+    """The same rule as in native/src/index/delegations.c."""
     return stat.st_mtime_ns > stat.st_ctime_ns
 
 

@@ -15,7 +15,7 @@ from cachefs.errors import os_error
 from cachefs.journal import Journal, Kind
 from cachefs.model import Attrs
 
-_NOTE = struct.Struct("=Qdi")  # as in native/pending.c; packed attributes may follow
+_NOTE = struct.Struct("=Qdi")  # as in native/src/journal/pending.c; packed attributes may follow
 _UNDER_WAY, _DONE = 0, -1  # any other outcome is an errno
 _TICKET_SHIFT = 38
 

@@ -18,7 +18,7 @@ from cachefs.fs.vfs import Vfs
 from cachefs.fuse import overdue
 from cachefs.fuse.guard import Guard, translate
 from cachefs.native import wire
-from cachefs.native.fast_path import Front
+from cachefs.native.fast_path import FastPath
 from cachefs.system.request_timeout import RequestTimeout
 
 Reply = Callable[[int, int, bytes], None]
@@ -37,7 +37,7 @@ class Extras:
         self,
         link: socket.socket,
         reply: Reply,
-        front: Front,
+        front: FastPath,
         vfs: Vfs,
         guard: Guard,
         timeout: RequestTimeout | None,

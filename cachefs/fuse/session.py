@@ -14,7 +14,8 @@ from cachefs.errors import UserError, tolerate
 from cachefs.file.node import Kernel
 from cachefs.fuse.relink import stat_in_mount
 from cachefs.journal import DEVICE, FdStore, Journal, Kind, Note
-from cachefs.native.fast_path import Front, NativeIndex, NativeStreak
+from cachefs.native.fast_path import FastPath
+from cachefs.native.index import Index
 from cachefs.native.streaks import Streak, StreakTerms
 from cachefs.native.wire import IN_HEADER, OUT_HEADER
 from cachefs.system import cpus, fuse_device, mounts, request_timeout
@@ -60,8 +61,8 @@ class Session(Kernel):
     def __init__(
         self,
         config: Config,
-        front: Front,
-        index: NativeIndex | None,
+        front: FastPath,
+        index: Index | None,
         journal: Journal,
         fd_store: FdStore,
     ) -> None:
@@ -163,7 +164,7 @@ class Session(Kernel):
                 os.dup2(null.fileno(), fd, inheritable=False)
 
     def begin_streak(self, terms: StreakTerms) -> Streak | None:
-        return NativeStreak.begin(terms) if self._index else None
+        return Streak.begin(terms) if self._index else None
 
     def expire_attrs(self, node: int) -> None:
         self._notify(_NOTIFY_INODE, struct.pack("=Qqq", node, -1, 0))
@@ -196,7 +197,7 @@ class Session(Kernel):
         """Answer a request whose handler runs on, and so still needs its record."""
         self._send(-error, unique, b"")
 
-    def _try_passthrough(self, index: NativeIndex, data_folder: int) -> None:
+    def _try_passthrough(self, index: Index, data_folder: int) -> None:
         """The first daemon's finding stands: a cleaner may have taken the file to try it on."""
         if (refusal := self._journal.load(Kind.NOTE, Note.PASSTHROUGH)) is None:
             with open(os.open("../format", os.O_RDONLY, dir_fd=data_folder), "rb") as probe:

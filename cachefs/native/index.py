@@ -1,24 +1,33 @@
-"""What the C front may answer by itself. This base class is a front that relays everything."""
+"""What the fast path may answer without Python.
 
+As in NFSv4, a delegation lets another party answer for a file until it is recalled. Here it names
+a node, its attributes, its cache file and the chunks that are ready.
+"""
+
+import time
 from typing import NamedTuple
 
-# A handle is a number and these tags, as in native/common.h.
+import trio
+
+from cachefs.native import _native
+
+# A handle is a number and these tags, as in native/src/common.h.
 FH_NUMBER = (1 << 32) - 1
 FH_NATIVE, FH_READ_ONLY, FH_PASSTHROUGH = 1 << 32, 1 << 33, 1 << 34
 FH_BITS = 35
 
-# What a grant allows besides reads, as in native/grants.h.
+# What a delegation allows besides reads, as in native/src/index/delegations.h.
 MAY_OPEN = 1  # answer read-only opens
 MAY_PASS = 2  # pass them through
 MAY_STAT = 4  # answer for the attributes
 MAY_SHARE_LOCK = 8  # answer a request for a shared flock
 HELD = 16  # Python has handles, so the cache file stays
 
-MAX_IDENTITIES = 32  # as in native/passes.h
+MAX_IDENTITIES = 32  # as in native/src/index/access.h
 
 
 def joined_to(fh: int, native: int) -> int:
-    """A write-only handle that keeps a native one open: see `native_part` in native/common.h."""
+    """A write-only handle that holds a native one open: see native/src/common.h."""
     return fh | FH_PASSTHROUGH | (native & FH_NUMBER) << FH_BITS if native else fh
 
 
@@ -35,25 +44,27 @@ class Delegation(NamedTuple):
 
 
 class Counters(NamedTuple):
-    hits: int = 0
-    hit_bytes: int = 0
-    misses: int = 0
-    miss_bytes: int = 0
-    passthrough_opens: int = 0
-    cached_opens: int = 0
-    cached_open_bytes: int = 0
+    hits: int
+    hit_bytes: int
+    misses: int
+    miss_bytes: int
+    passthrough_opens: int
+    cached_opens: int
+    cached_open_bytes: int
 
 
-_NONE = Delegation()
+def _monotonic(until: float) -> float:
+    return until - trio.current_time() + time.monotonic()
 
 
 class Index:
-    """Only `open_backing` and `close_unused` wait for the disk. Times are trio's."""
+    """Owns the tables in src/index/: delegations, names, and on a shared mount the access cache.
+
+    Only `open_backing` and `close_unused` wait for the disk. Times are trio's.
+    """
 
     passthrough = False
-
-    def __init__(self) -> None:
-        self._unread: dict[int, int] = {}
+    refusal = 0  # the errno with which the kernel refused passthrough
 
     def delegate(
         self, node: int, file: int, packed: bytes, flags: int, until: float, chunks: bytes | None
@@ -62,115 +73,103 @@ class Index:
 
         `packed` holds its attributes, which are valid `until` then.
         """
-        if flags & HELD:
-            self._unread.setdefault(node, 0)
-        else:
-            self._unread.pop(node, None)
+        _native.delegate(node, file, packed, flags, _monotonic(until), chunks)
 
     def recall(self, node: int) -> Delegation:
-        """End a node's grant, and return how it stood. Its native handles read on."""
-        self._unread.pop(node, None)
-        return _NONE
+        """End a node's delegation, and return how it stood. Its native handles read on."""
+        return Delegation(*_native.recall(node))
 
-    def revoke(self, file: int) -> bool:
-        """End every grant on a cache file. Fails while one has handles."""
-        return True
-
-    def withdraw(self, file: int) -> None:
-        """Send all further opens and reads of a cache file to Python."""
-
-    def note_changing(self, file: int, is_changing: bool) -> None:
-        """While we change a cache file, its open seal is no sign of damage. Any thread may call."""
+    def delegation(self, node: int) -> Delegation:
+        return Delegation(*_native.delegation(node))
 
     def doubt_until(self, until: float) -> None:
         """Answer nothing but reads for a node whose attributes are valid no longer than that."""
-
-    def delegation(self, node: int) -> Delegation:
-        return _NONE
-
-    def count_fetched(self, node: int, size: int) -> int:
-        """Change the bytes that were fetched for a node's handles and not read yet.
-
-        Reading those is no hit, even if the fetch was ahead. Returns how many there were.
-        """
-        if (before := self._unread.get(node)) is not None:
-            self._unread[node] = max(0, before + size)
-        return before or 0
+        _native.doubt_until(_monotonic(until))
 
     def open(self, node: int, backing: object = None) -> int:
         """Open a native handle, whose reads and release Python never sees. 0 if it cannot.
 
         A node's first passed-through handle needs a `backing`.
         """
-        return 0
+        return _native.open(node, backing)
 
-    def open_backing(self, file: int) -> object:
-        return None
+    def count_fetched(self, node: int, size: int) -> int:
+        """Change the bytes that were fetched for a node's handles and not read yet.
 
-    def close_unused(self) -> None:
-        """Close the cache files that the front no longer reads."""
-
-    def node_of(self, fh: int) -> int:
-        return 0
-
-    def take_use(self, file: int) -> float:
-        """When a native handle last closed, if that was not collected yet; else 0."""
-        return 0
-
-    def take_uses(self) -> list[tuple[int, float]] | None:
-        """A bounded batch of such files and times, which may be empty. None once all are taken."""
-        return None
-
-    def open_files(self) -> list[int]:
-        """The cache file of each native handle."""
-        return []
-
-    def open_nodes(self) -> list[int]:
-        """The nodes that have native handles."""
-        return []
-
-    def take_passed(self) -> list[int]:
-        """The cache files that were passed through since the last call."""
-        return []
+        Reading those is no hit, even if the fetch was ahead. Returns how many there were.
+        """
+        return _native.count_fetched(node, size)
 
     def counters(self) -> Counters:
-        return Counters()
+        return Counters(*_native.counters())
 
     def offer_names(self, folder: int, names: list[tuple[bytes, int]], until: float) -> None:
-        """Answer lookups of these names while their nodes' grants allow, and renew those."""
-
-    def take_back_name(self, folder: int, name: bytes) -> tuple[int, float]:
-        """End the offer. Returns how many references it gave, and how long the last will hold."""
-        return 0, 0
-
-    def lent_nodes(self) -> list[int]:
-        """The nodes whose names the kernel may still hold from an offer."""
-        return []
-
-    def relay_lookups(self, thread: int) -> None:
-        """Answer none for this thread until its next open."""
-
-    def take_busy_folders(self) -> list[tuple[int, int]]:
-        """The folders in which lookups were answered since the last call, and about how many."""
-        return []
-
-    def require_passes(self) -> None:
-        """Before any grant: answer lookups and opens only as the calls below allow."""
+        """Answer lookups of these names while their nodes' delegations allow, and renew those."""
+        _native.offer_names(folder, names, _monotonic(until))
 
     def bind_caller(self, thread: int, uid: int, gid: int, identity: int, until: float) -> None:
         """An identity is a number from 1 to MAX_IDENTITIES."""
+        _native.bind_caller(thread, uid, gid, identity, _monotonic(until))
 
     def let_enter(self, identity: int, folder: int, packed: bytes, until: float) -> None:
         """Answer its lookups of this folder's name."""
+        _native.let_enter(identity, folder, packed, _monotonic(until))
 
     def add_reader(self, node: int, identity: int, until: float) -> None:
-        """Answer its lookups and opens of this file, while its grant and attributes last."""
+        """Answer its lookups and opens of this file, while its delegation and attributes last."""
+        _native.add_reader(node, identity, _monotonic(until))
 
-    def clear_passes(self) -> None:
-        """Undo all of the last three calls."""
+    # These need no translation. _native.pyi describes them.
+    revoke = staticmethod(_native.revoke)
+    withdraw = staticmethod(_native.withdraw)
+    note_changing = staticmethod(_native.note_changing)
+    open_backing = staticmethod(_native.open_backing)
+    close_unused = staticmethod(_native.close_unused)
+    node_of = staticmethod(_native.node_of)
+    take_use = staticmethod(_native.take_use)
+    take_uses = staticmethod(_native.take_uses)
+    open_files = staticmethod(_native.open_files)
+    open_nodes = staticmethod(_native.open_nodes)
+    take_passed = staticmethod(_native.take_passed)
+    take_back_name = staticmethod(_native.take_back_name)
+    lent_nodes = staticmethod(_native.lent_nodes)
+    relay_lookups = staticmethod(_native.relay_lookups)
+    take_busy_folders = staticmethod(_native.take_busy_folders)
+    require_passes = staticmethod(_native.require_passes)
+    clear_passes = staticmethod(_native.clear_passes)
+    keep_one_copy = staticmethod(_native.keep_one_copy)
+    stall_age = staticmethod(_native.stall_age)
+    keep_off_disk = staticmethod(_native.keep_off_disk)
 
-    def stall_age(self) -> int:
+
+class RelayingIndex(Index):
+    """For --no-fast-path: it delegates nothing, so the threads relay every request."""
+
+    def delegate(
+        self, node: int, file: int, packed: bytes, flags: int, until: float, chunks: bytes | None
+    ) -> None:
+        if flags & HELD:  # an entry that allows nothing, for `count_fetched`
+            super().delegate(node, 0, packed, HELD, until, b"")
+        else:
+            self.recall(node)
+
+    def open(self, node: int, backing: object = None) -> int:
         return 0
 
-    def keep_off_disk(self, off: bool) -> None:
-        """Relay every read and open, also those that now wait for the disk."""
+    def offer_names(self, folder: int, names: list[tuple[bytes, int]], until: float) -> None:
+        pass
+
+
+class UnmountedIndex(RelayingIndex):
+    """For a cache that nobody has mounted, so that none of its files is in use.
+
+    A daemon may trim such a cache, whose file ids must not be taken for those of its own.
+    """
+
+    revoke = staticmethod(lambda file: True)
+    withdraw = staticmethod(lambda file: None)
+    note_changing = staticmethod(lambda file, is_changing: None)
+    close_unused = staticmethod(lambda: None)
+    take_use = staticmethod(lambda file: 0.0)
+    take_uses = staticmethod(lambda: None)
+    open_files = take_passed = staticmethod(lambda: list[int]())

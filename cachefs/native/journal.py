@@ -1,4 +1,4 @@
-"""The journal in shared memory, and what the front offers a daemon that takes over."""
+"""The journal in shared memory, and what the fast path offers a daemon that takes over."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,8 @@ _NAME = "journal"
 
 
 class NativeJournal(Journal):
+    """Owns the shared memory, which the fd store keeps for the next daemon."""
+
     put = staticmethod(_native.put_record)
     get = staticmethod(_native.get_record)
     drop = staticmethod(_native.drop_record)

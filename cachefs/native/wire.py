@@ -8,9 +8,9 @@ OUT_HEADER = struct.Struct("=IiQ")  # length, error, unique
 RELEASE, FLUSH, GETLK, SETLK, SETLKW, INTERRUPT = 18, 25, 31, 32, 33, 36
 FALLOCATE, LSEEK, COPY_FILE_RANGE = 43, 46, 47
 SETATTR, OPEN, WRITE, RELEASEDIR = 4, 14, 16, 29
-# Those of has_ticket in native/pending.c.
+# Those of has_ticket in native/src/journal/pending.c.
 NAME_CHANGES = frozenset({6, 8, 9, 10, 11, 12, 13, 21, 24, 35, 45})
-BARRIER = 0  # the front's own: all that it had read before is now with us
+BARRIER = 0  # the fast path's own: all that it had read before is now with us
 
 LOCK_IN = struct.Struct("=QQQQIII")  # fh, owner, start, end, kind, pid, flags
 LOCK_OUT = struct.Struct("=QQII")  # start, end, kind, pid

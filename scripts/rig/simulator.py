@@ -18,7 +18,7 @@ from cachefs.cache.replicas import Replicas
 from cachefs.cache.space import Space
 from cachefs.cache.store import Store
 from cachefs.model import Attrs, chunk_count
-from cachefs.native.index import Index
+from cachefs.native.index import UnmountedIndex
 from cachefs.peers.hosts import DEFAULT_PORT
 from cachefs.peers.ring import Ring, route_of
 
@@ -39,7 +39,7 @@ class Simulator:
 
     def __init__(self, folder: Path, capacity: int, group: object = None) -> None:
         self.now, self.pace, self.checks_itself = 1e9, 0.1, True
-        index = Index()
+        index = UnmountedIndex()
         self.records = Records(Store(folder), _InstantDisk(index), index, _same_version)
         self.catalog = Catalog(self.records, lambda: self.now)
         self.space = Space(self.catalog, self.records, capacity, 0)

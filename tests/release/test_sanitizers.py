@@ -23,7 +23,7 @@ def build(folder, sanitizer):
     native = package / "native"
     flags = ["-shared", "-fPIC", "-g", "-O1", "-Wall", "-Wextra", "-Werror"]
     flags += [f"-fsanitize={sanitizer}", f"-I{sysconfig.get_path('include')}"]
-    subprocess.run(["gcc", *flags, *native.glob("*.c"), "-o", native / "_native.so"], check=True)
+    subprocess.run(["gcc", *flags, *native.rglob("*.c"), "-o", native / "_native.so"], check=True)
 
 
 def work_on(mounted, files, seed):

@@ -11,12 +11,14 @@ from cachefs.cache.records import Records
 from cachefs.cache.space import Space
 from cachefs.cache.store import Store
 from cachefs.model import Attrs
-from cachefs.native.index import Index
+from cachefs.native.index import UnmountedIndex
 from rig.mounts import MIB
 
 
 def test_room_is_not_given_out_before_the_disk_has_it_back(tmp_path, monkeypatch):
-    records = Records(Store(tmp_path), Disk(index := Index()), index, lambda one, other: True)
+    records = Records(
+        Store(tmp_path), Disk(index := UnmountedIndex()), index, lambda one, other: True
+    )
     space = Space(catalog := Catalog(records), records, 6 * MIB, 0)
     had_room, close = [], os.close
 

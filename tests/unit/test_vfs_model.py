@@ -22,7 +22,7 @@ from cachefs.file.state import State
 from cachefs.fs.nodes import Tree
 from cachefs.fs.vfs import Vfs
 from cachefs.model import Attrs, Caller
-from cachefs.native.index import Index
+from cachefs.native.index import RelayingIndex
 from rig.mounts import MIB, disk_usage
 
 CAPACITY = 6 * MIB
@@ -36,7 +36,7 @@ class Unmounted:
     def __init__(self, folder, ttl=5.0):
         self.config = Config(folder / "source", folder / "mount", folder / "cache", ttl=ttl)
         self.config.source.mkdir()
-        self.source, index = open_source(self.config, 1000), Index()
+        self.source, index = open_source(self.config, 1000), RelayingIndex()
         same_version = self.source.devices.same_version
         self.records = Records(Store(self.config.cache_dir), Disk(index), index, same_version)
         self.catalog = Catalog(self.records)
@@ -155,7 +155,7 @@ def test_forgetting_the_bottom_of_a_deep_tree_drops_all_of_it():
     def folder(number):
         return Attrs(number, 0, 0, 0, 0, stat.S_IFDIR, 2, 0, 0, 0, 0, 0)
 
-    tree = Tree(folder(1), Index())
+    tree = Tree(folder(1), RelayingIndex())
     node = tree.root
     for number in range(2, 2000):
         parent, node = node, tree.create(folder(number))

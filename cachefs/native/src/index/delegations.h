@@ -1,0 +1,68 @@
+/* The table of delegations. Each lets the threads answer for one node from one cache file. */
+#pragma once
+#include "cache_files.h"
+
+/* What a delegation allows besides reads, as in native/index.py. */
+#define MAY_OPEN 1        /* answer read-only opens */
+#define MAY_PASS 2        /* pass them through */
+#define MAY_STAT 4        /* answer for the attributes */
+#define MAY_SHARE_LOCK 8  /* answer a request for a shared flock */
+#define HELD 16           /* Python has handles, so the cache file stays */
+
+#define MAX_USES 256
+
+/* Callers get copies of these three. */
+struct counters {
+    uint64_t hits, hit_bytes, misses, miss_bytes;
+    uint64_t passthrough_opens, cached_opens, cached_open_bytes;
+};
+struct use { uint64_t file; double time; };
+struct delegation_state { uint64_t file; uint32_t opens; bool passthrough; };
+/* An open cache file, which its slot and each read in flight hold a reference to. The table's lock
+ * guards `references` and `next_unused`. The readers update the atomic fields without it. */
+struct descriptor {
+    int fd;
+    _Atomic int direct_fd; /* 0 until it is needed, and -1 if the disk has no O_DIRECT */
+    unsigned references;
+    struct descriptor *next_unused;
+    _Atomic uint64_t served; /* bytes since its pages were dropped */
+    _Atomic uint64_t next;   /* where the last read ended */
+};
+/* How a delegation stood when a read began. */
+struct extent { uint64_t file, size, withdrawals; bool is_whole; };
+
+/* Times are seconds on the monotonic clock. None of these waits for the disk. */
+void delegations_limit_descriptors(unsigned most);
+bool delegation_set(uint64_t node, uint64_t file, const void *attributes, unsigned flags,
+                    double until, const uint8_t *chunks, size_t count);
+bool delegation_adopt(uint64_t node, uint64_t file, const void *attributes, uint64_t fh,
+                      int backing_id);
+void delegation_renew(uint64_t node, double until);
+struct delegation_state delegation_recall(uint64_t node);
+bool delegation_revoke(uint64_t file);
+void delegation_withdraw(uint64_t file);
+void delegations_doubt_until(double until);
+struct delegation_state delegation_state(uint64_t node);
+uint64_t delegation_open(uint64_t node, bool for_python, struct backing *);
+int delegation_release(uint64_t fh);
+void delegation_describe(struct open_reply *, bool must_flush);
+uint64_t delegation_node(uint64_t fh);
+bool delegation_attributes(uint64_t node, unsigned flags, struct attributes *, double *seconds);
+void delegation_count_read(uint64_t node, uint32_t served);
+void delegation_end_read(struct descriptor *);
+void delegation_add_reader(uint64_t node, unsigned identity, double until);
+bool delegation_has_reader(uint64_t node, unsigned identity);
+int64_t delegation_count_fetched(uint64_t node, int64_t bytes);
+double delegation_take_use(uint64_t file);
+int delegations_take_uses(struct use[MAX_USES]);
+void delegations_each_open(void (*visit)(void *, uint64_t file), void *);
+void delegations_each_open_node(void (*visit)(void *, uint64_t node), void *);
+void delegations_take_passed(void (*visit)(void *, uint64_t file), void *);
+struct counters delegations_counters(void);
+bool delegations_have_unused(void);
+
+/* These may wait for the disk, and hold no lock while they do. */
+struct descriptor *delegation_begin_read(uint64_t node, uint64_t offset, uint32_t *size,
+                                         struct extent *);
+bool delegation_read_is_sound(const struct descriptor *, const struct extent *);
+void delegations_close_unused(void);

@@ -1,0 +1,337 @@
+/* What Python calls in the index. _native.pyi has the signatures. */
+#include "../methods.h"
+
+#include "access.h"
+#include "delegations.h"
+#include "locks.h"
+#include "names.h"
+
+METHOD(attach) {
+    int device, data_folder, descriptors;
+    PARSE("iii", &device, &data_folder, &descriptors);
+    cache_files_attach(device, data_folder);
+    delegations_limit_descriptors(descriptors);
+    Py_RETURN_NONE;
+}
+
+METHOD(delegate) {
+    uint64_t node, file;
+    PyObject *packed;
+    unsigned flags;
+    double until;
+    Py_buffer chunks;
+    PARSE("KKSIdz*", &node, &file, &packed, &flags, &until, &chunks);
+    const char *attributes = PyBytes_AS_STRING(packed);
+    bool done = delegation_set(node, file, attributes, flags, until, chunks.buf, chunks.len);
+    PyBuffer_Release(&chunks);
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+METHOD(revoke) {
+    uint64_t file;
+    PARSE("K", &file);
+    return PyBool_FromLong(delegation_revoke(file));
+}
+
+METHOD(withdraw) {
+    uint64_t file;
+    PARSE("K", &file);
+    delegation_withdraw(file);
+    Py_RETURN_NONE;
+}
+
+METHOD(note_changing) {
+    uint64_t file;
+    int is_changing;
+    PARSE("Kp", &file, &is_changing);
+    cache_file_note_changing(file, is_changing);
+    Py_RETURN_NONE;
+}
+
+METHOD(doubt_until) {
+    double until;
+    PARSE("d", &until);
+    delegations_doubt_until(until);
+    Py_RETURN_NONE;
+}
+
+static PyObject *build_state(struct delegation_state state) {
+    return Py_BuildValue("KIN", state.file, state.opens, PyBool_FromLong(state.passthrough));
+}
+
+METHOD(recall) {
+    uint64_t node;
+    PARSE("K", &node);
+    return build_state(delegation_recall(node));
+}
+
+METHOD(delegation) {
+    uint64_t node;
+    PARSE("K", &node);
+    return build_state(delegation_state(node));
+}
+
+static void drop_backing(PyObject *capsule) {
+    struct backing *backing = PyCapsule_GetPointer(capsule, NULL);
+    backing_close(backing->id);
+    free(backing);
+}
+
+METHOD(open_backing) {
+    struct backing found = {0};
+    struct backing *backing;
+    PARSE("K", &found.file);
+    Py_BEGIN_ALLOW_THREADS
+    backing_open(&found);
+    Py_END_ALLOW_THREADS
+    backing = malloc(sizeof *backing);
+    if (!backing) {
+        backing_close(found.id);
+        return PyErr_NoMemory();
+    }
+    *backing = found;
+    return PyCapsule_New(backing, NULL, drop_backing);
+}
+
+METHOD(close_backing) {
+    int id;
+    PARSE("i", &id);
+    backing_close(id);
+    Py_RETURN_NONE;
+}
+
+METHOD(try_passthrough) {
+    int device, fd;
+    PARSE("ii", &device, &fd);
+    return PyLong_FromLong(try_passthrough(device, fd));
+}
+
+METHOD(open) {
+    uint64_t node;
+    PyObject *capsule;
+    PARSE("KO", &node, &capsule);
+    struct backing none = {0};
+    struct backing *backing = capsule == Py_None ? &none : PyCapsule_GetPointer(capsule, NULL);
+    return backing ? PyLong_FromUnsignedLongLong(delegation_open(node, true, backing)) : NULL;
+}
+
+METHOD(adopt_handle) {
+    uint64_t node, file, fh;
+    PyObject *packed;
+    int backing_id;
+    PARSE("KKSKi", &node, &file, &packed, &fh, &backing_id);
+    bool done = delegation_adopt(node, file, PyBytes_AS_STRING(packed), fh, backing_id);
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+METHOD(close_unused) {
+    PARSE("");
+    if (!delegations_have_unused()) Py_RETURN_NONE;
+    Py_BEGIN_ALLOW_THREADS
+    delegations_close_unused();
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+METHOD(count_fetched) {
+    uint64_t node;
+    int64_t bytes;
+    PARSE("KL", &node, &bytes);
+    return PyLong_FromLongLong(delegation_count_fetched(node, bytes));
+}
+
+METHOD(node_of) {
+    uint64_t fh;
+    PARSE("K", &fh);
+    return PyLong_FromUnsignedLongLong(delegation_node(fh));
+}
+
+METHOD(counters) {
+    PARSE("");
+    struct counters c = delegations_counters();
+    return Py_BuildValue("KKKKKKK", c.hits, c.hit_bytes, c.misses, c.miss_bytes,
+                         c.passthrough_opens, c.cached_opens, c.cached_open_bytes);
+}
+
+METHOD(take_use) {
+    uint64_t file;
+    PARSE("K", &file);
+    return PyFloat_FromDouble(delegation_take_use(file));
+}
+
+METHOD(take_uses) {
+    PARSE("");
+    struct use uses[MAX_USES];
+    int count = delegations_take_uses(uses);
+    if (count < 0) Py_RETURN_NONE;
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++)
+        set_item(&list, i, Py_BuildValue("Kd", uses[i].file, uses[i].time));
+    return list;
+}
+
+/* Runs under the table's lock, so it makes only integers, which never start the collector. */
+static void append(void *list, uint64_t file) {
+    PyObject *number = PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(file);
+    if (number) PyList_Append(list, number);
+    Py_XDECREF(number);
+}
+
+static PyObject *gather(void (*each)(void (*)(void *, uint64_t), void *)) {
+    PyObject *list = PyList_New(0);
+    if (list) each(append, list);
+    if (PyErr_Occurred()) Py_CLEAR(list);
+    return list;
+}
+
+METHOD(open_files) {
+    PARSE("");
+    return gather(delegations_each_open);
+}
+
+METHOD(open_nodes) {
+    PARSE("");
+    return gather(delegations_each_open_node);
+}
+
+METHOD(take_passed) {
+    PARSE("");
+    return gather(delegations_take_passed);
+}
+
+METHOD(offer_names) {
+    uint64_t folder, node;
+    PyObject *names, *name;
+    double until;
+    PARSE("KO!d", &folder, &PyList_Type, &names, &until);
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(names); i++) {
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(names, i), "SK", &name, &node)) return NULL;
+        name_offer(folder, PyBytes_AS_STRING(name), node);
+        delegation_renew(node, until);
+    }
+    Py_RETURN_NONE;
+}
+
+METHOD(take_back_name) {
+    uint64_t folder;
+    const char *name;
+    PARSE("Ky", &folder, &name);
+    double seconds = 0;
+    uint64_t lookups = name_take_back(folder, name, &seconds);
+    return Py_BuildValue("Kd", lookups, seconds);
+}
+
+METHOD(lent_nodes) {
+    PARSE("");
+    return gather(names_each_lent);
+}
+
+METHOD(relay_lookups) {
+    unsigned thread;
+    PARSE("I", &thread);
+    names_relay_for(thread);
+    Py_RETURN_NONE;
+}
+
+METHOD(take_busy_folders) {
+    PARSE("");
+    struct folder_use uses[MAX_BUSY_FOLDERS];
+    size_t count = names_take_busy(uses);
+    PyObject *list = PyList_New(count);
+    for (size_t i = 0; list && i < count; i++)
+        set_item(&list, i, Py_BuildValue("KK", uses[i].folder, uses[i].lookups));
+    return list;
+}
+
+METHOD(require_passes) {
+    PARSE("");
+    access_require_checks();
+    Py_RETURN_NONE;
+}
+
+METHOD(clear_passes) {
+    PARSE("");
+    access_clear();
+    Py_RETURN_NONE;
+}
+
+METHOD(bind_caller) {
+    unsigned thread, uid, gid, identity;
+    double until;
+    PARSE("IIIId", &thread, &uid, &gid, &identity, &until);
+    caller_bind(thread, uid, gid, identity, until);
+    Py_RETURN_NONE;
+}
+
+METHOD(let_enter) {
+    unsigned identity;
+    uint64_t folder;
+    PyObject *packed;
+    double until;
+    PARSE("IKSd", &identity, &folder, &packed, &until);
+    allow_to_enter(identity, folder, PyBytes_AS_STRING(packed), until);
+    Py_RETURN_NONE;
+}
+
+METHOD(add_reader) {
+    uint64_t node;
+    unsigned identity;
+    double until;
+    PARSE("KId", &node, &identity, &until);
+    delegation_add_reader(node, identity, until);
+    Py_RETURN_NONE;
+}
+
+METHOD(share_lock) {
+    uint64_t number, owner, fh;
+    PARSE("KKK", &number, &owner, &fh);
+    return PyBool_FromLong(locks_share(number, owner, fh));
+}
+
+METHOD(claim_locks) {
+    uint64_t number;
+    PARSE("K", &number);
+    PyObject *list = PyList_New(0);
+    for (struct holder *holder = locks_claim(number), *next; holder; holder = next) {
+        PyObject *item = list ? Py_BuildValue("KK", holder->owner, holder->fh) : NULL;
+        if (!item || PyList_Append(list, item)) Py_CLEAR(list);
+        Py_XDECREF(item);
+        next = holder->next;
+        free(holder);
+    }
+    return list;
+}
+
+METHOD(unclaim_locks) {
+    uint64_t number;
+    PARSE("K", &number);
+    locks_unclaim(number);
+    Py_RETURN_NONE;
+}
+
+METHOD(watch_closes) {
+    uint64_t node;
+    PARSE("K", &node);
+    locks_watch(node);
+    Py_RETURN_NONE;
+}
+
+METHOD(unwatch_closes) {
+    uint64_t node;
+    unsigned count;
+    PARSE("KI", &node, &count);
+    locks_unwatch(node, count);
+    Py_RETURN_NONE;
+}
+
+PyMethodDef index_methods[] = {
+    ENTRY(attach), ENTRY(delegate), ENTRY(revoke), ENTRY(withdraw), ENTRY(note_changing),
+    ENTRY(doubt_until), ENTRY(recall), ENTRY(delegation), ENTRY(open_backing), ENTRY(close_backing),
+    ENTRY(try_passthrough), ENTRY(open), ENTRY(adopt_handle), ENTRY(close_unused),
+    ENTRY(count_fetched), ENTRY(node_of), ENTRY(counters), ENTRY(take_use), ENTRY(take_uses),
+    ENTRY(open_files), ENTRY(open_nodes), ENTRY(take_passed), ENTRY(offer_names),
+    ENTRY(take_back_name), ENTRY(lent_nodes), ENTRY(relay_lookups), ENTRY(take_busy_folders),
+    ENTRY(require_passes), ENTRY(clear_passes), ENTRY(bind_caller), ENTRY(let_enter),
+    ENTRY(add_reader), ENTRY(share_lock), ENTRY(claim_locks), ENTRY(unclaim_locks),
+    ENTRY(watch_closes), ENTRY(unwatch_closes), {0},
+};

@@ -1,0 +1,166 @@
+/* What Python calls in the transfers. _native.pyi has the signatures. */
+#include "../methods.h"
+
+#include "batch.h"
+#include "streaks.h"
+
+/* Owns a write's bytes for as long as a view of them lives. The interpreter's lock guards it. */
+struct owner { PyObject_HEAD struct payload payload; };
+
+static int owner_lend(PyObject *self, Py_buffer *view, int flags) {
+    struct payload *payload = &((struct owner *)self)->payload;
+    return PyBuffer_FillInfo(view, self, payload->data, payload->size, true, flags);
+}
+
+static void owner_free(PyObject *self) {
+    free(((struct owner *)self)->payload.data);
+    PyObject_Free(self);
+}
+
+PyTypeObject payload_type = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "_native.Payload",
+    .tp_basicsize = sizeof(struct owner),
+    .tp_dealloc = owner_free,
+    .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = owner_lend},
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+};
+
+static PyObject *view_of(struct payload payload) {
+    struct owner *owner = PyObject_New(struct owner, &payload_type);
+    if (!owner) {
+        free(payload.data);
+        return NULL;
+    }
+    owner->payload = payload;
+    PyObject *view = PyMemoryView_FromObject((PyObject *)owner);
+    Py_DECREF(owner);
+    return view;
+}
+
+METHOD(take_payload) {
+    const char *token;
+    Py_ssize_t size;
+    struct payload payload;
+    PARSE("y#", &token, &size);
+    if (size != sizeof payload) return PyErr_Format(PyExc_ValueError, "not a relayed write");
+    memcpy(&payload, token, size);
+    return Py_BuildValue("NINK", view_of(payload), payload.flags,
+                         PyBool_FromLong(payload.from_mapping), payload.unique);
+}
+
+METHOD(begin_streak) {
+    struct streak_terms terms;
+    PARSE("KKIndd", &terms.fh, &terms.end, &terms.flags, &terms.most_bytes, &terms.seconds,
+          &terms.idle_seconds);
+    return PyLong_FromLong(streak_begin(terms));
+}
+
+METHOD(serve_streak) {
+    int number, fd;
+    ssize_t result;
+    PARSE("ii", &number, &fd);
+    Py_BEGIN_ALLOW_THREADS
+    result = streak_serve(number, fd);
+    Py_END_ALLOW_THREADS
+    if (result < 0) {
+        errno = -result;
+        return PyErr_SetFromErrno(PyExc_OSError);
+    }
+    return PyLong_FromSsize_t(result);
+}
+
+METHOD(stop_streak) {
+    int number;
+    PARSE("i", &number);
+    streak_stop(number);
+    Py_RETURN_NONE;
+}
+
+METHOD(end_of_streak) {
+    int number;
+    PARSE("i", &number);
+    return PyLong_FromUnsignedLongLong(streak_end(number));
+}
+
+METHOD(take_streak) {
+    int number;
+    struct payload *written;
+    PARSE("i", &number);
+    size_t count = streak_take(number, &written);
+    PyObject *list = PyList_New(count);
+    for (size_t i = 0; i < count; i++)
+        if (list) set_item(&list, i, view_of(written[i]));
+        else free(written[i].data);
+    return list;
+}
+
+METHOD(finish_streak) {
+    int number, error;
+    PARSE("ii", &number, &error);
+    streak_finish(number, error);
+    Py_RETURN_NONE;
+}
+
+/* Each item is (path, size) to read, or (path, bytes) to write. */
+static PyObject *run_batch(PyObject *args, bool writing) {
+    int folder;
+    PyObject *items;
+    PARSE("iO!", &folder, &PyTuple_Type, &items);
+    Py_ssize_t count = PyTuple_GET_SIZE(items);
+    if (count > MAX_BATCH) return PyErr_Format(PyExc_ValueError, "the batch is too long");
+    struct whole_file files[MAX_BATCH] = {0};
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyObject *second;
+        PyObject *data = NULL;
+        if (PyArg_ParseTuple(PyTuple_GET_ITEM(items, i), "yO", &files[i].path, &second))
+            data = writing ? PyBytes_FromObject(second)
+                           : PyBytes_FromStringAndSize(NULL, PyLong_AsSsize_t(second));
+        if (data) {
+            files[i].data = PyBytes_AS_STRING(data);
+            files[i].size = PyBytes_GET_SIZE(data);
+        }
+        set_item(&list, i, data);
+    }
+    if (!list) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count; i++) (writing ? batch_write : batch_read)(folder, &files[i]);
+    Py_END_ALLOW_THREADS
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        struct whole_file *f = &files[i];
+        PyObject *data = PyList_GET_ITEM(list, i);
+        set_item(&list, i, writing   ? PyBool_FromLong(f->done)
+                      : f->done ? Py_BuildValue("OKLL", data, f->ino, f->mtime, f->ctime)
+                                : Py_NewRef(Py_None));
+    }
+    return list;
+}
+
+METHOD(read_files) { return run_batch(args, false); }
+METHOD(write_files) { return run_batch(args, true); }
+
+METHOD(list_folder) {
+    int folder, count;
+    uint64_t device;
+    uint16_t number;
+    PARSE("iKH", &folder, &device, &number);
+    struct page *page = malloc(sizeof *page);
+    if (!page) return PyErr_NoMemory();
+    Py_BEGIN_ALLOW_THREADS
+    count = batch_list(folder, device, number, page);
+    Py_END_ALLOW_THREADS
+    PyObject *list = count < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyList_New(count);
+    for (int i = 0; list && i < count; i++) {
+        struct listed *entry = &page->entries[i];
+        Py_ssize_t size = sizeof entry->attributes;
+        set_item(&list, i, Py_BuildValue("yy#", entry->name, &entry->attributes, size));
+    }
+    free(page);
+    return list;
+}
+
+PyMethodDef transfer_methods[] = {
+    ENTRY(take_payload), ENTRY(begin_streak), ENTRY(serve_streak), ENTRY(stop_streak),
+    ENTRY(end_of_streak), ENTRY(take_streak), ENTRY(finish_streak), ENTRY(read_files),
+    ENTRY(write_files), ENTRY(list_folder), {0},
+};
