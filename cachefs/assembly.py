@@ -18,21 +18,13 @@ from cachefs.fuse.operations import Operations
 from cachefs.fuse.relink import Relinker
 from cachefs.fuse.session import Session
 from cachefs.fuse.takeover import Takeover
-from cachefs.journal import FdStore, Journal
+from cachefs.journal import FdStore
 from cachefs.model import Spawn
-from cachefs.native.fast_path import FastPath, NativeWholeFiles, list_folder, start_closer
+from cachefs.native.fast_path import FastPath, NativeWholeFiles
 from cachefs.native.index import Index, RelayingIndex
 from cachefs.native.journal import NativeJournal
-from cachefs.source import scans
-from cachefs.source.clocks import Clocks
-from cachefs.source.closer import Closer
-from cachefs.source.descriptors import Descriptors
-from cachefs.source.link import Link
-from cachefs.source.paths import Paths
-from cachefs.source.protected import Protector
 from cachefs.source.source import Source
 
-_MAX_ANCHORS = 4096
 _MAX_DESCRIPTORS = 1 << 20
 
 
@@ -45,7 +37,7 @@ class Assembly:
         self.native_descriptors = (descriptors - spare) // 8
         self.journal = journal = NativeJournal(generation, fd_store)
         descriptors -= spare + self.native_descriptors
-        self.source = source = open_source(config, descriptors, journal, fd_store)
+        self.source = source = Source(config, descriptors, journal, fd_store)
         self.front, native = FastPath(), Index() if config.fast_path else None
         self.index = native or RelayingIndex()
         self.cache = cache = Cache(config, source, self.index, journal, fd_store)
@@ -88,25 +80,6 @@ def rehearse(config: Config) -> None:
 
     with tempfile.TemporaryDirectory(prefix="cachefs-check-") as folder:
         trio.run(assemble, Path(folder))
-
-
-def open_source(
-    config: Config,
-    descriptors: int,
-    journal: Journal = Journal(),  # noqa: B008
-    fd_store: FdStore = FdStore(),  # noqa: B008
-) -> Source:
-    anchors = min(_MAX_ANCHORS, descriptors // 16)
-    paths = Paths(bytes(config.source), anchors, journal, fd_store)
-    return Source(
-        paths,
-        Link(paths, config.bandwidth, config.source_timeout),
-        Descriptors(descriptors - anchors, journal, fd_store),
-        Protector(paths, config.protect_count, config.protect_age),
-        Clocks(journal),
-        Closer(start_closer, fd_store),
-        list_folder if config.fast_path else scans.list_unexamined,
-    )
 
 
 def _raise_descriptor_limit() -> int:

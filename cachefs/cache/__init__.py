@@ -1,1 +1,21 @@
-"""Space, pins, and the bytes of files that are in use."""
+"""Owns the cache folder: its files, their database, the size limit and eviction.
+
+Other packages hold one object, `Cache` in cache.py, which builds these parts from the bottom up:
+
+    store.py, disk.py   the cache files, and the threads that wait for their disk
+    ledger.py           the database, with a row for each cache file
+    records.py          keeps rows and files in step, under one lock
+    catalog.py          the files in use, as the event loop sees them (each an entry.py)
+    quota.py            the size limit, and how much of it is used
+    evictor.py          frees room, by the rules of eviction.py
+    sharing.py          the other caches of this user; budget.py if they share one limit
+    space.py            reserves room before a chunk is stored
+    upkeep.py           periodic checks and repairs
+
+A new eviction rule goes in eviction.py. If it needs the files in another order, add the query to
+ledger.py and use it in `Evictor._victims`. `scripts/simulate` gives its hit rates.
+
+A second cache disk goes in `Store`. The fast path and nginx open `data/SHARD/ID.chunks` and follow
+a symlink at SHARD, so a shard can lie on any disk. `Store.make_shards` and `remove_shard` place
+shards, and `Store.space` measures their room.
+"""

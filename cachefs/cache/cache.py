@@ -1,17 +1,22 @@
 """The cache, put together."""
 
+import functools
 import os
 
-from cachefs.cache import budget
+from cachefs.cache.budget import Budget
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.disk import Disk
+from cachefs.cache.evictor import Evictor
 from cachefs.cache.ledger import Ledger
-from cachefs.cache.owners import Owners
+from cachefs.cache.quota import Quota
 from cachefs.cache.records import Records
-from cachefs.cache.replicas import Replicas
+from cachefs.cache.replicas import Replicas, owns
+from cachefs.cache.roster import Note, Roster
 from cachefs.cache.shares import Shares
+from cachefs.cache.sharing import Sharing
 from cachefs.cache.space import Space
 from cachefs.cache.store import Store
+from cachefs.cache.sweep import Sweep
 from cachefs.cache.upkeep import Upkeep
 from cachefs.config import MIN_CACHE_BYTES, Config
 from cachefs.errors import UserError
@@ -30,21 +35,28 @@ class Cache:
         self.index, self.disk = index, Disk(index)
         self.store = store = Store(config.cache_dir, fd_store, index.note_changing)
         self.records = records = Records(
-            store, self.disk, index, source.devices.same_version, journal
+            store, self.disk, index, source.devices.same_version, journal, config.shared
         )
         self.catalog = catalog = Catalog(records)
         if not journal.generation:
             _refuse_bare_mountpoint(source, records.ledger)
-        self.space = space = Space(catalog, records, *limits(config, store.space()))
-        space.sharing = budget.for_mount(config, catalog, records, space)
-        if config.shared:
-            records.owners = Owners(records.ledger)
-            if config.user_share != Config.user_share:
-                space.evictor.shares = Shares(
-                    records, records.owners, lambda: config.user_share.of(space.limit)
-                )
-        self.replicas = Replicas(source, catalog, space)
-        self.upkeep = Upkeep(catalog, records, space)
+        sweep = Sweep(records)
+        quota = Quota(catalog, records, sweep, *limits(config, store.space()))
+        shares = None
+        if records.owners and config.user_share != Config.user_share:
+            shares = Shares(records, records.owners, quota, config.user_share)
+        evictor = Evictor(records, catalog.clock, shares, functools.partial(owns, source))
+        self.space = Space(catalog, records, quota, evictor, _sharing(config, records, quota))
+        self.replicas = Replicas(source, catalog, self.space)
+        self.upkeep = Upkeep(catalog, records, self.space, sweep)
+
+
+def _sharing(config: Config, records: Records, quota: Quota) -> Sharing:
+    roster = Roster(config.roster) if config.roster else None
+    note = Note(str(config.cache_dir), str(config.source), str(config.mountpoint), config.budget)
+    if roster and config.budget:
+        return Budget(records, quota, roster, note)
+    return Sharing(records, quota, roster, note)
 
 
 def limits(config: Config, disk: os.statvfs_result) -> tuple[int, int]:

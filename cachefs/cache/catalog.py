@@ -39,7 +39,7 @@ class Catalog:
 
     @property
     def charged(self) -> int:
-        return self._records.reserved - self._records.freed
+        return self._records.charged
 
     @property
     def problem(self) -> str | None:
@@ -126,7 +126,8 @@ class Catalog:
         if self.pins.covering(path):
             entry.priority = PINNED
         entry.last_use = self.clock()
-        self.active[entry.id] = self._records.claimed[entry.id] = entry
+        self.active[entry.id] = entry
+        self._records.add_claim(entry)
         return entry
 
     def note_use(self, entry: Entry, is_first_open: bool) -> None:
@@ -145,7 +146,7 @@ class Catalog:
         """Count the room that an entry's chunks take now."""
         if not entry.gone:
             footprint = entry.footprint()
-            self._records.reserved += footprint - entry.charge
+            self._records.charge(footprint - entry.charge)
             entry.charge = footprint
             if entry.count(RESERVED):
                 self._filling.add(entry)
@@ -261,6 +262,10 @@ class Catalog:
             self.failure = f"the cache disk failed: {cause(error)}"
             self.trouble.note(self.failure)
 
+    def note_failure(self, reason: str | None) -> None:
+        """What upkeep has found. None means that the disk is well again."""
+        self.failure = reason
+
     def _hint(self, change: Callable[..., object], *args: object) -> None:
         if self._records.backlog < _MAX_BACKLOG:
             self._records.post(functools.partial(change, *args))
@@ -303,7 +308,7 @@ class Catalog:
                 with tolerate(CACHE_DISK_FAULTS):
                     allocated = records.store.stat(row.id).st_blocks * 512
                     charge = max(row.charge - slack, allocated)
-                    records.freed += row.charge - charge
+                    records.refund(row.charge - charge)
                     row = row._replace(charge=charge)
             measured.append(row)
         records.save(*measured)

@@ -21,8 +21,8 @@ class DiskHung(OSError):
         super().__init__(errno.EIO, "the cache disk is not answering")
 
 
-class OtherUser(Protocol):
-    """Threads besides ours that read the disk."""
+class FastPath(Protocol):
+    """Its threads read the disk too."""
 
     def stall_age(self) -> int:
         """For how many of these calls one of them has been in the same read."""
@@ -31,10 +31,12 @@ class OtherUser(Protocol):
 
 
 class Disk:
-    def __init__(self, front: OtherUser) -> None:
-        self._front = front
+    """Owns the threads that wait for the cache disk, and whether it hangs."""
+
+    def __init__(self, fast_path: FastPath) -> None:
+        self._fast_path = fast_path
         self.hangs = False
-        self._lane = trio.CapacityLimiter(_THREADS)
+        self._limiter = trio.CapacityLimiter(_THREADS)
         self._waiting: set[trio.CancelScope] = set()
         self._ages: dict[object, list[int]] = {}
 
@@ -55,7 +57,7 @@ class Disk:
                 self._waiting.add(scope)
                 try:
                     return await trio.to_thread.run_sync(
-                        tracked, limiter=self._lane, abandon_on_cancel=True
+                        tracked, limiter=self._limiter, abandon_on_cancel=True
                     )
                 finally:
                     self._waiting.remove(scope)
@@ -67,10 +69,10 @@ class Disk:
             ages = list(self._ages.values())
             for age in ages:
                 age[0] += 1
-            oldest = max([self._front.stall_age(), *(age[0] for age in ages)])
+            oldest = max([self._fast_path.stall_age(), *(age[0] for age in ages)])
             hangs = oldest > 0 if self.hangs else oldest >= _LOOKS_TO_HANG
             if hangs or self.hangs:
                 self.hangs = hangs
-                self._front.keep_off_disk(hangs)
+                self._fast_path.keep_off_disk(hangs)
             for scope in self._waiting if hangs else ():
                 scope.cancel()

@@ -57,7 +57,7 @@ def trim(roster: Roster, note: Note, size: int) -> Note:
         records.run_now(lambda: evictor.make_way(_SLICE_SECONDS, lambda: records.freed < goal))
         records.ledger.commit()
         overhead = records.ledger.size + sweep.shard_bytes
-        used = records.reserved - records.freed + overhead
+        used = records.charged + overhead
         firm = records.ledger.totals().pinned + overhead
         note = note._replace(is_closed=True, allowance=used, used=used, firm=firm, wants=0)
         roster.write(note)
@@ -84,10 +84,3 @@ def remove(folder: str) -> None:
         with tolerate(CACHE_DISK_FAULTS | {errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY}):
             (store.path / "data").rmdir()
             store.path.rmdir()
-
-
-def unlisted(roster: Roster, notes: list[Note]) -> list[str]:
-    """The default cache folders that have no note, as those of early releases."""
-    known, base = {note.folder for note in notes}, roster.path.parent
-    folders = (str(store.parent) for store in base.glob(f"*/{FOLDER}"))
-    return [folder for folder in folders if folder not in known]

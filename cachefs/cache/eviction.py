@@ -2,8 +2,8 @@
 
 Training reads every file once an epoch, which is LRU's worst case. So the residents stay, as in
 MinIO (Mohan et al., VLDB 2021), until a newcomer outranks one. An open newcomer that outranks
-nobody borrows room from the latest arrival, so that a pass over other files churns one spot.
-For a large file even that spot costs too much, so it borrows at its first use only.
+nobody displaces the latest arrival, so that a pass over other files churns one spot. For a large
+file even that spot costs too much, so it displaces others at its first use only.
 """
 
 import enum
@@ -12,8 +12,8 @@ from cachefs.cache.entry import Entry
 from cachefs.cache.ledger import PINNED, Row
 from cachefs.model import CHUNK, USE_GAP_SECONDS
 
-# A file's standing rises by one with each use, up to PROVEN. The lowest lend their room first.
-WRITTEN, BORROWER, NEW, PROVEN = -2, -1, 0, 1
+# A file's priority rises by one with each use, up to PROVEN. The lowest are displaced first.
+WRITTEN, PROBATION, NEW, PROVEN = -2, -1, 0, 1
 # It holds chunks that another node of the group owns. No use raises it. See replicas.py.
 REPLICA = -3
 
@@ -24,9 +24,9 @@ IDLE_INTERVALS = 3
 _LARGE_SHARE = 128
 # Reads of neighbouring chunks overtake each other, so a second pass shows only in a longer file.
 _LARGE_FROM = 3 * CHUNK
-_REREADS_TO_BORROW = 8
+_REREADS_TO_DISPLACE = 8
 _REPLICA_LEAD = 3
-_MAX_LOAN_STEP = 16 * CHUNK
+_MAX_TRIM_STEP = 16 * CHUNK
 
 
 class Claim(enum.IntEnum):
@@ -34,16 +34,21 @@ class Claim(enum.IntEnum):
 
     FREE = 0  # only room that nobody uses
     REPLICA = 1  # also that of files it outranks, of those only written, and of replicas
-    MODEST = 2  # also that of any file that stands below NEW
+    MODEST = 2  # also that of any file whose priority is below NEW
     OPEN = 3  # also that of any file that is not pinned
 
 
-# The standings that lend to each claim, in order.
-LENDERS = {
+# The priorities that each claim may displace, in order.
+VICTIM_PRIORITIES = {
     Claim.REPLICA: (WRITTEN, REPLICA),
-    Claim.MODEST: (WRITTEN, REPLICA, BORROWER),
-    Claim.OPEN: (WRITTEN, REPLICA, BORROWER, NEW, PROVEN),
+    Claim.MODEST: (WRITTEN, REPLICA, PROBATION),
+    Claim.OPEN: (WRITTEN, REPLICA, PROBATION, NEW, PROVEN),
 }
+
+
+def is_newest_first(priority: int) -> bool:
+    """The order in which the files of one priority are displaced."""
+    return priority not in (WRITTEN, PROBATION)
 
 
 def is_large(size: int, limit: int) -> bool:
@@ -54,29 +59,29 @@ def claim_of(entry: Entry, limit: int, opens: int, rereads: int) -> Claim:
     """The claim of an open file, whose readers have gone back for `rereads` missing chunks."""
     size = entry.attrs.size
     if size > limit:
-        may_borrow = rereads >= _REREADS_TO_BORROW
+        may_displace = rereads >= _REREADS_TO_DISPLACE
     elif is_large(size, limit) and entry.prior_use and entry.priority != PINNED:
-        may_borrow = opens > 1 or rereads >= min(_REREADS_TO_BORROW, len(entry.states) // 4)
+        may_displace = opens > 1 or rereads >= min(_REREADS_TO_DISPLACE, len(entry.states) // 4)
     else:
-        may_borrow = True
-    return Claim.OPEN if may_borrow else Claim.MODEST
+        may_displace = True
+    return Claim.OPEN if may_displace else Claim.MODEST
 
 
-def chunks_to_lend(lender: Row, borrower_size: int, limit: int) -> int:
+def chunks_to_trim(victim: Row, newcomer_size: int, limit: int) -> int:
     """How much of its tail a file gives up at a time. 0 means all of itself."""
-    if is_large(lender.held, limit):
-        return max(CHUNK, min(limit // _LARGE_SHARE, _MAX_LOAN_STEP)) // CHUNK
-    is_far_larger = lender.held > 4 * max(borrower_size, _MAX_LOAN_STEP)
-    return _MAX_LOAN_STEP // CHUNK if is_far_larger else 0
+    if is_large(victim.held, limit):
+        return max(CHUNK, min(limit // _LARGE_SHARE, _MAX_TRIM_STEP)) // CHUNK
+    is_far_larger = victim.held > 4 * max(newcomer_size, _MAX_TRIM_STEP)
+    return _MAX_TRIM_STEP // CHUNK if is_far_larger else 0
 
 
-def priority_after_search(entry: Entry, limit: int, outranked: bool, borrowed: bool) -> int:
+def priority_after_search(entry: Entry, limit: int, outranked: bool, displaced: bool) -> int:
     if entry.priority == NEW and outranked:
         return PROVEN
-    # At that standing, the large files that come back can take its room.
+    # On probation, the large files that come back can take its room.
     is_first_use = entry.priority == NEW and not entry.prior_use
-    if borrowed and is_first_use and is_large(entry.attrs.size, limit):
-        return BORROWER
+    if displaced and is_first_use and is_large(entry.attrs.size, limit):
+        return PROBATION
     return entry.priority
 
 

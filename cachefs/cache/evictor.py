@@ -11,10 +11,11 @@ from cachefs.cache import eviction
 from cachefs.cache.entry import ABSENT, HOLE, READY, RESERVED, STORED, Entry
 from cachefs.cache.eviction import Claim
 from cachefs.cache.ledger import PINNED, Row
-from cachefs.cache.lenders import Lenders, may_search_again
 from cachefs.cache.records import Records
 from cachefs.cache.shares import Shares
 from cachefs.cache.store import NO_LEASE
+from cachefs.cache.victims import may_search_again
+from cachefs.errors import tolerate
 from cachefs.model import CHUNK
 from cachefs.source.chunks import STRIPE_CHUNKS
 
@@ -28,47 +29,51 @@ _STRIPES_A_STEP = 64
 
 class Search(NamedTuple):
     found_room: bool
-    outranked: bool  # the newcomer took room by right, not on loan
-    borrowed: bool  # it took room from a file that was read
-    loans: dict[bytes, int]  # the bytes that each path has lent
+    outranked: bool  # the newcomer took the room of a file that it outranks
+    displaced: bool  # it took room from a file that was read
+    taken: dict[bytes, int]  # the bytes that it took from each path that it does not outrank
 
 
 class Evictor:
-    def __init__(self, records: Records, clock: Callable[[], float]) -> None:
+    """Owns the search for victims, and frees their room."""
+
+    def __init__(
+        self,
+        records: Records,
+        clock: Callable[[], float],
+        shares: Shares | None = None,
+        owns: Callable[[bytes, int], bool] = lambda path, index: True,
+    ) -> None:
+        """`owns` says whether the group gives this node a chunk of the file at a path."""
         self._records, self._ledger, self._clock = records, records.ledger, clock
+        self.shares, self._owns = shares, owns
         self.evictions = 0
-        self.shares: Shares | None = None
-        # Whether this node owns a chunk of the file at a path, as it does all with no group.
-        self.owns: Callable[[bytes, int], bool] = lambda path, index: True
-        self._lenders = Lenders(records.ledger, clock)
-        records.on_closed = self._lenders.note_closed
         self._shrink_passed_over, self._shrunk_at = 0, 0.0  # of the last try in vain
 
     def make_room(
         self, newcomer: Entry, claim: Claim, limit: int, is_short: Callable[[], bool]
     ) -> Search:
-        outranked_any = borrowed = False
-        loans = collections.Counter[bytes]()
+        outranked_any = displaced = False
+        taken = collections.Counter[bytes]()
         if is_short():
             self._records.delete_unlisted(_UNLISTED_A_SEARCH)
         victims = self._victims_by_share(newcomer, claim)
         while is_short():
             if (victim := next(victims, None)) is None:
-                return Search(False, outranked_any, borrowed, loans)
+                return Search(False, outranked_any, displaced, taken)
             (row, outranked), freed = victim, self._records.freed
             outranked_any |= outranked
-            borrowed |= not outranked and row.priority > eviction.WRITTEN
+            displaced |= not outranked and row.priority > eviction.WRITTEN
             if outranked:
                 self._evict(row)
-            elif row.priority == eviction.REPLICA:
+                continue
+            if row.priority == eviction.REPLICA:
                 self._shed_replicas(row, is_short)
-                self._lenders.note_closed(row.id)
             else:
-                self._borrow(row, newcomer.attrs.size, limit, is_short)
-                self._lenders.note_closed(row.id)  # it may have more to lend
-            if not outranked:
-                loans[row.path] += self._records.freed - freed
-        return Search(True, outranked_any, borrowed, loans)
+                self._displace(row, newcomer.attrs.size, limit, is_short)
+            self._records.scans.note_closed(row.id)  # it may have more to give
+            taken[row.path] += self._records.freed - freed
+        return Search(True, outranked_any, displaced, taken)
 
     def shrink(self, seconds: float, is_over: Callable[[], bool]) -> bool:
         """Evict for a while if the cache is over its limit. Returns whether to call again."""
@@ -151,15 +156,16 @@ class Evictor:
     def _victims(self, newcomer: Entry, claim: Claim) -> Iterator[tuple[Row, bool]]:
         """Files that may go for this one, best first, and whether it outranks each."""
         yield from self._outranked(newcomer, claim, self._ledger.stalest())
+        scans = self._records.scans
         for _ in range(2):
-            for priority in eviction.LENDERS[claim]:
-                for row in self._lenders.of_standing(priority, self._release):
+            for priority in eviction.VICTIM_PRIORITIES[claim]:
+                for row in scans.victims(self._ledger, priority, self._clock(), self._release):
                     yield row, False
-            if not (self._lenders.skips_files and self._collect_closes()):
+            if not (scans.skips_files and self._collect_closes()):
                 return
 
     def _release(self, row: Row) -> Row | None:
-        """End a file's grants, unless it is in use. Its latest use would be lost with them."""
+        """Revoke a file's delegations unless it is in use. Its latest use would go with them."""
         records = self._records
         if when := records.index.take_use(row.id):
             records.note_uses({row.id: when})
@@ -173,41 +179,35 @@ class Evictor:
                 return True
         return False
 
-    def _evict(self, row: Row, only_lent: bool = False) -> None:
-        self._records.evict(row, only_lent)
+    def _evict(self, row: Row, keeps_priority: bool = False) -> None:
+        self._records.evict(row, keeps_priority)
         self.evictions += 1
 
-    def _borrow(self, lender: Row, size: int, limit: int, is_short: Callable[[], bool]) -> None:
+    def _displace(self, victim: Row, size: int, limit: int, is_short: Callable[[], bool]) -> None:
         while is_short():
-            chunks = eviction.chunks_to_lend(lender, size, limit)
-            if not chunks or not (rest := self._trim(lender, chunks)):
-                return self._evict(lender, only_lent=True)
+            chunks = eviction.chunks_to_trim(victim, size, limit)
+            if not chunks or not (rest := self._trim(victim, chunks)):
+                return self._evict(victim, keeps_priority=True)
             if self._ledger.failure:  # it would give the same row again
                 return
-            lender = rest
+            victim = rest
 
     def _shed_replicas(self, brief: Row, is_short: Callable[[], bool]) -> None:
         """Give up the stripes that other nodes own. Without them it is a file like any other."""
         records = self._records
-        may_keep = brief.size > STRIPE_CHUNKS * CHUNK or self.owns(brief.path, 0)
+        may_keep = brief.size > STRIPE_CHUNKS * CHUNK or self._owns(brief.path, 0)
         row = self._ledger.by_id(brief.id) if may_keep else None
         if not row or not (entry := records.entry_of(row)):
-            return self._evict(brief, only_lent=True)
+            return self._evict(brief, keeps_priority=True)
         starts = range(0, len(entry.states), STRIPE_CHUNKS)
         held = [at for at in starts if any(entry.states[at : at + STRIPE_CHUNKS])]
-        foreign = [at for at in held if not self.owns(row.path, at)]
+        foreign = [at for at in held if not self._owns(row.path, at)]
         if len(foreign) == len(held) <= _STRIPES_A_STEP:
-            return self._evict(brief, only_lent=True)
+            return self._evict(brief, keeps_priority=True)
         while foreign and is_short():
             step, foreign = foreign[-_STRIPES_A_STEP:], foreign[:-_STRIPES_A_STEP]
-            try:
-                records.store.clear(entry.id, [(at * CHUNK, STRIPE_CHUNKS * CHUNK) for at in step])
-            except OSError as error:
-                if error.errno not in NO_LEASE:
-                    raise
-                return self._evict(self._ledger.by_id(row.id) or row, only_lent=True)
-            for at, state in itertools.product(step, (READY, STORED, RESERVED, HOLE)):
-                entry.replace(at, at + STRIPE_CHUNKS, state, ABSENT)
+            if not self._punch(entry, [(at, at + STRIPE_CHUNKS) for at in step]):
+                return self._evict(self._ledger.by_id(row.id) or row, keeps_priority=True)
             self._save_smaller(entry, row.checked_by)
         if not foreign:
             entry.priority = eviction.PROVEN if entry.prior_use else eviction.NEW
@@ -220,18 +220,21 @@ class Evictor:
         cut = len(entry.states)
         for _ in range(chunks):
             cut = max(0, *(entry.states.rfind(state, 0, cut) for state in (READY, STORED)))
-        try:
-            records.store.clear_from(entry.id, cut * CHUNK, entry.attrs.size)
-        except OSError as error:
-            if error.errno not in NO_LEASE:
-                raise
+        if not self._punch(entry, [(cut, len(entry.states))]):
             return None
-        for state in (READY, STORED, RESERVED, HOLE):
-            entry.replace(cut, len(entry.states), state, ABSENT)
         return self._save_smaller(entry, row.checked_by)
 
+    def _punch(self, entry: Entry, spans: list[tuple[int, int]]) -> bool:
+        """Free the chunks from each start to its end. False if the file can only go whole."""
+        with tolerate(NO_LEASE):
+            self._records.store.punch(entry.id, [(a * CHUNK, (b - a) * CHUNK) for a, b in spans])
+            for span, state in itertools.product(spans, (READY, STORED, RESERVED, HOLE)):
+                entry.replace(*span, state, ABSENT)
+            return True
+        return False
+
     def _save_smaller(self, entry: Entry, checked_by: int) -> Row:
-        self._records.freed += entry.charge - entry.footprint()
+        self._records.refund(entry.charge - entry.footprint())
         entry.charge = entry.footprint()
         # Holes from an earlier run are trusted only once a load has compared them with the disk.
         self._ledger.save(row := entry.to_row(checked_by))

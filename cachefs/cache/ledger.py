@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from cachefs.cache.store import SHARD_BITS
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 
-PINNED = 9  # the standing of a file that `cachefs pin` keeps
+PINNED = 9  # the priority of a file that `cachefs pin` keeps
 
+# The column `standing` holds a row's priority.
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 PRAGMA locking_mode = EXCLUSIVE;
@@ -57,7 +58,7 @@ _DISK_CODES = 3, 5, 6, 7, 8, 10, 13, 14
 _TYPES = (int, bytes, int, int, int, int, float, float, bytes, int, bytes)
 
 
-# A file's standing, and the times of its last two uses.
+# A file's priority, and the times of its last two uses.
 Use = tuple[int, float, float]
 
 
@@ -76,7 +77,7 @@ class Row(NamedTuple):
 
 
 _ROW_MARKS = f"({', '.join('?' * len(Row._fields))})"
-_COLUMNS = [{"priority": "standing"}.get(name, name) for name in Row._fields]  # as format 1 has it
+_COLUMNS = [{"priority": "standing"}.get(name, name) for name in Row._fields]
 _ROW_UPDATE = ", ".join(f"{name} = excluded.{name}" for name in _COLUMNS[1:])
 
 
@@ -97,16 +98,19 @@ def _under(path: bytes) -> tuple[bytes, bytes, bytes]:
 
 
 class Ledger:
-    """After a failure it takes no more changes, and answers what it can, until `reopen`."""
+    """Owns the database.
 
-    def __init__(self, folder: Path) -> None:
+    After a failure it takes no more changes, and answers what it can, until `reopen`.
+    """
+
+    def __init__(self, folder: Path, more_schema: str = "") -> None:
         self.path = folder / "ledger.db"
         self.failure: str | None = None
         self.size = 0
         self._db: sqlite3.Connection | None = None
         self._corrupt = False
         self._pending = 0
-        self._schema = _SCHEMA
+        self._schema = _SCHEMA + more_schema
         self.reopen()
         if self._corrupt:
             self.reopen()
@@ -127,10 +131,6 @@ class Ledger:
         except (sqlite3.Error, OSError, UnicodeError) as error:
             self._fail(error)
         self._measure()
-
-    def add_schema(self, script: str) -> None:
-        self._schema += script
-        self.reopen()
 
     def close(self) -> None:
         self.commit()
@@ -255,7 +255,7 @@ class Ledger:
         self.write(query, *_under(path), priority, only_from)
 
     def history(self, key: int) -> Use:
-        """The standing and the last two uses of a file that is no longer cached."""
+        """The priority and the last two uses of a file that is no longer cached."""
         rows = self.read("SELECT standing, prior_use, last_use FROM history WHERE key = ?", key)
         return rows[0] if rows and _is_use(rows[0]) else (0, 0.0, 0.0)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cachefs.cache.ledger import BRIEF, PINNED, Ledger, Row
 
-UNKNOWN = -1  # it was cached before owners were noted
+UNKNOWN = -1  # it was cached by a mount that was not shared
 _FILES_A_QUERY = 500
 
 _ADD = """
@@ -15,8 +15,8 @@ WHERE uid = new.uid"""
 _SUBTRACT = """
 UPDATE usage SET files = files - 1, charge = charge - old.charge, held = held - old.held
 WHERE uid = old.uid"""
-# Triggers keep these true, even under a mount or a release that knows nothing of them.
-_SCHEMA = f"""
+# Triggers keep these true, even under a mount that is not shared.
+SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS owners (file INTEGER PRIMARY KEY, uid, charge, held, used_at);
 CREATE INDEX IF NOT EXISTS by_owner ON owners (uid, used_at);
@@ -46,9 +46,10 @@ class Usage(NamedTuple):
 
 
 class Owners:
+    """Owns the tables of `SCHEMA`, which the ledger must have been opened with."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        ledger.add_schema(_SCHEMA)
 
     def assign(self, uid: int, files: list[int]) -> None:
         marks = ", ".join("?" * len(files))

@@ -11,6 +11,8 @@ FORMAT = 1
 
 
 class Pins:
+    """Owns pins.json, and its paths in memory."""
+
     def __init__(self, folder: Path) -> None:
         self.file = folder / "pins.json"
         self.paths: frozenset[bytes] = frozenset()

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import xxhash
 
-from cachefs.cache import eviction
+from cachefs.cache import eviction, owners
 from cachefs.cache.disk import Disk, DiskHung
 from cachefs.cache.entry import HEAD_BYTES, HOLE, READY, RESERVED, STORED, Entry, stored_attrs
 from cachefs.cache.ledger import PINNED, Ledger, Row, Use
@@ -24,6 +24,7 @@ from cachefs.cache.pins import Pins
 from cachefs.cache.rounds import Rounds
 from cachefs.cache.seals import is_sealed
 from cachefs.cache.store import Store
+from cachefs.cache.victims import ScanPositions
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.journal import Journal, Kind, Note
 from cachefs.model import CHUNK, PASSTHROUGH_MIN_SIZE, Attrs, chunk_count, relative_to
@@ -41,6 +42,8 @@ def _history_key(path: bytes) -> int:
 
 
 class Records:
+    """Owns which cache files exist, which are claimed, and the bytes that they are charged."""
+
     def __init__(
         self,
         store: Store,
@@ -48,31 +51,33 @@ class Records:
         index: Index,
         same_version: Callable[[Attrs, Attrs], bool],
         journal: Journal = Journal(),  # noqa: B008
+        has_owners: bool = False,
     ) -> None:
         self.store, self.disk, self.index, self.same_version = store, disk, index, same_version
         self.pins = Pins(store.path)
-        self.ledger = Ledger(store.path)
+        self.ledger = Ledger(store.path, owners.SCHEMA if has_owners else "")
+        self.owners = Owners(self.ledger) if has_owners else None
         self.journal = journal
         # After a crash the ledger may be behind the files, so a new run trusts none of its hashes.
         self.run: int = journal.load(Kind.NOTE, Note.CLEAN_RUN) or secrets.randbits(62)
         journal.drop(Kind.NOTE, Note.CLEAN_RUN)
-        self.owners: Owners | None = None  # on a shared mount
         self.claimed: dict[int, Entry] = {}
         # Files that have left the ledger, but that the kernel still reads or maps.
         self.unlisted: dict[int, Row] = {}
         # Only the loop changes the first of these, and only the threads the second.
         self.reserved, self.freed = self.ledger.totals().charge, 0
-        # The ledger knows none of their files, so no room is sure until the sweep has been there.
-        self.uncounted_shards: set[int] = set()
-        # Hears of each file that may have lost its last user.
-        self.on_closed: Callable[[int], None] = lambda file: None
-        self.error: OSError | None = None  # of a posted change
+        self.scans = ScanPositions()
+        self._error: OSError | None = None
         self._lock = threading.Lock()
         self._posted: collections.deque[Callable[[], object]] = collections.deque()
         self._detached: list[tuple[int, Row]] = []
         self._freeing: dict[int, int] = {}  # the charges of those that are not closed yet
         self._seen_mapped: set[int] = set()
         self._unlisted_rounds = Rounds(self.unlisted)
+
+    @property
+    def charged(self) -> int:
+        return self.reserved - self.freed
 
     @property
     def backlog(self) -> int:
@@ -82,6 +87,19 @@ class Records:
     def freeing(self) -> int:
         """Room that is no longer charged, but that the disk does not have back yet."""
         return sum(self._freeing.copy().values())
+
+    def charge(self, size: int) -> None:
+        """For the event loop, as `refund` is for the threads. Either may be negative."""
+        self.reserved += size
+
+    def add_claim(self, entry: Entry) -> None:
+        """The event loop may do this only for a new file."""
+        self.claimed[entry.id] = entry
+
+    def take_error(self) -> OSError | None:
+        """That of a posted change, which had no caller to raise it to."""
+        error, self._error = self._error, None
+        return error
 
     def post(self, change: Callable[[], object]) -> None:
         self._posted.append(change)
@@ -130,7 +148,7 @@ class Records:
                     try:
                         self._posted.popleft()()
                     except OSError as error:
-                        self.error = error
+                        self._error = error
                 return work()
         finally:
             for fd, row in detached:
@@ -138,9 +156,12 @@ class Records:
                     os.close(fd)
                 self._freeing.pop(row.id, None)
 
-    def claim(self, paths: list[bytes], attrs: Attrs, granted: int = 0) -> Entry | None:
-        """The entry for this version. `granted` is the cache file that its node has now."""
-        row = (self.unlisted.get(granted) or self.ledger.by_id(granted)) if granted else None
+    def refund(self, size: int) -> None:
+        self.freed += size
+
+    def claim(self, paths: list[bytes], attrs: Attrs, delegated: int = 0) -> Entry | None:
+        """The entry for this version. `delegated` is the cache file that its node has now."""
+        row = (self.unlisted.get(delegated) or self.ledger.by_id(delegated)) if delegated else None
         is_ours = row is not None
         row = row or next(filter(None, map(self.ledger.by_path, paths)), None)
         if row is None or row.id in self.claimed:
@@ -154,7 +175,7 @@ class Records:
             entry.owner = self.owners.of(row.id)
         if self.unlisted.pop(row.id, None):
             entry.row, entry.unsaved = None, True
-        self.claimed[entry.id] = entry
+        self.add_claim(entry)
         return entry
 
     def entry_of(self, row: Row, attrs: Attrs | None = None) -> Entry | None:
@@ -192,7 +213,7 @@ class Records:
         if row:
             self.save(row)
         self.claimed.pop(file, None)
-        self.on_closed(file)
+        self.scans.note_closed(file)
 
     def drop(self, row: Row) -> None:
         """End a claim, and delete the file as soon as nobody uses it."""
@@ -236,7 +257,7 @@ class Records:
                 return
 
     def reason_to_stay(self, row: Row) -> str | None:
-        """Whether it is open or mapped. If there is no reason, this has ended the file's grants."""
+        """Whether it is open or mapped. If there is no reason, this has revoked its delegations."""
         if row.id in self.claimed or not self.index.revoke(row.id):
             return "open"
         return "mapped" if self.may_be_mapped(row) else None
@@ -256,9 +277,9 @@ class Records:
         self._seen_mapped = set(filter(self.store.is_mapped, candidates))
         return self._seen_mapped
 
-    def evict(self, row: Row, only_lent: bool = False) -> None:
+    def evict(self, row: Row, keeps_priority: bool = False) -> None:
         """Drop a file that just had no `reason_to_stay`."""
-        self.remember(row, row.priority if only_lent else eviction.NEW)
+        self.remember(row, row.priority if keeps_priority else eviction.NEW)
         self.discard(row)
 
     def history(self, path: bytes) -> Use:
@@ -272,7 +293,7 @@ class Records:
         known = self.ledger.uses([file for file in uses if file not in self.claimed])
         self.ledger.set_uses({f: eviction.after_use(*use, uses[f]) for f, use in known.items()})
         for file in known:
-            self.on_closed(file)
+            self.scans.note_closed(file)
 
     def move(self, old: bytes, new: bytes) -> None:
         for row in self.ledger.under(new):
@@ -282,7 +303,7 @@ class Records:
             self.apply_pins(new)
 
     def apply_pins(self, top: bytes) -> None:
-        """Bring the standings at and under a path in line with the pins."""
+        """Bring the priorities at and under a path in line with the pins."""
         self.ledger.set_priority(top, eviction.PROVEN, only_from=PINNED)
         inside = [pin for pin in self.pins.paths if relative_to(pin, top) is not None]
         for path in [top] if self.pins.covering(top) else inside:
@@ -294,8 +315,22 @@ class Records:
         if not self.ledger.failure:
             self.journal.save(Kind.NOTE, Note.CLEAN_RUN, self.run)
 
+    def reopen_ledger(self) -> None:
+        """Go on as after a crash: rows since the last commit are lost, and no hash is trusted."""
+        ledger = self.ledger
+        # If a cleaner took these too, the sweep cannot find them, and yet they take room.
+        open_rows = list(filter(None, map(ledger.by_id, set(self.index.open_files()))))
+        ledger.reopen()
+        for row in open_rows:
+            if row.id not in self.claimed and not ledger.by_id(row.id):
+                self.unlisted[row.id] = row
+        self.run = secrets.randbits(62)
+        for file in (*self.claimed, *self.unlisted):
+            ledger.delete(file)
+        self.freed = -self.count() + self.reserved
+
     def count(self) -> int:
-        """What `reserved - freed` should be."""
+        """What `charged` should be."""
         rows = filter(None, map(self.ledger.by_id, list(self.claimed)))
         idle = self.ledger.totals().charge - sum(row.charge for row in rows)
         charge = operator.attrgetter("charge")
@@ -313,7 +348,7 @@ class Records:
         except FileNotFoundError:
             pass
         except OSError as error:
-            self.error = error
+            self._error = error
             return
         self.freed += self.unlisted.pop(row.id).charge
 

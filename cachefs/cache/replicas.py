@@ -20,6 +20,13 @@ _RECOUNT_SECONDS = 0.1
 _FEW_FILES = 64
 
 
+def owns(source: Source, key: bytes, index: int) -> bool:
+    """With no group, a node owns everything. Any thread may ask."""
+    group = source.group
+    path = group and relative_to(key, source.path)
+    return not (group and path) or group.owns(path, index)
+
+
 class Replicas:
     """Files are known by their path in the ledger."""
 
@@ -28,10 +35,7 @@ class Replicas:
         self._open_bytes, self._counted_at = 0, NEVER
 
     def owns(self, key: bytes, index: int) -> bool:
-        """With no group, a node owns everything. Any thread may ask."""
-        group = self._source.group
-        path = group and relative_to(key, self._source.path)
-        return not (group and path) or group.owns(path, index)
+        return owns(self._source, key, index)
 
     def owned_bytes(self, key: bytes, size: int) -> int:
         stripe = STRIPE_CHUNKS * CHUNK

@@ -54,5 +54,5 @@ def _resume(
         entry.prior_use, entry.last_use, entry.charge = row.prior_use, row.last_use, row.charge
     entry.row, entry.exists, entry.being_written = row, True, entry.count(WRITTEN) > 0
     entry.slack = max(0, stat.st_blocks * 512 - entry.footprint())
-    records.claimed[file] = entry
+    records.add_claim(entry)
     return entry

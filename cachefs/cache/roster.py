@@ -34,6 +34,8 @@ _TYPES = tuple(map(type, Note("")))
 
 
 class Roster:
+    """Owns the folder of notes."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 

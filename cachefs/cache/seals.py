@@ -42,10 +42,10 @@ def seal(fd: int) -> None:
 
 
 class Seals:
-    """Knows the files whose seal is open because we are changing them. Any thread may call."""
+    """Owns the count of our changes under way, which leave a seal open. Any thread may call."""
 
-    def __init__(self, tell_front: Callable[[int, bool], None]) -> None:
-        self._tell_front = tell_front
+    def __init__(self, tell_fast_path: Callable[[int, bool], None]) -> None:
+        self._tell_fast_path = tell_fast_path
         self._changes = collections.Counter[int]()  # under way, for each file
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
@@ -73,6 +73,6 @@ class Seals:
 
     def _count(self, file: int, step: int) -> None:
         self._changes[file] += step
-        self._tell_front(file, self._changes[file] > 0)
+        self._tell_fast_path(file, self._changes[file] > 0)
         if not self._changes[file]:
             del self._changes[file]

@@ -5,22 +5,26 @@ replace their own files, and a user who has less takes first from those who have
 """
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from cachefs.cache.entry import Entry
 from cachefs.cache.ledger import Row
 from cachefs.cache.owners import UNKNOWN, Owners
+from cachefs.cache.quota import Quota
 from cachefs.cache.records import Records
+from cachefs.units import Size
 
 _EXEMPT = UNKNOWN, 0
 
 
 class Shares:
-    def __init__(self, records: Records, owners: Owners, share_bytes: Callable[[], int]) -> None:
-        self._records, self._owners, self._share_bytes = records, owners, share_bytes
+    """Owns the rule of how much of the limit one user may keep."""
+
+    def __init__(self, records: Records, owners: Owners, quota: Quota, share: Size) -> None:
+        self._records, self._owners, self._quota, self._share = records, owners, quota, share
 
     def is_used_up(self, uid: int) -> bool:
-        return uid not in _EXEMPT and self._taken()[uid] >= self._share_bytes()
+        return uid not in _EXEMPT and self._taken()[uid] >= self._share.of(self._quota.limit)
 
     def own_files(self, newcomer: Entry, stalest_first: bool) -> list[Iterator[Row]]:
         """Those of no known owner count, or an old cache would never make way."""
@@ -28,7 +32,7 @@ class Shares:
 
     def excess(self) -> Iterator[Row]:
         """The stalest files of those who have more than the share, for as long as they do."""
-        share = self._share_bytes()
+        share = self._share.of(self._quota.limit)
         for uid, taken in self._taken().most_common():
             if taken > share and uid not in _EXEMPT:
                 for row in self._owners.files_of(uid, stalest_first=True):

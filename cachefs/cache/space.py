@@ -1,4 +1,4 @@
-"""The size limit: room is reserved before it is used, and made by eviction."""
+"""Room is reserved before it is used, and made by eviction."""
 
 import errno
 import os
@@ -9,27 +9,26 @@ import trio
 from cachefs.cache import eviction
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.disk import DiskHung
-from cachefs.cache.entry import BLOCK, RESERVED, Entry
+from cachefs.cache.entry import RESERVED, Entry
 from cachefs.cache.eviction import Claim
 from cachefs.cache.evictor import Evictor
+from cachefs.cache.quota import Quota
 from cachefs.cache.records import Records
 from cachefs.cache.sharing import Sharing
 from cachefs.model import CHUNK
 
-_FOLDER_BYTES = 4 * BLOCK
 _SPARE_INODES = 8
 _FREEING_SECONDS = 0.001
 
 
 class Space:
-    def __init__(self, catalog: Catalog, records: Records, capacity: int, min_free: int) -> None:
+    """Owns admission: which chunks get room, and which entries get a cache file."""
+
+    def __init__(
+        self, catalog: Catalog, records: Records, quota: Quota, evictor: Evictor, sharing: Sharing
+    ) -> None:
         self._catalog, self._records = catalog, records
-        self.evictor = Evictor(records, catalog.clock)
-        self.capacity, self.min_free = capacity, min_free
-        self.disk_limit = capacity  # lower while the disk has less to give
-        self.limit = capacity  # what it can come to, beside other caches
-        self.sharing = Sharing()
-        self.shard_bytes, self.folder_bytes = 0, _FOLDER_BYTES
+        self.quota, self.evictor, self.sharing = quota, evictor, sharing
         # Closes the entries that are only waiting for another open, so that they can be evicted.
         self.close_idle_entries: Callable[[], None] = lambda: None
         self._inodes_left = 0
@@ -38,33 +37,28 @@ class Space:
         self.take_measure(records.store.space())
 
     @property
+    def capacity(self) -> int:
+        return self.quota.capacity
+
+    @property
+    def limit(self) -> int:
+        return self.quota.limit
+
+    @property
     def used(self) -> int:
-        # The ledger's journal can grow as large as the ledger.
-        overhead = 2 * self._records.ledger.size + self.shard_bytes + self.folder_bytes
-        return self._catalog.charged + overhead
+        return self.quota.used
 
     @property
     def free(self) -> int:
         return max(0, self.limit - self.used)
 
     @property
-    def granted(self) -> int:
-        """The part of the limit that can be used without asking other caches."""
-        return min(self.limit, self.disk_limit, self.sharing.allowance)
+    def folder_bytes(self) -> int:
+        return self.quota.folder_bytes
 
-    def fits(self, size: int) -> bool:
-        # In this order: a thread notes what it is freeing before it lowers what is used.
-        return self.used + self._records.freeing + size <= self.granted
-
-    def _is_short(self, size: int) -> bool:
-        return self.used + size > self.granted
-
-    def is_over(self) -> bool:
-        return self.used > self._limit_alone
-
-    @property
-    def _limit_alone(self) -> int:
-        return min(self.capacity, self.disk_limit + self.sharing.reclaimable)
+    @folder_bytes.setter
+    def folder_bytes(self, size: int) -> None:
+        self.quota.folder_bytes = size
 
     @property
     def problem(self) -> str | None:
@@ -72,26 +66,21 @@ class Space:
             return failure
         if not self._has_inodes():
             return "the cache disk has no free inodes"
-        if self._limit_alone < min(self.capacity, self.used + 2 * CHUNK):
-            apart = ", apart from --min-free" if self.min_free else ""
+        if self.quota.limit_alone < min(self.capacity, self.used + 2 * CHUNK):
+            apart = ", apart from --min-free" if self.quota.min_free else ""
             return f"the cache disk is full: no space left{apart}"
         return None
 
     @property
     def is_failing(self) -> bool:
         """A disk that is merely full still caches, by eviction."""
-        is_useless = self._limit_alone < min(self.capacity, 2 * CHUNK)
+        is_useless = self.quota.limit_alone < min(self.capacity, 2 * CHUNK)
         return bool(self._catalog.problem) or not self._has_inodes() or is_useless
 
     def take_measure(self, disk: os.statvfs_result) -> None:
-        free = disk.f_bavail * disk.f_frsize - self.min_free - self._catalog.unwritten()
-        self.disk_limit = max(0, min(self.capacity, self.used + free - self._records.ledger.size))
-        self.renew_limit()
+        self.quota.take_measure(disk)
         inodes = disk.f_favail - _SPARE_INODES if disk.f_files else 2**62
         self._inodes_left = inodes - self.evictor.evictions
-
-    def renew_limit(self) -> None:
-        self.limit = max(0, min(self._limit_alone, self.sharing.ceiling))
 
     async def reserve(self, entry: Entry, index: int, claim: Claim) -> bool:
         """Get room for one chunk, and a file to put it in."""
@@ -145,15 +134,17 @@ class Space:
 
     async def make_room(self, entry: Entry, size: int, claim: Claim) -> bool:
         """The room must be charged before the next await. If it is free, this does not wait."""
-        made = not (self._catalog.problem or self._records.uncounted_shards) and (
-            not size or await self._find_room(entry, size, claim)
+        made = (
+            self.quota.is_counted
+            and not self._catalog.problem
+            and (not size or await self._find_room(entry, size, claim))
         )
         entry.was_refused |= not made and not entry.gone
         return made and not entry.gone
 
     def check_invariants(self) -> None:
         """Blocks."""
-        charged = self._records.run_now(lambda: (self._catalog.charged, self._records.count()))
+        charged = self._records.run_now(lambda: (self._records.charged, self._records.count()))
         assert charged[0] == charged[1], f"charged and counted differ: {charged}"
         assert charged[0] <= self.capacity, f"{charged[0]} charged, over the limit"
         for entry in self._catalog.active.values():
@@ -170,9 +161,9 @@ class Space:
         return True
 
     async def _find_room(self, entry: Entry, size: int, claim: Claim) -> bool:
-        if not self.fits(size):
+        if not self.quota.fits(size):
             await self.sharing.extend(size)
-        if self.fits(size):
+        if self.quota.fits(size):
             self.sharing.note_room(entry)
             return True
         if not (found := await self._evict_for(entry, size, claim)):
@@ -183,26 +174,26 @@ class Space:
         if claim == Claim.FREE or size > self.limit:
             return False
         async with self._evicting:
-            while not self.fits(size):
+            while not self.quota.fits(size):
                 if entry.gone or self._records.disk.hangs:
                     return False
-                if not self._is_short(size):
+                if not self.quota.is_short(size):
                     await trio.sleep(_FREEING_SECONDS)
                     continue
                 self.close_idle_entries()
                 try:
                     search = await self._records.call(
                         lambda: self.evictor.make_room(
-                            entry, claim, self.limit, lambda: self._is_short(size)
+                            entry, claim, self.limit, lambda: self.quota.is_short(size)
                         )
                     )
                 except DiskHung:
                     return False
                 entry.priority = eviction.priority_after_search(
-                    entry, self.limit, search.outranked, search.borrowed
+                    entry, self.limit, search.outranked, search.displaced
                 )
                 if not search.outranked:
-                    self.sharing.note_loans(entry, size, search.loans)
+                    self.sharing.note_displaced(entry, size, search.taken)
                 if not search.found_room:
                     return False
         return True

@@ -70,7 +70,7 @@ def file_name(file: int) -> str:
 
 
 class Store:
-    """Cache files by number. Each is a sparse copy of one version of a source file."""
+    """Owns the cache files, by number. Each is a sparse copy of one version of a source file."""
 
     def __init__(
         self,
@@ -210,15 +210,8 @@ class Store:
                 return True
         return False
 
-    def clear_from(self, file: int, offset: int, size: int) -> None:
-        """Free a file's tail. The lease proves that no mapping would see zeros there."""
-        with self._changing(file) as fd:
-            _take_lease(fd)
-            os.ftruncate(fd, offset)
-            os.ftruncate(fd, size)
-
-    def clear(self, file: int, spans: Sequence[tuple[int, int]]) -> None:
-        """The same for any spans, each an offset and a length."""
+    def punch(self, file: int, spans: Sequence[tuple[int, int]]) -> None:
+        """Free spans, each an offset and a length. The lease proves that no mapping sees zeros."""
         with self._changing(file) as fd:
             _take_lease(fd)
             for span in spans:
@@ -292,14 +285,14 @@ class Store:
         finally:
             os.close(fd)
 
-    def _claim(self, patience: float) -> tuple[int, int]:
+    def _claim(self, timeout: float) -> tuple[int, int]:
         """`cachefs caches --prune` may remove the folders while we wait for them."""
         for _ in range(_CLAIM_TRIES - 1):
             with contextlib.suppress(FileNotFoundError):
-                return self._claim_once(patience)
-        return self._claim_once(patience)
+                return self._claim_once(timeout)
+        return self._claim_once(timeout)
 
-    def _claim_once(self, patience: float) -> tuple[int, int]:
+    def _claim_once(self, timeout: float) -> tuple[int, int]:
         """Make the folders, lock them and check their format."""
         self.cache_dir.mkdir(0o700, parents=True, exist_ok=True)
         outer = self.cache_dir.stat()
@@ -311,7 +304,7 @@ class Store:
         try:
             if os.fstat(folder).st_uid != os.geteuid():
                 raise UserError(f"{self.path} belongs to another user; choose another --cache-dir")
-            self._lock(folder, patience)
+            self._lock(folder, timeout)
             self._check_format()
             if os.fstat(folder).st_mode & 0o077:
                 os.fchmod(folder, 0o700)
@@ -323,11 +316,11 @@ class Store:
         _try_lock(data)
         return folder, data
 
-    def _lock(self, folder: int, patience: float) -> None:
+    def _lock(self, folder: int, timeout: float) -> None:
         started = time.monotonic()
         while not _try_lock(folder):
             waited = time.monotonic() - started
-            if waited >= patience and (waited >= 60 * patience or not _is_closing(folder)):
+            if waited >= timeout and (waited >= 60 * timeout or not _is_closing(folder)):
                 raise CacheInUse(
                     f"the cache folder {self.cache_dir} is in use by another mount; "
                     "give this one its own --cache-dir"

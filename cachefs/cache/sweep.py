@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 
 from cachefs.cache.ledger import Row
 from cachefs.cache.records import Records
@@ -11,17 +12,26 @@ _UNCOUNTED_SECONDS = 0.2
 
 
 class Sweep:
+    """Owns which shards have been compared with the ledger, and the room of their folders."""
+
     def __init__(self, records: Records) -> None:
         self._records, self._store, self._ledger = records, records.store, records.ledger
         self.shard_bytes = 0
-        self.vanished: list[int] = []  # claimed files that were deleted under us
+        # The ledger knows none of their files.
+        self.uncounted_shards: set[int] = set()
+        self._vanished: list[int] = []
         # For each shard, the mtime of its folder at the last sweep. 0 asks for a thorough one.
         self._swept: dict[int, int] = {}
         self.start_over()
 
+    def take_vanished(self) -> Iterator[int]:
+        """The claimed files that another program has deleted. This needs no lock."""
+        while self._vanished:
+            yield self._vanished.pop()
+
     def start_over(self) -> None:
         self._swept = dict.fromkeys(self._ledger.shards(), 0)
-        self._records.uncounted_shards = self._store.shards().keys() - self._swept.keys()
+        self.uncounted_shards = self._store.shards().keys() - self._swept.keys()
 
     def go_on(self, most_shards: int) -> None:
         folders = self._store.shards()
@@ -33,7 +43,7 @@ class Sweep:
         changed = [shard for shard, mtime in times.items() if self._swept.get(shard) != mtime]
         # Those never swept come first, and of those the newest.
         changed.sort(key=lambda shard: (self._swept.get(shard, 0), -shard))
-        uncounted, deadline = self._records.uncounted_shards, time.monotonic() + _UNCOUNTED_SECONDS
+        uncounted, deadline = self.uncounted_shards, time.monotonic() + _UNCOUNTED_SECONDS
         uncounted.intersection_update(folders)
         for rank, shard in enumerate(changed):
             if rank >= most_shards and not (shard in uncounted and time.monotonic() < deadline):
@@ -54,13 +64,13 @@ class Sweep:
         for file in files - rows.keys() - claimed - records.unlisted.keys():
             with contextlib.suppress(FileNotFoundError):
                 charge = self._store.stat(file).st_blocks * 512
-                records.freed -= charge
+                records.refund(-charge)
                 records.discard(Row(file, b"", charge, 0, 0, 0, 0.0, 0.0))
         for file in rows.keys() - files:
             records.index.withdraw(file)
             records.discard_file(file)
             if file in claimed:
-                self.vanished.append(file)
+                self._vanished.append(file)
         for file in (files & rows.keys()) - claimed if thorough else ():
             if rows[file]:
                 self._recharge(file)
@@ -74,4 +84,4 @@ class Sweep:
                 extra = self._store.stat(file).st_blocks * 512 - row.charge
                 if extra > 0:
                     self._ledger.save(row._replace(charge=row.charge + extra))
-                    self._records.freed -= extra
+                    self._records.refund(-extra)

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import itertools
-import secrets
 import time
+from collections.abc import Callable
 
 import trio
 
@@ -12,6 +12,7 @@ from cachefs import logs
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.disk import DiskHung
 from cachefs.cache.records import Records
+from cachefs.cache.sharing import Demand
 from cachefs.cache.space import Space
 from cachefs.cache.sweep import Sweep
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
@@ -33,10 +34,12 @@ _CLOSING_SECONDS = 3.0
 
 
 class Upkeep:
-    def __init__(self, catalog: Catalog, records: Records, space: Space) -> None:
+    """Owns the cache's periodic work: measuring, shrinking, sweeping and repairing."""
+
+    def __init__(self, catalog: Catalog, records: Records, space: Space, sweep: Sweep) -> None:
         self._catalog, self._records, self._space = catalog, records, space
         self._store, self._ledger = records.store, records.ledger
-        self._sweep = Sweep(records)
+        self._sweep = sweep
         self._notes: list[tuple[bytes, str]] = []  # for the log, which is the loop's
         self._rows_are_lost = False
         self._running, self._turn = trio.CancelScope(), trio.Lock()
@@ -44,7 +47,6 @@ class Upkeep:
     def start(self) -> None:
         """Clear up where a crashed run was storing, before anything else is stored. Blocks."""
         self._records.run_now(lambda: self._sweep.go_on(2))
-        self._space.shard_bytes = self._sweep.shard_bytes
         self._records.run_now(functools.partial(self._shrink, 0.5))
 
     async def run(self) -> None:
@@ -54,7 +56,7 @@ class Upkeep:
 
     async def _run(self) -> None:
         with tolerate(CACHE_DISK_FAULTS):  # the first tick reports it
-            await self._space.sharing.keep_up()
+            await self._meet_demands()
         for tick in itertools.count():
             await trio.sleep(TICK_SECONDS)
             try:
@@ -62,7 +64,7 @@ class Upkeep:
             except OSError as error:
                 self._catalog.report(error)
             except UserError as error:
-                self._catalog.failure = str(error)
+                self._catalog.note_failure(str(error))
             self._take_findings()
             self._catalog.trouble.note(self._space.problem)
 
@@ -90,31 +92,46 @@ class Upkeep:
         was_failing = catalog.failure is not None
         await records.call(functools.partial(self._keep_up, tick, was_failing))
         if was_failing:
-            catalog.failure = None
-        await self._space.sharing.keep_up()
-        while self._space.is_over():
-            self._space.close_idle_entries()
-            if not await records.call(functools.partial(self._shrink, _SLICE_SECONDS)):
-                break
-            await trio.sleep(0.001)
+            catalog.note_failure(None)
+        await self._meet_demands()
+        await self._evict_while(self._space.quota.is_over, self._space.evictor.shrink)
         if tick % _PROBE_TICKS == 0:
             with contextlib.suppress(FileNotFoundError):
                 await records.disk.run(self._store.probe)
 
+    async def _meet_demands(self) -> None:
+        for demand in await self._space.sharing.keep_up():
+            await self._meet(demand)
+
+    async def _meet(self, demand: Demand) -> None:
+        space, before = self._space, self._space.used
+        evict = functools.partial(space.evictor.make_way, outranked_before=demand.outranked_before)
+        await self._evict_while(lambda: space.used > demand.keep, evict)
+        if space.used < before:
+            await space.sharing.keep_up()
+
+    async def _evict_while(
+        self, is_over: Callable[[], bool], evict: Callable[[float, Callable[[], bool]], bool]
+    ) -> None:
+        """A slice at a time, so that readers get the lock in between."""
+        while is_over():
+            self._space.close_idle_entries()
+            if not await self._records.call(lambda: evict(_SLICE_SECONDS, is_over)):
+                break
+            await trio.sleep(0.001)
+
     def _take_findings(self) -> None:
-        catalog, records = self._catalog, self._records
-        self._space.shard_bytes = self._sweep.shard_bytes
+        catalog = self._catalog
         while self._notes:
             logs.fault(*self._notes.pop(0))
-        while self._sweep.vanished:
-            if entry := catalog.active.get(self._sweep.vanished.pop()):
+        for file in self._sweep.take_vanished():
+            if entry := catalog.active.get(file):
                 catalog.remove(entry)
         if self._rows_are_lost:
             self._rows_are_lost = False
             for entry in catalog.active.values():
                 entry.row, entry.unsaved = None, True
-        if error := records.error:
-            records.error = None
+        if error := self._records.take_error():
             catalog.report(error)
 
     # All that follows blocks, and needs the lock of `Records`.
@@ -131,7 +148,10 @@ class Upkeep:
             self._shrink(_SLICE_SECONDS)
             self._try_storing()
         if ledger.failure or not ledger.path.exists():
-            self._restart_ledger()
+            self._notes.append((bytes(ledger.path), ledger.failure or "the ledger was deleted"))
+            self._records.reopen_ledger()
+            self._rows_are_lost = True
+            self._sweep.start_over()
         if pins.paths and not pins.file.exists():
             pins.replace(pins.paths)
         self._collect_uses(_USES_SHARE * TICK_SECONDS)
@@ -142,7 +162,7 @@ class Upkeep:
             self._sweep.go_on(_SHARDS_A_TICK)
 
     def _shrink(self, seconds: float) -> bool:
-        return self._space.evictor.shrink(seconds, self._space.is_over)
+        return self._space.evictor.shrink(seconds, self._space.quota.is_over)
 
     def _collect_uses(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -155,20 +175,3 @@ class Upkeep:
         self._store.unlink(_PROBE_FILE)
         self._store.put(_PROBE_FILE, bytes(1 << 16))
         self._store.unlink(_PROBE_FILE)
-
-    def _restart_ledger(self) -> None:
-        """Go on as after a crash: rows since the last commit are lost, and no hash is trusted."""
-        records, ledger = self._records, self._ledger
-        self._notes.append((bytes(ledger.path), ledger.failure or "the ledger was deleted"))
-        # If a cleaner took these too, the sweep cannot find them, and yet they take room.
-        open_rows = list(filter(None, map(ledger.by_id, set(records.index.open_files()))))
-        ledger.reopen()
-        self._sweep.start_over()
-        for row in open_rows:
-            if row.id not in records.claimed and not ledger.by_id(row.id):
-                records.unlisted[row.id] = row
-        records.run = secrets.randbits(62)
-        for file in (*records.claimed, *records.unlisted):
-            ledger.delete(file)
-        self._rows_are_lost = True
-        records.freed = -records.count() + records.reserved

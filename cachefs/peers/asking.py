@@ -33,6 +33,8 @@ _SILENT = "it does not answer"
 
 
 class Asking:
+    """Owns the group's members, and which of them are asked now."""
+
     def __init__(
         self,
         names: Sequence[str],
@@ -57,8 +59,6 @@ class Asking:
         self._started, self._roll_called = trio.current_time(), NEVER
         self._unresolved: set[str] = set()
         self.received_bytes = 0
-        nginx.on_change = self._follow_nginx
-        nginx.has_lost_a_peer = lambda: any(member.problem for member in self.members)
 
     def owner(self, route: bytes) -> Member:
         """By the list alone."""
@@ -110,11 +110,20 @@ class Asking:
         return outcome.data
 
     async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._check_in_turn)
+            await self._nginx.first_try.wait()
+            while True:
+                self._follow_nginx()
+                await self._nginx.next_report()
+
+    async def _check_in_turn(self) -> None:
         """Check those that are set aside when they are due, and the others in turn."""
         in_turn = itertools.cycle(self._others.values())
         for tick in itertools.count():
             await trio.sleep(_TICK_SECONDS)
             now = trio.current_time()
+            self._nginx.note_peers(any(member.problem for member in self.members))
             due = [each for each in self.members if each.problem and each.check_at <= now]
             for member in sorted(due, key=lambda each: each.check_at)[:_CHECKS_A_TICK]:
                 self._start_check(member)

@@ -46,6 +46,8 @@ class Outcome(NamedTuple):
 
 
 class Client:
+    """Owns the connections to this node's nginx."""
+
     def __init__(self, path: str, key: Key, tls: bool) -> None:
         self._path, self._key = path, key
         self._failures = _FAILURES | ({502: _TLS_FAILURE} if tls else {})

@@ -19,6 +19,8 @@ _OVERHEAD_BYTES = 512
 
 
 class Flight:
+    """Owns the result of one fetch, for all who wait for it."""
+
     def __init__(self, sender: str | None) -> None:
         self.sender = sender  # None for the source
         self.landed = trio.Event()
@@ -26,6 +28,8 @@ class Flight:
 
 
 class Flights:
+    """Owns the fetches of small files that are under way, and the bytes of the latest."""
+
     def __init__(self) -> None:
         self.under_way: dict[Want, Flight] = {}
         self.recent: TTLCache[Want, bytes] = TTLCache(

@@ -15,6 +15,8 @@ _ARRIVAL_SECONDS = 5.0
 
 
 class Key:
+    """Owns the group's secret, and the proofs that are made from it."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._secret: bytes | None = None

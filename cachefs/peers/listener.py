@@ -27,6 +27,8 @@ class Reply(NamedTuple):
 
 
 class Listener:
+    """Owns the connections from this node's nginx."""
+
     def __init__(self, reply: Callable[[Question], Awaitable[Reply]]) -> None:
         self._reply = reply
 

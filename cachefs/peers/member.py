@@ -23,6 +23,8 @@ class Trial(NamedTuple):
 
 
 class Member:
+    """Owns one peer's health, and when it is next checked."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.problem: str | None = None

@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import trio
@@ -56,6 +56,8 @@ def _configure(
 
 
 class Nginx:
+    """Owns the nginx process and its folder."""
+
     def __init__(
         self,
         nginx: Path,
@@ -70,8 +72,8 @@ class Nginx:
         self._key, self._tls, self._listener = key, tls, listener
         self.problem: str | None = "nginx is starting"
         self.first_try = trio.Event()
-        self.on_change: Callable[[], None] = lambda: None  # of `problem`
-        self.has_lost_a_peer: Callable[[], bool] = lambda: False
+        self._reported = trio.Event()
+        self._has_lost_a_peer = False
         self.addresses: dict[Address, list[str]] = {}
         self._running = trio.CancelScope()
         self._process: subprocess.Popen[bytes] | None = None
@@ -82,6 +84,14 @@ class Nginx:
     async def run(self) -> None:
         with self._running:
             await self._keep_running()
+
+    async def next_report(self) -> None:
+        """Wait until it has started or ended once more."""
+        await self._reported.wait()
+
+    def note_peers(self, any_is_lost: bool) -> None:
+        """While one is lost, the names are resolved again now and then."""
+        self._has_lost_a_peer = any_is_lost
 
     def stop(self) -> None:
         self._running.cancel()
@@ -110,7 +120,8 @@ class Nginx:
 
     def _report(self, problem: str | None) -> None:
         self.problem = problem
-        self.on_change()
+        self._reported.set()
+        self._reported = trio.Event()
         self.first_try.set()
 
     async def _run_once(self) -> str:
@@ -146,7 +157,7 @@ class Nginx:
             ticks += 1
             if not (await self._has(nginx_conf.OUTBOUND) and await self._has(nginx_conf.DAEMON)):
                 reasons.append("nginx's folder was deleted")
-            elif ticks % _RESOLVE_TICKS == 0 and self.has_lost_a_peer():
+            elif ticks % _RESOLVE_TICKS == 0 and self._has_lost_a_peer:
                 found = await self._resolve()
                 if any(ips and ips != self.addresses[each] for each, ips in found.items()):
                     reasons.append("a peer has a new address, so nginx starts again")

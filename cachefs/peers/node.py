@@ -59,7 +59,6 @@ class Peers:
         assert config.peer_address and config.peer_key and config.nginx
         secret = key.Key(config.peer_key)
         tree, link = tree_id(source), source.link
-        link.times_round_trips = True
         self._nginx = nginx = Nginx(
             config.nginx,
             records.store.path / FOLDER,
@@ -75,7 +74,6 @@ class Peers:
         )
         source.group = origin = GroupOrigin(asking, flights, source, spawn)
         space.folder_bytes += _FOLDER_BYTES + _FOLDER_BYTES_A_MEMBER * len(config.peers)
-        space.evictor.owns = vfs.file.replicas.owns
         self._stock = Stock(vfs, records, catalog, link, flights, bool(config.bandwidth))
         self._serving = Serving(secret, tree, config.shared, asking, origin, self._stock, spawn)
 

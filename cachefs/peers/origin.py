@@ -28,7 +28,7 @@ _GATHER_SECONDS = 0.025
 
 
 class _Line:
-    """The small files that one user waits for from one peer."""
+    """Owns the small files that one user waits for from one peer."""
 
     def __init__(self) -> None:
         self.wants: collections.deque[Want] = collections.deque()
@@ -60,6 +60,8 @@ class _Line:
 
 
 class GroupOrigin:
+    """Owns the fetches that wait for peers, and gathers them into batches."""
+
     def __init__(self, asking: Asking, flights: Flights, source: Source, spawn: Spawn) -> None:
         self._asking, self._flights, self._source, self._spawn = asking, flights, source, spawn
         self._lines: dict[tuple[Member, Who], _Line] = {}

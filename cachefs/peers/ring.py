@@ -25,7 +25,7 @@ def route_of(path: bytes, index: int) -> bytes:
 
 
 class Ring:
-    """Members are known by their place in `names`, whose order changes no owner."""
+    """Owns the hash ring. A member is its place in `names`, whose order changes no owner."""
 
     def __init__(self, names: Sequence[str]) -> None:
         points = []

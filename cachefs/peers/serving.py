@@ -21,6 +21,8 @@ _MAX_WORK = 2048
 
 
 class Serving:
+    """Owns the peers' questions that are being answered."""
+
     def __init__(
         self,
         key: Key,

@@ -8,7 +8,7 @@ Key = tuple[int, int]  # a folder's identity
 
 
 class Anchors:
-    """They are O_PATH descriptors, which cost the server nothing and close without waiting."""
+    """Owns O_PATH descriptors, which cost the server nothing and close without waiting."""
 
     def __init__(self, most: int) -> None:
         self._most = most

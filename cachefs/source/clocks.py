@@ -10,7 +10,7 @@ _MOST_SECONDS = 3600.0
 
 
 class Clocks:
-    """Without a clue, the clocks are taken to agree."""
+    """Owns each server's offset. Without a clue, the clocks are taken to agree."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal

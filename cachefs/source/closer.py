@@ -19,6 +19,8 @@ _LOOK_SECONDS, _WATCH_SECONDS = 0.01, 1.0
 
 
 class Closer:
+    """Owns that process, and the pipe on which it reports."""
+
     def __init__(self, start: Callable[[int], int], fd_store: FdStore) -> None:
         self._start, self._fd_store = start, fd_store
         self._earlier_report = fd_store.inherit(_REPORT)

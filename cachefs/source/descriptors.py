@@ -24,7 +24,7 @@ _DEAD = (errno.ESTALE, errno.ENOTCONN)
 
 
 class Descriptors:
-    """Counts the open source files, and closes them off the event loop: a close can hang."""
+    """Owns the count of open source files, and closes them in threads: a close can hang."""
 
     def __init__(self, most: int, journal: Journal, fd_store: FdStore) -> None:
         self._most, self._journal, self._fd_store = most, journal, fd_store
@@ -94,17 +94,22 @@ class Descriptors:
 
 
 class Descriptor:
-    """It outlives a remount of the source, and is never closed under a call.
+    """Owns one descriptor, which outlives a remount and is never closed under a call.
 
     A writer's can be *set aside*: it then only names its file, until a call needs more.
     """
 
     number = -1
-    serial = 0  # once the keepers hold it
 
     def __init__(
-        self, paths: Paths, descriptors: Descriptors, flags: int, open_file: Callable[[], int]
+        self,
+        paths: Paths,
+        descriptors: Descriptors,
+        flags: int,
+        open_file: Callable[[], int],
+        serial: int = 0,
     ) -> None:
+        self.serial = serial  # once the keepers hold it
         self._paths, self._descriptors = paths, descriptors
         self.flags = flags & (DESCRIPTOR_FLAGS | os.O_PATH | os.O_DSYNC)
         self.holds_locks = False

@@ -50,7 +50,7 @@ def _cache_seconds(mount: MountInfo | None) -> float:
 
 
 class Devices:
-    """A number belongs to a mount point, so it stays when an automount expires and returns."""
+    """Owns the numbers. Each belongs to a mount point, so it outlasts an automount's expiry."""
 
     def __init__(self, top: bytes, device: int, mount: MountInfo | None, journal: Journal) -> None:
         self._top, self._journal = top, journal

@@ -11,8 +11,11 @@ from typing import TypeVar
 import trio
 
 from cachefs import logs, meters
+from cachefs.config import Config
 from cachefs.errors import SOURCE_FAULTS, UNREACHABLE, SourceChanged, cause, tolerate
+from cachefs.journal import Journal
 from cachefs.model import Who
+from cachefs.source.in_flight import InFlightChanges
 from cachefs.source.paths import Paths
 from cachefs.source.stopwatch import Stopwatch
 
@@ -30,26 +33,30 @@ _FETCH_MEMORY_SECONDS = 10.0
 
 
 class Link:
-    """Only this package makes calls through it. Others ask it about the source's health."""
+    """Owns the threads that wait for the source, and what is known of its health and speed.
 
-    def __init__(self, paths: Paths, bandwidth: int | None, timeout: float) -> None:
-        self._paths, self.changers = paths, paths.changers
-        self.timeout = timeout
-        self._grace = min(GRACE_SECONDS, timeout / 2)
+    Only this package makes calls through it.
+    """
+
+    def __init__(self, paths: Paths, config: Config, journal: Journal) -> None:
+        self._paths, self.changers = paths, InFlightChanges(journal)
+        self.timeout = config.source_timeout
+        self._grace = min(GRACE_SECONDS, self.timeout / 2)
         self.bytes_read = 0
         self.bytes_written = 0
         self.busy = Stopwatch()
-        # Separate lanes, so that stuck reads leave room for lookups, and both for changes.
+        # Separate limiters, so that stuck reads leave room for lookups, and both for changes.
         self._metadata = trio.CapacityLimiter(64)
         self._data = trio.CapacityLimiter(96)
         self._changes = trio.CapacityLimiter(64)
         self._probes = trio.CapacityLimiter(4)
-        self._bandwidth = bandwidth
+        self._bandwidth = config.bandwidth
         self._link_free_at = 0.0
         self._slowest_fetch = 0.0, 0.0  # its seconds, and when it ended
         self._fetching, self._fetching_until = Stopwatch(), 0.0
         self._recent_seconds = self._recent_fetches = 0.0
-        self.times_round_trips = False  # while it fetches, at the cost of two calls a second
+        # A group compares its members' links. That costs two calls a second while this fetches.
+        self.times_round_trips = bool(config.peers)
         self._round_trips = collections.deque[float](maxlen=2)
         self._running: dict[object, float] = {}
         self._probing: set[float] = set()  # since when each probe has waited for the server
@@ -59,7 +66,7 @@ class Link:
 
     @property
     def problem(self) -> str | None:
-        if problem := self._paths.cover.problem or self._outage:
+        if problem := self._paths.overmount.problem or self._outage:
             return problem
         # A client answers some calls from its own cache, which says nothing of its server.
         probed = time.monotonic() - min(self._probing.copy(), default=math.inf)
@@ -79,6 +86,9 @@ class Link:
         """
         spacing = self._recent_seconds / self._recent_fetches if self._recent_fetches else 0.0
         return max(spacing, min(self._round_trips.copy(), default=0.0))
+
+    def count_written(self, size: int) -> None:
+        self.bytes_written += size
 
     async def unless_away(self, work: Callable[[], Awaitable[object]]) -> bool:
         """Do some work, unless the source is or turns out to be away. Returns whether it was."""
@@ -130,8 +140,8 @@ class Link:
         """
 
         def change() -> T:
-            self._paths.cover.look(self._paths.mount)
-            self._paths.cover.refuse()
+            self._paths.overmount.look(self._paths.mount)
+            self._paths.overmount.refuse()
             with self.changers.changing():
                 return call()
 
@@ -203,23 +213,23 @@ class Link:
             meters.source_calls.note(self._answered - self._running.pop(token))
 
     async def _retry(
-        self, who: Who, call: Callable[[], T], about: bytes, lane: trio.CapacityLimiter
+        self, who: Who, call: Callable[[], T], about: bytes, limiter: trio.CapacityLimiter
     ) -> T:
-        delay, patience = _FIRST_DELAY, _FILE_ERROR_SECONDS
+        delay, seconds_left = _FIRST_DELAY, _FILE_ERROR_SECONDS
         while True:
             try:
                 return await trio.to_thread.run_sync(
-                    self._run, who, call, limiter=lane, abandon_on_cancel=True
+                    self._run, who, call, limiter=limiter, abandon_on_cancel=True
                 )
             except OSError as error:
                 if error.errno not in PASSING or isinstance(error, SourceChanged):
                     raise
                 self._doubted = True
                 if self._outage or error.errno in UNREACHABLE:
-                    patience = _FILE_ERROR_SECONDS
-                elif patience <= 0:
+                    seconds_left = _FILE_ERROR_SECONDS
+                elif seconds_left <= 0:
                     logs.fault(os.path.join(self._paths.path, about), f"source: {cause(error)}")
                     raise
             await trio.sleep(delay)
-            patience -= delay
+            seconds_left -= delay
             delay = min(2 * delay, _LAST_DELAY)

@@ -11,9 +11,8 @@ from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error
 from cachefs.journal import FdStore, Journal, Kind, Note
 from cachefs.model import Attrs, Who
 from cachefs.source.anchors import Anchors, Key
-from cachefs.source.changers import Changers
-from cachefs.source.cover import Cover, is_remount
 from cachefs.source.devices import Devices
+from cachefs.source.overmount import Overmount, is_remount
 from cachefs.system import mounts, processes, syscalls
 
 T = TypeVar("T")
@@ -42,13 +41,13 @@ class Moved(SourceChanged):
 
 
 class Paths:
-    """The source, reached through a descriptor, so that the mount may cover its path."""
+    """Owns the descriptor of the source's root, which lets the mount cover its path."""
 
     def __init__(self, path: bytes, most_anchors: int, journal: Journal, fd_store: FdStore) -> None:
         """After a restart this asks the source nothing: it may be away, or covered by the mount."""
         self.path, self._journal, self._fd_store = path, journal, fd_store
-        self.anchors, self.changers = Anchors(most_anchors), Changers(journal)
-        self._daemon, self.cover = processes.own_identity(), Cover(path)
+        self.anchors = Anchors(most_anchors)
+        self._daemon, self.overmount = processes.own_identity(), Overmount(path)
         if (root := fd_store.inherit(_ROOT)) is None:
             self.root, self.mount = os.open(path, ONLY_FOLDER), mounts.visible(path)
             device = os.fstat(self.root).st_dev
@@ -63,11 +62,11 @@ class Paths:
 
     def reattach(self) -> None:
         """Follow a source that was mounted anew, but never to the bare folder beneath it."""
-        self.cover.look(self.mount)
+        self.overmount.look(self.mount)
         self.devices.forget_unmounted(mounts.table())
         self.anchors.close_unwanted()
         old, new = self.mount, mounts.visible(self.path)
-        if not old or not new or new == old or not is_remount(old, new) or self.cover.problem:
+        if not old or not new or new == old or not is_remount(old, new) or self.overmount.problem:
             return
         fd = os.open(self.path, ONLY_FOLDER)
         try:
@@ -105,13 +104,13 @@ class Paths:
 
     def open_path(self, path: bytes, flags: int) -> int:
         """Whatever is at a path from the root."""
-        self.cover.refuse()
+        self.overmount.refuse()
         self.check_above()
         return _open_beneath(self.root, path, flags)
 
     def open_unchecked(self, place: Place, flags: int) -> int:
         """Whatever is at a place. The caller checks that it is the right file."""
-        self.cover.refuse()
+        self.overmount.refuse()
         try:
             if place.anchor is None:
                 return self.open_path(place.path, flags)
@@ -152,7 +151,7 @@ class Paths:
     @contextlib.contextmanager
     def folder(self, place: Place) -> Iterator[int]:
         if place.anchor is None and not place.path:
-            self.cover.refuse()
+            self.overmount.refuse()
             self.check_above()
             yield self.root
         else:

@@ -70,6 +70,8 @@ def _folders_above(path: bytes) -> list[bytes]:
 
 
 class Protector:
+    """Owns the folders of kept files, and how long they keep each."""
+
     def __init__(self, paths: Paths, count: int, age: float) -> None:
         self._paths, self._count, self._age = paths, count, age
         self._used: set[bytes] = set()

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
-from cachefs.model import Attrs, Page, is_examined, join, unexamined
+from cachefs.model import Attrs, Page, Who, is_examined, join, unexamined
 from cachefs.source import protected
+from cachefs.source.link import Link
 from cachefs.source.paths import ONLY_FOLDER, Paths, Place
 from cachefs.system import syscalls
 
@@ -15,6 +16,7 @@ from cachefs.system import syscalls
 Lister = Callable[[int, int, int], Iterator[Page]]
 
 LISTING = os.O_RDONLY | os.O_DIRECTORY
+_BATCH = 512
 _SEARCHED_FOLDERS = 256
 _SEARCHED_NAMES = 100_000
 
@@ -64,6 +66,42 @@ def scan(paths: Paths, lister: Lister | None, folder: Place) -> Iterator[Page]:
             ]
     finally:
         os.close(fd)
+
+
+class Cursor:
+    """Owns how far a listing has come."""
+
+    def __init__(self, names_only: bool = False) -> None:
+        self.names_only = names_only
+        self.names: list[bytes] = []
+        self.done = False
+        # A thread that is left behind keeps the iterator, and the next call starts anew.
+        self._pages: list[Iterator[Page]] = []
+
+    async def advance(
+        self, link: Link, who: Who, start: Callable[[], Iterator[Page]], about: bytes
+    ) -> Page:
+        """The next entries. This alone does not block."""
+        spare, self._pages = self._pages, []
+
+        def read() -> tuple[Iterator[Page] | None, Page]:
+            pages = spare.pop() if spare else None
+            if pages is None:
+                pages = start()
+                if seen := set(self.names):
+                    pages = ([entry for entry in page if entry[0] not in seen] for page in pages)
+            # Whole pages only: what is left for a later call would be older than that call.
+            batch: Page = []
+            for page in pages:
+                batch += page
+                if len(batch) >= _BATCH:
+                    return pages, batch
+            return None, batch
+
+        pages, batch = await link.ask(who, read, about)
+        self._pages, self.done = [pages] if pages else [], pages is None
+        self.names += [name for name, _ in batch]
+        return batch
 
 
 def search(paths: Paths, lost: list[Place]) -> dict[Place, bytes]:

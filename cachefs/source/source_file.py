@@ -67,6 +67,8 @@ def _changes(
 
 
 class SourceFile:
+    """Owns one open of a source file: its descriptor, and the identity of its opener."""
+
     def __init__(
         self, link: Link, paths: Paths, descriptor: Descriptor, who: Who, name: bytes
     ) -> None:
@@ -173,7 +175,7 @@ class SourceFile:
                 start = os.lseek(fd, 0, os.SEEK_CUR) - count
             else:
                 start, count = offset, self._past_locks(fd, lambda: os.pwrite(fd, data, offset))
-            self.link.bytes_written += count
+            self.link.count_written(count)
             if sync:
                 os.fdatasync(fd)
             if count >= _LARGE_WRITE:
@@ -189,7 +191,7 @@ class SourceFile:
         try:
             streak.serve(fd)
         finally:
-            self.link.bytes_written += streak.end - streak.start + streak.strayed
+            self.link.count_written(streak.end - streak.start + streak.strayed)
         is_due = may_stat and streak.has_written and time.monotonic() >= streak.deadline
         span = streak.start, streak.end - streak.start
         return self._watched(fd, Watch(None, is_due), lambda: span)

@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
 
 class InheritedLocks:
-    """Those of one descriptor on SMB, whose client knows which process took each."""
+    """Owns the locks of one descriptor on SMB, whose client knows which process took each."""
 
     def __init__(
         self, name: bytes, steps: list[Step], are_lost: bool, on_loss: Callable[[], None]

@@ -4,6 +4,8 @@ import time
 
 
 class Stopwatch:
+    """Owns the total time in which at least one caller was inside it."""
+
     def __init__(self) -> None:
         self._inside, self._since, self._earlier = 0, 0.0, 0.0
 

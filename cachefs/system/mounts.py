@@ -42,7 +42,7 @@ class MountInfo(NamedTuple):
 
 
 class Changes:
-    """Tells, without reading the table, whether it has changed."""
+    """Owns a watch on the table, which tells of a change without reading it."""
 
     def __init__(self) -> None:
         self._file = open("/proc/self/mountinfo", "rb", buffering=0)  # noqa: SIM115

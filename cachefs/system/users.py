@@ -75,7 +75,7 @@ def _now() -> int:
 
 
 class Users:
-    """All of its state is in a sparse file in memory, which outlives a daemon."""
+    """Owns the table of those processes: a sparse file in memory, which outlives a daemon."""
 
     def __init__(self, table: int) -> None:
         self._table = table

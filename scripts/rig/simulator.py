@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,10 +14,15 @@ from cachefs.cache.catalog import Catalog
 from cachefs.cache.disk import Disk
 from cachefs.cache.entry import READY
 from cachefs.cache.eviction import Claim, claim_of
+from cachefs.cache.evictor import Evictor
+from cachefs.cache.quota import Quota
 from cachefs.cache.records import Records
-from cachefs.cache.replicas import Replicas
+from cachefs.cache.replicas import Replicas, owns
+from cachefs.cache.roster import Note
+from cachefs.cache.sharing import Sharing
 from cachefs.cache.space import Space
 from cachefs.cache.store import Store
+from cachefs.cache.sweep import Sweep
 from cachefs.model import Attrs, chunk_count
 from cachefs.native.index import UnmountedIndex
 from cachefs.peers.hosts import DEFAULT_PORT
@@ -42,9 +48,12 @@ class Simulator:
         index = UnmountedIndex()
         self.records = Records(Store(folder), _InstantDisk(index), index, _same_version)
         self.catalog = Catalog(self.records, lambda: self.now)
-        self.space = Space(self.catalog, self.records, capacity, 0)
-        self.replicas = Replicas(SimpleNamespace(path=b"/", group=group), self.catalog, self.space)
-        self.space.evictor.owns = self.replicas.owns
+        source = SimpleNamespace(path=b"/", group=group)
+        quota = Quota(self.catalog, self.records, Sweep(self.records), capacity, 0)
+        evictor = Evictor(self.records, self.catalog.clock, owns=functools.partial(owns, source))
+        sharing = Sharing(self.records, quota, None, Note(str(folder)))
+        self.space = Space(self.catalog, self.records, quota, evictor, sharing)
+        self.replicas = Replicas(source, self.catalog, self.space)
 
     def close(self) -> None:
         self.records.ledger.close()

@@ -152,17 +152,6 @@ def test_a_cache_with_a_size_of_its_own_is_left_alone(member):
     assert (cached_mib(first), cached_mib(second)) == (5, len(FILES))
 
 
-def test_a_default_cache_of_an_early_release_gives_way(local_disk, fresh_var, sets, point):
-    local_disk("/var/cache", "54M", 0o755)
-    for source in sets[:2]:
-        cachefs("mount", source, point, env=without_job_folders())
-        check(point, source, FILES)
-        assert report("status", point)["cached_files"] == len(FILES)
-        cachefs("unmount", point)
-        shutil.rmtree("/var/cache/cachefs/.roster")
-    assert disk_usage(Path("/var/cache")) <= 0.8 * shutil.disk_usage("/var/cache").total
-
-
 def without_job_folders():
     return {name: value for name, value in os.environ.items() if not name.endswith("TMPDIR")}
 

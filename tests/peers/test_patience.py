@@ -49,19 +49,30 @@ class QueuedPeers(Peers):
         return await super().ask(ask, route, may_fail_over)
 
 
+class RunningNginx:
+    def __init__(self):
+        self.problem, self.addresses, self.first_try = None, {}, trio.Event()
+        self.first_try.set()
+
+    async def next_report(self):
+        await trio.sleep_forever()
+
+    def note_peers(self, any_is_lost):
+        pass
+
+
 async def may_read(who, reader, files):
     return [True] * len(files)
 
 
 def join_group(nursery, count, timeout, peers=None):
-    nginx, spawn = SimpleNamespace(problem=None, addresses={}), nursery.start_soon
+    nginx, spawn = RunningNginx(), nursery.start_soon
     peers = peers or Peers()
     link = SimpleNamespace(fetch_seconds=0.01, pace=0.01, timeout=timeout)
     asking = Asking(NAMES[:count], NAMES[0], "", nginx, peers, link, spawn)
     source = SimpleNamespace(devices=SimpleNamespace(has_real_inodes=bool), link=link)
     source.may_read = may_read
     origin = GroupOrigin(asking, Flights(), source, spawn)
-    nginx.on_change()
     spawn(asking.run)
     return origin, peers
 

@@ -13,13 +13,13 @@ import pytest
 from peerkit import LARGE, SMALL, owned_by, proof_of, question, read, request, want_of
 
 from admin.adminkit import ALICE, CAROL, NOBODY
-from cachefs.assembly import open_source
 from cachefs.cli import mount_options
 from cachefs.cli.mount import mount
 from cachefs.config import Config
 from cachefs.peers.hosts import DEFAULT_PORT
 from cachefs.peers.node import tree_id
 from cachefs.peers.wire import http_range
+from cachefs.source.source import Source
 from rig.cluster import await_peers, start_together
 from rig.jobs import apart, outcome
 from rig.mounts import MIB, settle
@@ -27,7 +27,7 @@ from rig.plain_user import become
 
 
 def tree_of(folder):
-    return apart(lambda: tree_id(open_source(Config(folder, folder, folder), 1024)))
+    return apart(lambda: tree_id(Source(Config(folder, folder, folder), 1024)))
 
 
 def test_a_node_answers_only_proven_questions_about_its_source(cluster, source, work):

@@ -4,27 +4,20 @@ import os
 
 import trio
 
-from cachefs.cache.catalog import Catalog
-from cachefs.cache.disk import Disk
 from cachefs.cache.eviction import Claim
-from cachefs.cache.records import Records
-from cachefs.cache.space import Space
-from cachefs.cache.store import Store
 from cachefs.model import Attrs
-from cachefs.native.index import UnmountedIndex
 from rig.mounts import MIB
+from rig.simulator import Simulator
 
 
 def test_room_is_not_given_out_before_the_disk_has_it_back(tmp_path, monkeypatch):
-    records = Records(
-        Store(tmp_path), Disk(index := UnmountedIndex()), index, lambda one, other: True
-    )
-    space = Space(catalog := Catalog(records), records, 6 * MIB, 0)
+    cache = Simulator(tmp_path, 6 * MIB)
+    records, catalog, space = cache.records, cache.catalog, cache.space
     had_room, close = [], os.close
 
     def note_room(fd):
         if not os.fstat(fd).st_nlink:
-            had_room.append(space.fits(5 * MIB))
+            had_room.append(space.quota.fits(5 * MIB))
         close(fd)
 
     async def store_and_remove():
@@ -35,4 +28,4 @@ def test_room_is_not_given_out_before_the_disk_has_it_back(tmp_path, monkeypatch
         await records.call(lambda: None)
 
     trio.run(store_and_remove)
-    assert (had_room, space.fits(5 * MIB)) == ([False], True)
+    assert (had_room, space.quota.fits(5 * MIB)) == ([False], True)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import trio
 
-from cachefs.cache import lenders
+from cachefs.cache import victims
 from cachefs.cache.rounds import Rounds
 from cachefs.file import changes
 from unit.test_vfs_model import CALLER, Unmounted
@@ -18,7 +18,7 @@ def with_files_held(tmp_path, monkeypatch, check):
     """More than the cache has room for, so that the last ones found all of it pinned."""
     monkeypatch.setattr(changes, "SETTLE_SECONDS", 0)
     parts = Unmounted(tmp_path, ttl=3600)
-    monkeypatch.setattr(lenders, "_REST_A_ROW_SECONDS", 3600)
+    monkeypatch.setattr(victims, "_REST_A_ROW_SECONDS", 3600)
     for number in range(FILES + 1):
         (parts.config.source / str(number)).write_bytes(b"x" * SIZE)
 

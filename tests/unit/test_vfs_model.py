@@ -9,20 +9,18 @@ import stat
 import pytest
 import trio
 
-from cachefs.assembly import open_source
-from cachefs.cache.catalog import Catalog
-from cachefs.cache.disk import Disk
-from cachefs.cache.records import Records
-from cachefs.cache.space import Space
-from cachefs.cache.store import Store
+from cachefs.cache.cache import Cache
 from cachefs.config import Config
 from cachefs.file import changes
 from cachefs.file.node import Kernel
 from cachefs.file.state import State
 from cachefs.fs.nodes import Tree
 from cachefs.fs.vfs import Vfs
+from cachefs.journal import FdStore, Journal
 from cachefs.model import Attrs, Caller
 from cachefs.native.index import RelayingIndex
+from cachefs.source.source import Source
+from cachefs.units import Size
 from rig.mounts import MIB, disk_usage
 
 CAPACITY = 6 * MIB
@@ -34,13 +32,12 @@ CALLER = Caller()
 
 class Unmounted:
     def __init__(self, folder, ttl=5.0):
-        self.config = Config(folder / "source", folder / "mount", folder / "cache", ttl=ttl)
+        config = Config(folder / "source", folder / "mount", folder / "cache", ttl=ttl)
+        self.config = dataclasses.replace(config, cache_size=Size(CAPACITY), min_free=Size(0))
         self.config.source.mkdir()
-        self.source, index = open_source(self.config, 1000), RelayingIndex()
-        same_version = self.source.devices.same_version
-        self.records = Records(Store(self.config.cache_dir), Disk(index), index, same_version)
-        self.catalog = Catalog(self.records)
-        self.space = Space(self.catalog, self.records, CAPACITY, 0)
+        self.source = Source(self.config, 1000)
+        cache = Cache(self.config, self.source, RelayingIndex(), Journal(), FdStore())
+        self.records, self.catalog, self.space = cache.records, cache.catalog, cache.space
 
     def vfs(self, nursery):
         below = self.source, self.records, self.catalog, self.space

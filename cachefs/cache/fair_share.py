@@ -1,4 +1,4 @@
-"""How the caches of one budget divide its room. Pure rules; budget.py applies them.
+"""Max-min fair shares of one budget's room. Pure rules; budget.py applies them.
 
 Room that nobody uses goes to whoever comes first. Unmounted caches give theirs up next. After
 that, a cache that is short gets up to an equal share, and more only for files that outrank those
@@ -14,7 +14,7 @@ _HEADROOM_SHARE = 8
 _MIN_HEADROOM = 4 << 20
 
 
-class Division(NamedTuple):
+class FairShare(NamedTuple):
     free: int  # the most that this cache may be allowed now
     share: int  # what it keeps against all comers
     leftover: int  # what it would keep if the others had all that they want
@@ -36,13 +36,13 @@ def fair_shares(total: int, caches: Sequence[Note]) -> dict[str, int]:
     return shares
 
 
-def divide(total: int, own: Note, mounted: Sequence[Note]) -> Division:
+def divide(total: int, own: Note, mounted: Sequence[Note]) -> FairShare:
     """`total` is the room for the mounted caches, of which `own` is one more."""
     shares = fair_shares(total, [own, *mounted])
     short = [cache for cache in mounted if cache.wants > cache.used]
     taken = sum(max(cache.allowance, shares[cache.folder] * (cache in short)) for cache in mounted)
     unmet = [cache.outranks for cache in short if cache.wants > shares[cache.folder]]
-    return Division(
+    return FairShare(
         free=total - taken,
         share=shares[own.folder] if shares[own.folder] < own.used else total,
         leftover=total - sum(map(_demand, mounted)) if unmet else total,

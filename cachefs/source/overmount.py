@@ -18,7 +18,9 @@ def is_remount(old: MountInfo, new: MountInfo) -> bool:
     return (new.path, new.type) == (old.path, old.type)
 
 
-class Cover:
+class Overmount:
+    """Owns whether the source is hidden by another mount."""
+
     def __init__(self, path: bytes) -> None:
         self._path = path
         self._lock, self._changes = threading.Lock(), mounts.Changes()

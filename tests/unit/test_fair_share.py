@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cachefs.cache.division import divide, fair_shares
+from cachefs.cache.fair_share import divide, fair_shares
 from cachefs.cache.roster import Note
 
 sizes = st.integers(0, 100)

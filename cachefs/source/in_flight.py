@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from cachefs.journal import Journal, Kind
 
 
-class Changers:
+class InFlightChanges:
+    """Owns the journal's records of them."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal, self._pid = journal, os.getpid()
         self._earlier = set(journal.keys(Kind.CHANGER))

@@ -1,4 +1,4 @@
-"""The order in which files lend their room. All calls block, and need the lock of `Records`.
+"""The scan for victims of one priority. All calls block, and need the lock of `Records`.
 
 A job may hold thousands of files open, and a search must not look at each of them again. So it
 goes on where the last one stopped, and goes back only for files that have been closed since.
@@ -22,7 +22,7 @@ def may_search_again(passed_over: int, seconds_ago: float) -> bool:
 
 
 class _Bookmark:
-    """How far the files of one standing were found in use."""
+    """Owns how far the files of one priority were found in use."""
 
     def __init__(self, newest_first: bool, now: float) -> None:
         self.newest_first, self.started = newest_first, now
@@ -38,15 +38,19 @@ class _Bookmark:
             self._closed.add(file)
             heapq.heappush(self._heap, self._sign * file)
 
+    def pass_over(self, file: int) -> None:
+        self.last, self.passed_over = file, self.passed_over + 1
+
     def take_closed(self) -> Iterator[int]:
         while self._heap:
             self._closed.remove(file := self._sign * heapq.heappop(self._heap))
             yield file
 
 
-class Lenders:
-    def __init__(self, ledger: Ledger, clock: Callable[[], float]) -> None:
-        self._ledger, self._clock = ledger, clock
+class ScanPositions:
+    """Owns where the scan of each priority goes on."""
+
+    def __init__(self) -> None:
         self._bookmarks: dict[int, _Bookmark] = {}
 
     @property
@@ -54,21 +58,23 @@ class Lenders:
         return any(mark.passed_over >= _SHORT_SEARCH_ROWS for mark in self._bookmarks.values())
 
     def note_closed(self, file: int) -> None:
+        """It may have lost its last user."""
         for mark in self._bookmarks.values():
             if mark.passed_over >= _SHORT_SEARCH_ROWS:
                 mark.note_closed(file)
 
-    def of_standing(self, priority: int, release: Callable[[Row], Row | None]) -> Iterator[Row]:
+    def victims(
+        self, ledger: Ledger, priority: int, now: float, release: Callable[[Row], Row | None]
+    ) -> Iterator[Row]:
         """Those that may go, best first. `release` gives None for a file that is in use."""
-        mark, now = self._bookmarks.get(priority), self._clock()
+        mark = self._bookmarks.get(priority)
         if not mark or may_search_again(mark.passed_over, now - mark.started):
-            newest_first = priority not in (eviction.WRITTEN, eviction.BORROWER)
-            mark = self._bookmarks[priority] = _Bookmark(newest_first, now)
-        for row in filter(None, map(self._ledger.by_id, mark.take_closed())):
-            if row.priority == priority and (lender := release(row)):
-                yield lender
-        for row in self._ledger.with_priority(priority, mark.newest_first, mark.last):
-            if lender := release(row):
-                yield lender
+            mark = self._bookmarks[priority] = _Bookmark(eviction.is_newest_first(priority), now)
+        for row in filter(None, map(ledger.by_id, mark.take_closed())):
+            if row.priority == priority and (victim := release(row)):
+                yield victim
+        for row in ledger.with_priority(priority, mark.newest_first, mark.last):
+            if victim := release(row):
+                yield victim
             else:
-                mark.last, mark.passed_over = row.id, mark.passed_over + 1
+                mark.pass_over(row.id)
