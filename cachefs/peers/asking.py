@@ -58,6 +58,7 @@ class Asking:
         self._checks = trio.CapacityLimiter(_CHECKS_AT_ONCE)
         self._started, self._roll_called = trio.current_time(), NEVER
         self._unresolved: set[str] = set()
+        self._being_checked: set[Member] = set()
         self.received_bytes = 0
 
     def owner(self, route: bytes) -> Member:
@@ -185,8 +186,10 @@ class Asking:
                     self._start_check(member)
 
     def _start_check(self, member: Member) -> None:
-        if not (member.is_being_checked or self._nginx.problem or member.name in self._unresolved):
-            member.is_being_checked = True
+        if not (
+            member in self._being_checked or self._nginx.problem or member.name in self._unresolved
+        ):
+            self._being_checked.add(member)
             self._spawn(self._check, member)
 
     async def _check(self, member: Member) -> None:
@@ -208,7 +211,7 @@ class Asking:
                         for who, want in member.trials:
                             nursery.start_soon(attempt, who, [want])
         finally:
-            member.is_being_checked = False
+            self._being_checked.remove(member)
         if fault := next(filter(None, faults), None):
             member.set_aside(fault)
         elif not faults and was_usable == (not member.problem):

@@ -23,8 +23,16 @@ class Flight:
 
     def __init__(self, sender: str | None) -> None:
         self.sender = sender  # None for the source
-        self.landed = trio.Event()
-        self.data: bytes | None = None
+        self._landed = trio.Event()
+        self._data: bytes | None = None
+
+    def land(self, data: bytes | None) -> None:
+        self._data = data
+        self._landed.set()
+
+    async def result(self) -> bytes | None:
+        await self._landed.wait()
+        return self._data
 
 
 class Flights:
@@ -42,9 +50,8 @@ class Flights:
     async def join(self, want: Want) -> bytes | None:
         """None once nobody is getting it."""
         while flight := self.under_way.get(want):
-            await flight.landed.wait()
-            if flight.data is not None:
-                return flight.data
+            if (data := await flight.result()) is not None:
+                return data
         return self.recent.get(want)
 
     def start(self, want: Want, sender: str | None) -> None:
@@ -52,8 +59,7 @@ class Flights:
 
     def land(self, want: Want, data: bytes | None) -> None:
         flight = self.under_way.pop(want)
-        flight.data = data
-        flight.landed.set()
+        flight.land(data)
         if data is not None and flight.sender is None:
             self.recent[want] = data
 

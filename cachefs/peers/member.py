@@ -29,7 +29,6 @@ class Member:
         self.name = name
         self.problem: str | None = None
         self.was_checked = trio.Event()
-        self.is_being_checked = False
         self.check_at = NEVER  # while it has a problem
         # What it would have been asked lately. To come back after a wait, it must deliver these.
         self.trials: collections.deque[Trial] = collections.deque(maxlen=_TRIALS)

@@ -27,12 +27,12 @@ _BATCHES_A_PEER = 3
 _GATHER_SECONDS = 0.025
 
 
-class _Line:
+class _Queue:
     """Owns the small files that one user waits for from one peer."""
 
     def __init__(self) -> None:
         self.wants: collections.deque[Want] = collections.deque()
-        self.senders = self._bytes = 0
+        self._bytes = 0
         self._is_full = trio.Event()
 
     def add(self, want: Want) -> None:
@@ -64,7 +64,8 @@ class GroupOrigin:
 
     def __init__(self, asking: Asking, flights: Flights, source: Source, spawn: Spawn) -> None:
         self._asking, self._flights, self._source, self._spawn = asking, flights, source, spawn
-        self._lines: dict[tuple[Member, Who], _Line] = {}
+        self._queues: dict[tuple[Member, Who], _Queue] = {}
+        self._senders = collections.Counter[_Queue]()
         self._windows: dict[Member, int] = collections.defaultdict(lambda: 1)
         self._unsent: dict[tuple[Who, Want], Flight] = {}
         self._served: collections.Counter[tuple[bytes, int]] = collections.Counter()
@@ -122,11 +123,9 @@ class GroupOrigin:
                 allowed = await self._source.may_read(who, reader, [wants[w] for w in others])
                 wanted = [want for want, may in zip(others, allowed, strict=True) if may]
                 for want in wanted:
-                    self._line_up(who, want)
+                    self._enqueue(who, want)
                 for want, flight in [(w, self._flights.under_way.get(w)) for w in wanted]:
-                    if flight:
-                        await flight.landed.wait()
-                    if data := flight.data if flight else self._flights.recent.get(want):
+                    if data := await flight.result() if flight else self._flights.recent.get(want):
                         found[want] = data
 
         async with trio.open_nursery() as nursery:
@@ -158,9 +157,7 @@ class GroupOrigin:
             return (await self._from_peer(who, [want])).get(want)
         if not self._unsent:
             self._spawn(self._send_runs)
-        flight = self._unsent.setdefault((who, want), Flight(None))
-        await flight.landed.wait()
-        return flight.data
+        return await self._unsent.setdefault((who, want), Flight(None)).result()
 
     async def _send_runs(self) -> None:
         await trio.lowlevel.checkpoint()
@@ -178,8 +175,7 @@ class GroupOrigin:
     async def _send_run(self, who: Who, run: dict[Want, Flight]) -> None:
         found = await self._from_peer(who, list(run))
         for want, flight in run.items():
-            flight.data = found.get(want)
-            flight.landed.set()
+            flight.land(found.get(want))
 
     async def _from_peer(self, who: Who, run: list[Want]) -> dict[Want, bytes | None]:
         asking, chunks = self._asking, [(want.path, want.chunk) for want in run]
@@ -198,25 +194,25 @@ class GroupOrigin:
                 return dict(zip(run, data or (), strict=False))
         return {}
 
-    def _line_up(self, who: Who, want: Want) -> None:
+    def _enqueue(self, who: Who, want: Want) -> None:
         member = self._holder(want.path, 0)
         if want in self._flights or member is self._asking.me:
             return
         self._asking.note_passed_over(who, want)
         self._flights.start(want, member.name)
-        line = self._lines.setdefault((member, who), _Line())
-        line.add(want)
-        self._add_sender(member, who, line)
+        queue = self._queues.setdefault((member, who), _Queue())
+        queue.add(want)
+        self._add_sender(member, who, queue)
 
-    def _add_sender(self, member: Member, who: Who, line: _Line) -> None:
-        if line.wants and line.senders < self._windows[member]:
-            line.senders += 1
-            self._spawn(self._send, member, who, line)
+    def _add_sender(self, member: Member, who: Who, queue: _Queue) -> None:
+        if queue.wants and self._senders[queue] < self._windows[member]:
+            self._senders[queue] += 1
+            self._spawn(self._send, member, who, queue)
 
-    async def _send(self, member: Member, who: Who, line: _Line) -> None:
-        while line.wants and line.senders <= self._windows[member]:
-            await line.gather()
-            if not (batch := line.next_batch()):
+    async def _send(self, member: Member, who: Who, queue: _Queue) -> None:
+        while queue.wants and self._senders[queue] <= self._windows[member]:
+            await queue.gather()
+            if not (batch := queue.next_batch()):
                 break
             late = trio.current_time() + _PROMPT_SECONDS + self._source.link.fetch_seconds
             data = await self._asking.ask(member, who, batch) or [None] * len(batch)
@@ -224,7 +220,7 @@ class GroupOrigin:
                 self._flights.land(want, part)
             window = self._windows[member] + (1 if trio.current_time() < late else -1)
             self._windows[member] = min(max(window, 1), _BATCHES_A_PEER)
-            self._add_sender(member, who, line)
-        line.senders -= 1
-        if not line.senders:
-            del self._lines[member, who]
+            self._add_sender(member, who, queue)
+        self._senders[queue] -= 1
+        if not self._senders[queue]:
+            del self._queues[member, who], self._senders[queue]

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from cachefs.journal import Journal, Kind
+from cachefs.system import processes
 
 
 class InFlightChanges:
@@ -27,7 +28,7 @@ class InFlightChanges:
     def are_earlier_ones_gone(self) -> bool:
         for key in list(self._earlier):
             pid, thread = divmod(key, 1 << 32)
-            if pid == self._pid or not os.path.exists(f"/proc/{pid}/task/{thread}"):
+            if pid == self._pid or not processes.has_thread(pid, thread):
                 self._journal.drop(Kind.CHANGER, key)
                 self._earlier.remove(key)
         return not self._earlier

@@ -92,11 +92,6 @@ def arguments_of_ancestor(program: str) -> list[str] | None:
     return None
 
 
-def holds_lock(device: str, inode: int) -> bool:
-    major, minor = map(int, device.split(":"))
-    return f" {major:02x}:{minor:02x}:{inode} " in Path("/proc/locks").read_text()
-
-
 def of_jobs_on(mount: mounts.MountInfo) -> list[int]:
     """Those that `cachefs run` gave the mount: over its source, or by name in the environment."""
     name, point = MOUNTPOINT_VARIABLE.encode(), re.escape(mount.path)

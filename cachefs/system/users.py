@@ -15,7 +15,7 @@ from cachefs.system import processes
 
 _MAX_PIDS = 1 << 22
 _STAMP = struct.Struct("=I")
-# Three rows of stamps, by pid. The front writes the first too: see native/src/fuse/openers.c.
+# Three rows of stamps, by pid. The fast path writes the first too: see native/src/fuse/openers.c.
 _USED, _EXCUSED, _CLAIMED = 0, _MAX_PIDS, 2 * _MAX_PIDS
 # No process has pid 0, so those places are free.
 _MADE_AT, _SIGNALLED_AT, _MOUNTED_AGAIN_AT = _USED, _EXCUSED, _CLAIMED

@@ -46,7 +46,8 @@ def test_data_twice_the_cache_hits_42_percent_from_the_third_epoch(cache, order,
 def test_hits_reach_nine_tenths_of_the_cached_share_by_the_third_epoch(
     cache, cached, times, order, pace
 ):
-    cache.space.limit, cache.pace = (limit := 48 * MIB), pace
+    limit, cache.pace = 48 * MIB, pace
+    cache.space.quota.allow(limit, limit, 0)
     files = [(f"/{number}", int(limit / cached)) for number in range(int(times * cached))]
     rates = [cache.epoch(order(files, epoch)) for epoch in range(5)]
     assert min(rates[2:]) >= 0.9 * cached / len(files), rates
@@ -107,7 +108,7 @@ def test_one_pass_over_other_files_leaves_the_working_set(cache, passes):
     assert cache.epoch(working) >= 0.95
 
 
-def test_a_working_set_returns_after_one_huge_file_borrowed_its_room(cache):
+def test_a_working_set_returns_after_one_huge_file_took_its_room(cache):
     working = dataset("train", int(0.9 * CAPACITY))
     for _ in range(2):
         cache.epoch(working)
