@@ -16,16 +16,18 @@ from cachefs.system import mounts
 _JOB_VARIABLES = "SLURM_TMPDIR", "TMPDIR"
 IN_MEMORY = "tmpfs", "ramfs", "rootfs"
 # A job's own folder ends with the job, so it must have this many times the room to be worth it.
-_ROOMIER = 2
+_ROOM_RATIO = 2
 
 
 class Base(NamedTuple):
+    """A default folder for caches or logs, which may not exist yet."""
+
     path: Path
     top: Path  # the highest folder of ours on the way, which nobody else may own
 
     def make(self) -> Path:
         self.top.mkdir(0o700, parents=True, exist_ok=True)
-        if reason := self.flaw():  # another user may just have made it
+        if reason := self.problem():  # another user may just have made it
             raise UserError(reason)
         self.path.mkdir(0o700, exist_ok=True)
         return self.path.resolve()
@@ -39,7 +41,7 @@ class Base(NamedTuple):
     def disk(self) -> mounts.MountInfo | None:
         return mounts.holding(bytes(self.nearest.resolve()))
 
-    def flaw(self) -> str | None:
+    def problem(self) -> str | None:
         if os.path.lexists(self.top):
             found = self.top.lstat()
             if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
@@ -48,10 +50,10 @@ class Base(NamedTuple):
             return f"cannot write in {self.nearest}"
         return None
 
-    def flaw_for_a_cache(self) -> str | None:
+    def problem_for_a_cache(self) -> str | None:
         if (disk := self.disk) and disk.is_remote:
             return f"{self.path} is on {disk.type}, not on a local disk"
-        return self.flaw()
+        return self.problem()
 
     @property
     def is_in_memory(self) -> bool:
@@ -63,7 +65,7 @@ def _under(folder: str, kind: str) -> Base:
     return Base(top / kind, top)
 
 
-def lasting(kind: str) -> Base:
+def persistent(kind: str) -> Base:
     """The one that a user's next job finds again, if any does."""
     system = Path(f"/var/{kind}/cachefs")
     return _under("/var/tmp", kind) if os.geteuid() else Base(system, system)
@@ -76,33 +78,35 @@ def _of_the_job(kind: str) -> Iterator[Base]:
 
 
 def candidates(kind: str) -> list[Base]:
-    return list(dict.fromkeys([lasting(kind), *_of_the_job(kind), _under("/tmp", kind)]))
+    return list(dict.fromkeys([persistent(kind), *_of_the_job(kind), _under("/tmp", kind)]))
 
 
 def for_a_cache(name: str | None = None, outside: Path | None = None) -> Base:
     """Where the cache of this name already is, or else the best place for a new one."""
-    flaws = {base: base.flaw_for_a_cache() for base in candidates("cache")}
-    usable = [base for base, flaw in flaws.items() if not flaw]
+    problems = {base: base.problem_for_a_cache() for base in candidates("cache")}
+    usable = [base for base, problem in problems.items() if not problem]
     usable = [base for base in usable if not (outside and base.path.is_relative_to(outside))]
     if not usable:
-        reasons = "; ".join(flaw or f"{base.path} is in the source" for base, flaw in flaws.items())
+        reasons = "; ".join(
+            problem or f"{base.path} is in the source" for base, problem in problems.items()
+        )
         raise UserError(f"no place for a cache: {reasons}; give --cache-dir")
     for base in usable:
         if name and os.path.isdir(base.path / name):
             return base
     usable = [base for base in usable if not base.is_in_memory] or usable
-    named = {lasting("cache"), *_of_the_job("cache")}
+    named = {persistent("cache"), *_of_the_job("cache")}
     usable = [base for base in usable if base in named] or usable
     room = {base: shutil.disk_usage(base.nearest).free for base in usable}
-    return next(base for base in usable if _ROOMIER * room[base] >= max(room.values()))
+    return next(base for base in usable if _ROOM_RATIO * room[base] >= max(room.values()))
 
 
 def for_small_files(kind: str) -> Base:
     """The same for all of a user's jobs on this node, if they have any folder in common."""
     first, *rest = candidates(kind)
     bases = [first, *rest[-1:], *rest]
-    local = (base for base in bases if not base.flaw_for_a_cache())
-    return next(local, None) or next((base for base in bases if not base.flaw()), first)
+    local = (base for base in bases if not base.problem_for_a_cache())
+    return next(local, None) or next((base for base in bases if not base.problem()), first)
 
 
 def make(base: Base, flag: str) -> Path:

@@ -84,7 +84,7 @@ def _default_place() -> Path:
     try:
         return bases.for_a_cache().path
     except UserError:
-        return bases.lasting("cache").path
+        return bases.persistent("cache").path
 
 
 def _row(finding: Finding) -> tuple[str, str, str]:
@@ -230,12 +230,12 @@ def _peers() -> Iterator[Finding]:
 
     for mount in Locator().mounts:
         with contextlib.suppress(UserError):  # another finding tells of that
-            if (report := status.fetch_status(mount)).get("peers"):
-                troubles = peer_report.troubles(report)
-                detail = "; ".join([peer_report.headcount(report), *troubles])
+            if (report := status.fetch_status(mount))["peers"]:
+                problems = peer_report.problems(report)
+                detail = "; ".join([peer_report.count_up(report), *problems])
                 fix = "mount on each node with the same list, key and source, and open the port"
                 yield Finding(
-                    "peers", not troubles, f"{report['mountpoint']}: {detail}", fix, False
+                    "peers", not problems, f"{report['mountpoint']}: {detail}", fix, False
                 )
 
 

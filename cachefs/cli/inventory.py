@@ -19,11 +19,13 @@ from cachefs.control.protocol import Message
 from cachefs.errors import GONE, REFUSED, SOURCE_FAULTS, UserError, explain, tolerate
 from cachefs.source import protected
 
-_PATIENCE_SECONDS = 3.0  # for a daemon or a source, which may hang
+_TIMEOUT_SECONDS = 3.0  # for a daemon or a source, which may hang
 
 
 @dataclass
 class Cache:
+    """One row of `cachefs caches`. Its fields are the keys of --json."""
+
     kind: str  # "cache", or "kept" for a folder of kept files
     folder: str
     source: str | None
@@ -75,7 +77,7 @@ def named(names: Sequence[str]) -> list[Cache]:
 
 
 def _rosters() -> list[Roster]:
-    usable = (base for base in bases.candidates("cache") if not base.flaw_for_a_cache())
+    usable = (base for base in bases.candidates("cache") if not base.problem_for_a_cache())
     return [Roster(base.path.resolve() / places.ROSTER) for base in usable]
 
 
@@ -94,7 +96,7 @@ def _statuses() -> Iterator[Message]:
     for mount in client.Locator().mounts:
         if mount.owner == os.geteuid():
             with contextlib.suppress(UserError):
-                yield client.call(mount, "status", timeout=_PATIENCE_SECONDS)
+                yield client.call(mount, "status", timeout=_TIMEOUT_SECONDS)
 
 
 def _examine(roster: Roster, note: Note) -> Cache | None:
@@ -131,7 +133,7 @@ def _kept_on(sources: set[str]) -> list[Cache]:
             found.append(_kept_in(f"{source}/{protected.PREFIX.decode()}{os.geteuid()}"))
 
     threads = [threading.Thread(target=look, args=[source], daemon=True) for source in sources]
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -48,9 +48,13 @@ def become_keeper(config: Config) -> NoReturn:
         os.execve(install.python, command, search_paths.environment_outside(config.mountpoint))
 
 
+def keepers(mount: MountInfo) -> list[int]:
+    return list(client.ask(mount, "status")["keepers"])
+
+
 def add_keeper(mount: MountInfo) -> int:
     """One more, for a mount whose other processes may all be killed at once. Returns its pid."""
-    door = client.call(mount, "door", timeout=client.ANSWER_SECONDS)
+    door = client.ask(mount, "door")
     return _start_keeper(door, {}, Path(os.fsdecode(mount.path)))
 
 

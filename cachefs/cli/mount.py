@@ -1,7 +1,6 @@
 """cachefs mount."""
 
 import dataclasses
-import functools
 import os
 import sys
 import time
@@ -86,8 +85,8 @@ def _share(mount: MountInfo, script: int) -> None:
     """If one job made the mount and another now relies on it, it must outlive the first."""
     from cachefs.cli import launch
 
-    ask = functools.partial(client.call, mount, timeout=client.ANSWER_SECONDS)
-    if ask("claim", pid=script) and script and len(ask("status")["keepers"]) < _MAX_KEEPERS:
+    needs_keeper = client.ask(mount, "claim", pid=script)
+    if needs_keeper and script and len(launch.keepers(mount)) < _MAX_KEEPERS:
         launch.add_keeper(mount)
 
 
@@ -99,6 +98,6 @@ def announce(config: Config, status: Message) -> None:
         output.complain(f"nothing is cached for now: {problem}")
     if config.peers:
         output.say(f"Group: {output.count(len(config.peers), 'node')}, as {config.peer_address}")
-    if problem := status.get("peer_problem"):
+    if problem := status["peer_problem"]:
         output.complain(f"no peers for now: {problem}")
     sys.stdout.flush()

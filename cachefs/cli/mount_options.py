@@ -4,42 +4,25 @@ import argparse
 import re
 import subprocess
 
+import click
+
+from cachefs.cli.mount import mount
 from cachefs.errors import UserError
 from cachefs.system import processes
 
-_VALUED = {
-    "user_share",
-    *("cache_dir", "cache_size", "min_free", "ttl", "bypass", "protect", "protect_count"),
-    *("protect_age", "source_timeout", "metrics", "bandwidth", "log_file", "immutable"),
-    *("peers", "peer_address", "peer_key"),
+_IS_SWITCH = {
+    flag.removeprefix("--"): option.is_flag
+    for option in mount.params
+    if isinstance(option, click.Option)
+    for flag in (*option.opts, *option.secondary_opts)
 }
-_SWITCHES = {
-    "ro": "read-only",
-    "allow_other": "shared",
-    "rewrite_symlinks": "rewrite-symlinks",
-    **{name: name for name in ("shared", "foreground", "noexec")},
-    **{
-        name: name.replace("_", "-")
-        for name in (
-            *("read_only", "no_passthrough", "no_fast_path", "raw_symlinks"),
-            *("peer_tls", "no_peer_tls"),
-        )
-    },
-}
+_ALIASES = {"ro": "read-only", "allow-other": "shared"}
 # These are for mount(8) and systemd, or change nothing: the mount is always nosuid and nodev.
 _IGNORED = {
-    *("defaults", "rw", "auto", "noauto", "nofail", "_netdev", "user", "users", "nouser", "owner"),
+    *("defaults", "rw", "auto", "noauto", "nofail", "-netdev", "user", "users", "nouser", "owner"),
     *("group", "dev", "nodev", "suid", "nosuid", "exec", "atime", "noatime", "relatime"),
-    *(
-        "nodiratime",
-        "strictatime",
-        "lazytime",
-        "async",
-        "sync",
-        "comment",
-        "default_permissions",
-        "",
-    ),
+    *("nodiratime", "strictatime", "lazytime", "async", "sync", "comment"),
+    *("default-permissions", ""),
 }
 
 
@@ -91,12 +74,13 @@ def _flags(options: str) -> list[str]:
     flags = []
     for option in _split(options):
         typed, has_value, value = option.strip().partition("=")
-        name = typed.lower().replace("-", "_")
-        if name in _VALUED and has_value:
-            flags.append(f"--{name.replace('_', '-')}={value.replace(chr(34), '')}")
-        elif name in _SWITCHES and not has_value:
-            flags.append(f"--{_SWITCHES[name]}")
-        elif name not in _IGNORED and not name.startswith("x_"):
-            problem = "needs a value" if name in _VALUED else "is not known"
+        name = typed.lower().replace("_", "-")
+        is_switch = _IS_SWITCH.get(name := _ALIASES.get(name, name))
+        if is_switch and not has_value:
+            flags.append(f"--{name}")
+        elif is_switch is False and has_value:
+            flags.append(f"--{name}={value.replace(chr(34), '')}")
+        elif name not in _IGNORED and not name.startswith("x-"):
+            problem = "needs a value" if is_switch is False else "is not known"
             raise UserError(f"the mount option {option!r} {problem}; see `cachefs mount --help`")
     return flags

@@ -44,7 +44,7 @@ def differences(mount: MountInfo, config: Config) -> list[str]:
     if not mount.admits_group(os.getgid()):
         raise UserError(f"{where}, for another group; choose another mount point")
     try:
-        running = client.call(mount, "settings", timeout=client.ANSWER_SECONDS)
+        running = client.ask(mount, "settings")
     except UserError as error:
         raise type(error)(f"{where}: {error}") from None
     return [name for name, value in config.settings().items() if running.get(name) != value]
@@ -66,7 +66,7 @@ def find_same(config: Config, ignored: Collection[str]) -> MountInfo | None:
 def begin_job(mount: MountInfo, warn: Callable[[str], None]) -> None:
     """Have a mount that was there already show all that has been done elsewhere until now."""
     try:
-        client.call(mount, "begin", timeout=client.ANSWER_SECONDS)
+        client.ask(mount, "begin")
     except UserError as error:
         warn(f"{os.fsdecode(mount.path)} may show the last changes only after its TTL: {error}")
 

@@ -1,4 +1,4 @@
-"""A mount's group, in the words of `status`, `top`, `warm` and `doctor`."""
+"""A mount's group, in the words of `status`, `top`, `run` and `doctor`."""
 
 from cachefs.control.protocol import Message
 from cachefs.units import show_size
@@ -6,30 +6,24 @@ from cachefs.units import show_size
 _SHOWN = 8
 
 
-def headcount(report: Message) -> str:
+def count_up(report: Message) -> str:
     up = sum(peer["health"] == "up" for peer in report["peers"])
     return f"{up} of {len(report['peers'])} up"
 
 
-def others(report: Message) -> Message:
-    """The nodes whose shares `warm --share` leaves to them."""
-    health = [peer["health"] for peer in report["peers"] if not peer["self"]]
-    return {"other_nodes": len(health), "other_nodes_up": health.count("up")}
-
-
-def troubles(report: Message) -> list[str]:
+def problems(report: Message) -> list[str]:
     """If this node cannot take part, that is why no other is up."""
-    if problem := report.get("peer_problem"):
+    if problem := report["peer_problem"]:
         return [f"this node: {problem}"]
-    down = [f"{p['address']}: {p['problem']}" for p in report.get("peers", ()) if p["problem"]]
+    down = [f"{p['address']}: {p['problem']}" for p in report["peers"] if p["problem"]]
     return down[:_SHOWN] + [f"and {len(down) - _SHOWN} more"] * (len(down) > _SHOWN)
 
 
 def rows(report: Message, traffic: Message, per: str = "") -> list[tuple[str, str]]:
-    if not report.get("peers"):
+    if not report["peers"]:
         return []
     received, sent = (show_size(traffic[key]) + per for key in ("peer_bytes", "served_bytes"))
     return [
-        ("Peers", f"{headcount(report)}; {received} received, {sent} sent"),
-        *(("Peer down", trouble) for trouble in troubles(report)),
+        ("Peers", f"{count_up(report)}; {received} received, {sent} sent"),
+        *(("Peer down", problem) for problem in problems(report)),
     ]

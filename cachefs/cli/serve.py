@@ -5,12 +5,14 @@ both after an upgrade, so neither may change.
 """
 
 import contextlib
+import functools
 import json
 import os
 import sys
 from typing import Any, NoReturn
 
 from cachefs.cli import stored_config
+from cachefs.config import Config
 from cachefs.errors import SOURCE_FAULTS, CacheInUse, UserError, cause, explain
 from cachefs.journal import HANDOVER, OLDEST_HANDOVER
 from cachefs.recovery.keeper import wire
@@ -35,12 +37,11 @@ def _check() -> None:
 
 
 class _Start:
+    """Owns the pipe to a `cachefs mount` that waits, and tells it or the terminal how it went."""
+
     def __init__(self, state_file: StateFile) -> None:
-        self._state_file, self._terms, self._state = (
-            state_file,
-            state_file.terms,
-            state_file.state(),
-        )
+        self._state_file = state_file
+        self._terms, self._state = state_file.terms, state_file.state()
         self._held = state_file.descriptors
         self._reply = self._held.pop(wire.REPLY, None)
         for fd in filter(None, (*self._held.values(), self._reply)):
@@ -51,30 +52,31 @@ class _Start:
             os._exit(1)  # its keeper was killed before it could say so, and another has started one
         try:
             _require_known(self._state["handover"])
-            self._config = stored_config.decode(self._terms["config"], self._state["settings"])
+            config = stored_config.decode(self._terms["config"], self._state["settings"])
             from cachefs import daemon, logs
 
             try:
-                logs.start(self._config.log_file, self._terms["foreground"])
+                logs.start(config.log_file, self._terms["foreground"])
             except OSError as error:
                 if not self._state["generation"]:
-                    raise UserError(f"--log-file {self._config.log_file}: {cause(error)}") from None
+                    raise UserError(f"--log-file {config.log_file}: {cause(error)}") from None
                 if error.errno not in SOURCE_FAULTS:  # the log may lie on any file system
                     raise
                 logs.start(None, self._terms["foreground"])
             os.chdir("/")
-            daemon.run(self._config, self._state_file, self._held, self._ready, self._failed)
+            ready = functools.partial(self._ready, config)
+            daemon.run(config, self._state_file, self._held, ready, self._failed)
         except UserError as error:
             self._failed(error)
         except Exception as error:
             self._failed(UserError(f"{error}; see `cachefs doctor`"))
         os._exit(1)
 
-    def _ready(self, status: dict[str, Any]) -> None:
+    def _ready(self, config: Config, status: dict[str, Any]) -> None:
         if not self._tell(status) and not self._state["generation"]:
             from cachefs.cli import mount
 
-            mount.announce(self._config, status)
+            mount.announce(config, status)
 
     def _failed(self, error: UserError) -> None:
         self._state_file.update(reason=(reason := str(error)))

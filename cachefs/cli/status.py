@@ -18,7 +18,7 @@ _LOCKS = {"source": "reach the source", "local": "hold on this machine only"}
 
 
 def fetch_status(mount: MountInfo) -> Message:
-    report: Message = client.call(mount, "status", timeout=client.ANSWER_SECONDS)
+    report: Message = client.ask(mount, "status")
     report["mountpoint"] = os.fsdecode(mount.path)
     if "pins" in report:
         report["pins"] = [client.shown(mount, pin) for pin in report["pins"]]
@@ -32,7 +32,7 @@ def hit_rate(hit_bytes: int, miss_bytes: int) -> str:
 def problems(report: Message) -> list[tuple[str, str]]:
     names = {"source_problem": "Source problem", "cache_problem": "Cache problem"}
     names["job_problem"] = "Problem for jobs"
-    return [(label, report[key]) for key, label in names.items() if report.get(key)]
+    return [(label, report[key]) for key, label in names.items() if report[key]]
 
 
 @click.command()
@@ -108,7 +108,7 @@ def _by_user(mounts: list[MountInfo], as_json: bool) -> None:
     lines = []
     for mount in mounts:
         try:
-            found = client.call(mount, "users", timeout=client.ANSWER_SECONDS)
+            found = client.ask(mount, "users")
         except UserError as error:
             if len(mounts) == 1:
                 raise
@@ -183,7 +183,7 @@ def _details(report: Message) -> list[tuple[str, object]]:
         ("Cache folder", report.get("cache_dir")),
         ("Log", report.get("log_file")),
         ("Read path", describe_read_path(report)),
-        ("Locks", _LOCKS.get(report.get("locks", ""))),
+        ("Locks", _LOCKS[report["locks"]]),
         (
             "Symlinks",
             f"{links:,} read so far lead past the cache, to the source; see --rewrite-symlinks"
@@ -200,9 +200,7 @@ def _details(report: Message) -> list[tuple[str, object]]:
         ("Open handles", report["open_handles"]),
         (
             "Cached opens",
-            f"{report['cached_opens']:,}, of files that hold {sizes['cached_open_bytes']} in all"
-            if "cached_opens" in report
-            else None,
+            f"{report['cached_opens']:,}, of files that hold {sizes['cached_open_bytes']} in all",
         ),
         (
             "Hits",

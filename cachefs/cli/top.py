@@ -75,9 +75,7 @@ def _sample(mount: MountInfo, last: Message | None) -> Message:
     return {
         "time": now,
         "status": status,
-        "per_second": {
-            key: (status.get(key, 0) - before.get(key, 0)) / seconds for key in _COUNTERS
-        },
+        "per_second": {key: (status[key] - before[key]) / seconds for key in _COUNTERS},
         # From /proc, which shows each user their own processes and root all.
         "open_files": [
             {"path": os.fsdecode(use.path), "pid": use.pid, "command": use.command}

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import re
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from cachefs.model import join, relative_to
 from cachefs.system import mounts
 from cachefs.system.mounts import MountInfo
 
-ANSWER_SECONDS = 20.0  # for a request that needs no work on the source
+ANSWER_SECONDS = 20.0
 _CONNECT_SECONDS = 2.0
 _PING_SECONDS = 10.0
 _PATHS_A_LINE_BYTES = protocol.MAX_LINE_BYTES // 8  # JSON makes up to six bytes of one
@@ -27,11 +26,11 @@ NO_ANSWER = ConnectionError, TimeoutError, BlockingIOError, PermissionError
 
 
 class NoDaemon(UserError):
-    pass
+    """The mount's daemon is dead, hangs or cannot be reached."""
 
 
 class _Ended(NoDaemon):
-    pass
+    """It ended during a request."""
 
 
 def absolute(path: str | Path) -> bytes:
@@ -40,7 +39,7 @@ def absolute(path: str | Path) -> bytes:
 
 
 class Locator:
-    """Finds the mount that a path belongs to."""
+    """Owns one reading of the mount table, and finds there the mount that a path belongs to."""
 
     def __init__(self) -> None:
         self._table = mounts.table()
@@ -92,20 +91,19 @@ def shown(mount: MountInfo, inner: str) -> str:
     return os.fsdecode(whole)
 
 
-def _connect_to(name: bytes, owner: int) -> socket.socket | None:
+def _connect_to(name: str, owner: int) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_CONNECT_SECONDS)
     with contextlib.suppress(*NO_ANSWER):
-        connection.connect(b"\0" + name)
-        # Anybody can listen under such a name.
-        if protocol.parse_peer(connection.getsockopt(*protocol.PEER_OPTION)).uid == owner:
+        connection.connect(f"\0{name}")
+        if protocol.peer_of(connection).uid == owner:
             connection.settimeout(None)
             return connection
     connection.close()
     return None
 
 
-def _is_mounted(name: bytes, owner: int) -> bool:
+def _is_mounted(name: str, owner: int) -> bool:
     if connection := _connect_to(name, owner):
         with connection, contextlib.suppress(*NO_ANSWER):
             connection.settimeout(_PING_SECONDS)
@@ -121,8 +119,7 @@ def has_daemon(mount: MountInfo) -> bool:
 
 
 def connect(mount: MountInfo) -> socket.socket:
-    pattern = b" @(%b[0-9a-f]+)$" % protocol.address_prefix(mount.device).encode()
-    names = set(re.findall(pattern, Path("/proc/net/unix").read_bytes(), re.MULTILINE))
+    names = protocol.abstract_sockets(protocol.address_prefix(mount.device) + "[0-9a-f]+")
     for name in names:
         # A daemon that is still saving its ledger may have had the same device number.
         if len(names) == 1 or _is_mounted(name, mount.owner):
@@ -137,6 +134,11 @@ def connect(mount: MountInfo) -> socket.socket:
 def check_size(paths: int, size: int) -> None:
     if paths > protocol.MAX_PATHS or size > protocol.MAX_PATH_BYTES:
         raise UserError(f"too many paths: at most {protocol.MAX_PATHS:,} and 256 MiB at a time")
+
+
+def ask(mount: MountInfo, op: str, **options: Any) -> Any:
+    """A request that needs no work on the source, and so is answered soon or never."""
+    return call(mount, op, timeout=ANSWER_SECONDS, **options)
 
 
 def call(

@@ -101,6 +101,8 @@ def _add(families: dict[str, Any], figures: Message) -> None:
 
 
 class _Mounts(Collector):
+    """Runs in the HTTP server's thread, at each scrape."""
+
     def __init__(self, port: SharedPort) -> None:
         self._port, self._token = port, trio.lowlevel.current_trio_token()
 

@@ -32,6 +32,8 @@ def _digest(text: bytes) -> str:
 
 
 class SharedPort:
+    """Owns this daemon's socket, and the list of the mounts that have shared the port."""
+
     def __init__(
         self, host: str, port: int, mountpoint: Path, figures: Callable[[], Awaitable[Message]]
     ) -> None:
@@ -82,7 +84,6 @@ class SharedPort:
             bad_answer = contextlib.suppress(PermissionError, ValueError, KeyError, TypeError)
             with bad_answer, tolerate(SOCKET_FAULTS):
                 figures, uid = await _receive(name)
-                # Anybody can listen under such a name.
                 is_trusted = uid in (0, os.geteuid()) or uid == owners[member].owner
                 if is_trusted and _digest(os.fsencode(figures["mountpoint"])) == member:
                     found.setdefault(member, figures)
@@ -96,10 +97,8 @@ class SharedPort:
 
     def _sockets(self) -> dict[str, str]:
         """Those of the other daemons, each with the digest of its mount point."""
-        pattern = f" @({re.escape(self._prefix)}([0-9a-f]+)/[0-9a-f]+)$"
-        table = Path("/proc/net/unix").read_text(errors="replace")
-        found = dict(re.findall(pattern, table, re.MULTILINE))
-        return {name: member for name, member in found.items() if name != self._name}
+        names = protocol.abstract_sockets(f"{re.escape(self._prefix)}[0-9a-f]+/[0-9a-f]+")
+        return {name: name.split("/")[-2] for name in names - {self._name}}
 
     def _note_members(self) -> dict[str, mounts.MountInfo]:
         mounted = {_digest(mount.path): mount for mount in mounts.table() if mount.is_ours}
@@ -120,4 +119,4 @@ async def _receive(name: str) -> tuple[Message, int]:
         text = b""
         while len(text) < protocol.MAX_LINE_BYTES and (more := await link.recv(1 << 16)):
             text += more
-        return json.loads(text), protocol.parse_peer(link.getsockopt(*protocol.PEER_OPTION)).uid
+        return json.loads(text), protocol.peer_of(link).uid

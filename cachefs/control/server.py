@@ -39,6 +39,8 @@ class Command(NamedTuple):
 
 
 class Server:
+    """Owns the control socket and its connections. Each carries one request."""
+
     def __init__(
         self, device: str, commands: Mapping[str, Command], shared: bool, fd_store: FdStore
     ) -> None:
@@ -64,7 +66,7 @@ class Server:
             self._fd_store.hold(f"client {stream.socket.fileno()}", stream.socket.fileno())
 
     async def _serve(self, stream: trio.SocketStream) -> None:
-        peer = protocol.parse_peer(stream.getsockopt(*protocol.PEER_OPTION))
+        peer = protocol.peer_of(stream)
         self._connections[peer.uid] += 1
         self._streams.add(stream)
         try:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cachefs.cli import mount_flags, mount_point, peer_flags, places
 from cachefs.cli.job.lease import ADOPTED
-from cachefs.cli.job.points import Points
+from cachefs.cli.job.points import MountPoints
 from cachefs.config import MOUNTPOINT_VARIABLE as VARIABLE
 from cachefs.config import Config
 from cachefs.control import client
@@ -19,11 +19,13 @@ from cachefs.system.mounts import MountInfo
 
 
 class Layout(NamedTuple):
+    """The mounts to make or join, and what the command is to see of them."""
+
     configs: list[Config]
     existing: list[MountInfo]  # for sources that are in a cachefs mount already
     covers: dict[Path, Path]  # a source, and the mount point whose mount goes over it
     variables: dict[str, str]
-    points: Points
+    points: MountPoints
 
 
 def plan(
@@ -41,7 +43,7 @@ def plan(
             cached[mount.device] = mount
         elif not any(other in source.parents for other in sources):
             own[source] = spelling
-    points = Points(sources)
+    points = MountPoints(sources)
     refusal = namespaces.refusal() if own and not at else None
     is_covered = not at and not refusal
     if is_covered:  # at the source's own path every symlink leads where it should
@@ -76,7 +78,7 @@ def _require_safeguards(source: Path, mount: MountInfo, flags: dict[str, Any]) -
     if flags["protect"]:
         settings = {}
         with contextlib.suppress(UserError):  # only the mount's owner may ask
-            settings = client.call(mount, "settings", timeout=client.ANSWER_SECONDS)
+            settings = client.ask(mount, "settings")
         lacking += ["protect"] * (settings.get("protect") != repr(flags["protect"]))
     if lacking:
         raise UserError(

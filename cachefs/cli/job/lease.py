@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from cachefs.cli import launch, mount_point, unmount
-from cachefs.cli.job.points import Points
+from cachefs.cli.job.points import MountPoints
 from cachefs.config import Config
 from cachefs.control import client, protocol
 from cachefs.errors import CACHE_DISK_FAULTS, SOCKET_FAULTS, CacheInUse, UserError, tolerate
@@ -22,7 +22,7 @@ ADOPTED = ("cache_size", "min_free", "bandwidth", "metrics", "log_file")
 _MAX_CACHES = 64
 _JOIN_TRIES = 5
 _PAUSE_SECONDS = 0.05
-_STRAGGLER_SECONDS = 0.5  # a command's helpers end a moment after it
+_GRACE_SECONDS = 0.5  # a command's helpers end a moment after it
 # The daemon, or another job, may be at work on the same mount point. EINVAL: it is unmounted.
 _CLEARING_FAULTS = (
     CACHE_DISK_FAULTS | SOCKET_FAULTS | {errno.EBUSY, errno.ENOTEMPTY, errno.EINVAL, errno.ESRCH}
@@ -30,13 +30,16 @@ _CLEARING_FAULTS = (
 
 
 class Lease:
-    """It holds the mount's top folder open, so the kernel itself refuses to unmount."""
+    """Owns a job's hold on one mount, and the keeper that the job added to it.
+
+    It holds the mount's top folder open, so the kernel itself refuses to unmount.
+    """
 
     def __init__(
         self,
         config: Config,
         typed: Collection[str],
-        points: Points,
+        points: MountPoints,
         warn: Callable[[str], None],
     ) -> None:
         self.config, self._typed, self._points, self._warn = config, typed, points, warn
@@ -82,7 +85,7 @@ class Lease:
             if self._is_transient:
                 self._add_keeper(held[0])
             if self.config.peers:
-                self._tell_if_alone(client.call(held[0], "status", timeout=client.ANSWER_SECONDS))
+                self._tell_if_alone(client.ask(held[0], "status"))
         except BaseException:
             os.close(held[1])
             raise
@@ -102,15 +105,15 @@ class Lease:
         if clashes := [name for name in other if name not in free]:
             flags = mount_point.as_flags(clashes)
             raise UserError(f"{self.config.mountpoint} is already mounted, with another {flags}")
-        if unheeded := [name for name in other if name in kept]:
-            flags = mount_point.as_flags(unheeded)
+        if ignored := [name for name in other if name in kept]:
+            flags = mount_point.as_flags(ignored)
             self._warn(f"joining a mount of {self.config.source}, which keeps its own {flags}")
 
     def _add_keeper(self, mount: MountInfo) -> None:
         """A batch system kills all processes of the other job, the daemon among them."""
         self._keeper = launch.add_keeper(mount)
         deadline = time.monotonic() + client.ANSWER_SECONDS
-        while self._keeper not in _keepers(mount):
+        while self._keeper not in launch.keepers(mount):
             if os.waitpid(self._keeper, os.WNOHANG)[0] or time.monotonic() > deadline:
                 raise client.NoDaemon(f"no keeper could join the mount of {self.config.source}")
             time.sleep(_PAUSE_SECONDS)
@@ -150,7 +153,7 @@ class Lease:
             self._warn(f"no peers for now: {problem}")
 
     def _leave(self) -> None:
-        point, deadline = self.config.mountpoint, time.monotonic() + _STRAGGLER_SECONDS
+        point, deadline = self.config.mountpoint, time.monotonic() + _GRACE_SECONDS
         mount_point.clear_dead(point)
         if mount_point.mounted_at(point) == self.mount:
             with client.connect(self.mount) as daemon:
@@ -164,26 +167,22 @@ class Lease:
 
     def _has_gone(self) -> bool:
         with contextlib.suppress(client.NoDaemon):
-            client.call(self.mount, "leave", timeout=client.ANSWER_SECONDS, pid=os.getpid())
+            client.ask(self.mount, "leave", pid=os.getpid())
         return mount_point.mounted_at(self.config.mountpoint) != self.mount
 
     def _retire_keeper(self) -> None:
         """Else a long job would collect one from each short job beside it."""
-        if self._keeper and self._keeper in (pids := _keepers(self.mount)) and len(pids) > 1:
+        if self._keeper and self._keeper in (pids := launch.keepers(self.mount)) and len(pids) > 1:
             os.kill(self._keeper, signal.SIGKILL)
 
 
-def _keepers(mount: MountInfo) -> list[int]:
-    return list(client.call(mount, "status", timeout=client.ANSWER_SECONDS)["keepers"])
-
-
-def _remove(points: Points, point: Path) -> None:
+def _remove(points: MountPoints, point: Path) -> None:
     if point.parent == points.folder:
         with tolerate(_CLEARING_FAULTS):
             point.rmdir()
 
 
-def clear_leftovers(points: Points) -> None:
+def clear_leftovers(points: MountPoints) -> None:
     """A job that was killed with all of its processes leaves a dead mount."""
     for mount in points.in_use():
         if not client.has_daemon(mount):

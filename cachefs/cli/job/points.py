@@ -30,7 +30,9 @@ def is_left_over(mount: mounts.MountInfo) -> bool:
     return is_ours(mount.path) and not client.has_daemon(mount) and not processes.of_jobs_on(mount)
 
 
-class Points:
+class MountPoints:
+    """Owns the folder of one user's mount points, and its lock file."""
+
     def __init__(self, sources: Sequence[Path]) -> None:
         uid = os.geteuid()
         tops = ["/run"] * (uid == 0) + ["/tmp", "/var/tmp", "/dev/shm"]

@@ -34,11 +34,9 @@ class Watched(NamedTuple):
 def _ask(mount: MountInfo) -> Message:
     """Empty if the daemon does not answer: no figure is worth failing a job for."""
     with contextlib.suppress(UserError), tolerate(EXHAUSTED):
-        status: Message = client.call(mount, "status", timeout=client.ANSWER_SECONDS)
+        status: Message = client.ask(mount, "status")
         if mount.owner == os.getuid():
-            status["visits"] = client.call(
-                mount, "visit", timeout=client.ANSWER_SECONDS, pid=os.getpid()
-            )
+            status["visits"] = client.ask(mount, "visit", pid=os.getpid())
         return status
     return {}
 
@@ -51,6 +49,8 @@ def _bytes_of_read_calls() -> int | None:
 
 
 class Meter:
+    """Owns the counters of a job's mounts as they stood at its start."""
+
     def __init__(self, watched: Sequence[Watched]) -> None:
         self._watched = watched
         self._before = [_ask(mount) for mount, _ in watched]
@@ -89,7 +89,7 @@ class Meter:
             "written_bytes": total["written_bytes"],
             "peer_bytes": total["peer_bytes"],
             "served_bytes": total["served_bytes"],
-            "peers": [peer for status in ends for peer in status.get("peers", ())],
+            "peers": [peer for status in ends for peer in status["peers"]],
             "waited_seconds_at_most": round(min(seconds, total["source_seconds"]), 3),
             "errors": dict(errors),
             "advice": _advice(total, ends),
@@ -129,7 +129,7 @@ def lines(report: Message) -> list[str]:
         f"errors: {errors or 'none'}",
         report["peers"]
         and f"peers: received {size['peer_bytes']}, sent {size['served_bytes']}, "
-        f"{peer_report.headcount(report)} at the end",
+        f"{peer_report.count_up(report)} at the end",
         report["includes_other_jobs"] and "these figures include other users of the same mount",
         not report["is_complete"] and "the daemon ended meanwhile, and its last counts are missing",
         report["advice"],
