@@ -13,6 +13,7 @@ import time
 import pytest
 from peerkit import LARGE, SMALL, again_if_late, await_problem, owned_by, ran_late, read, stopped
 
+from cachefs.cache.seals import seal
 from cachefs.peers.hosts import DEFAULT_PORT
 from rig.cluster import await_peers, start_together
 from rig.jobs import together
@@ -99,6 +100,7 @@ def test_a_damaged_or_short_copy_on_a_peer_is_fetched_from_the_source(cluster, d
             for offset in range(77, size, MIB):
                 os.pwrite(opened.fileno(), b"damage", offset)
             opened.truncate(size // 2 + 1 if number % 2 else size)
+            seal(opened.fileno())  # as when the disk spoils it, or the peer would notice by itself
     read(reader, dataset, names)
     assert "a reply from this peer was damaged" in reader.log.read_text()
 
