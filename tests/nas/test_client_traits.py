@@ -10,6 +10,7 @@ from files import BIG, CONTENTS, INNER, SMALL, opened, read_afresh, read_all, sa
 from people import ROOT
 from stage import CACHED
 
+from rig.jobs import outcome
 from rig.mounts import wait_until
 
 
@@ -81,6 +82,22 @@ def test_an_idle_mount_beneath_the_source_can_expire(site):
     mount = site.stage.cachefs(site.stack, top, "--ttl=1")
     assert same(read_afresh(mount.path / place.name / site.real.name / "big"), BIG)
     wait_until(lambda: ROOT.call(subprocess.call, ["umount", "-q", place]) == 0, "the unmount")
+
+
+@pytest.mark.on(mounters=CACHED)
+@pytest.mark.logs("was mounted over")
+def test_no_checkpoint_lands_beneath_a_nas_that_is_mounted_late(site):
+    place = new_folder("/mnt")
+    ROOT.call(place.chmod, 0o777)
+    bare = site.stack.enter_context(opened(place))
+    mount = site.stage.cachefs(site.stack, place)
+    attach(site.protocol, place)
+    site.stack.callback(detach, place)
+    assert outcome((mount / "checkpoint").write_bytes, SMALL) == "ENODEV"
+    assert os.listdir(bare) == []
+    site.stage.admin.call(mount.remount)
+    (mount / site.real.name / "checkpoint").write_bytes(SMALL)
+    assert same((site.real / "checkpoint").read_bytes(), SMALL)
 
 
 @pytest.mark.on(protocols=["smb"], mounters=CACHED)

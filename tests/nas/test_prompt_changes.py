@@ -1,6 +1,7 @@
 """Changes that must show at once, though the client keeps names and attributes for a minute."""
 
 import os
+import time
 
 import pytest
 from exports import NFS
@@ -30,9 +31,23 @@ def test_a_listing_under_a_lock_vouches_for_no_file(site):
         assert same(read_afresh(site.seen / "small"), NEXT)
 
 
+def test_a_look_at_its_neighbours_under_a_lock_vouches_for_no_file(site):
+    neighbours = [f"note{number}" for number in range(30)]
+    site.put(dict.fromkeys(neighbours, b""))
+    site = with_a_long_memory(site)
+    with held(flock, site.other / "big"):
+        (site.other / "small").write_bytes(NEXT)
+    with held(flock, site.seen / "big"):
+        for name in neighbours:
+            (site.seen / name).stat()
+        time.sleep(1)  # for the scan that a busy folder gets
+        assert same(read_afresh(site.seen / "small"), NEXT)
+
+
 def test_a_job_sees_what_was_done_before_it_started(site):
     site = with_a_long_memory(site)
     assert not (site.seen / "new").exists()
+    time.sleep(2.5)  # the SMB client closes late, and until then a deleted file keeps its name
     (site.other / "new").write_bytes(b"new")
     (site.other / "small.tmp").write_bytes(NEXT)
     (site.other / "small.tmp").replace(site.other / "small")

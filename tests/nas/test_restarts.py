@@ -14,7 +14,8 @@ from rig.mounts import wait_until
 
 pytestmark = [
     pytest.mark.on(mounters=CACHED),
-    pytest.mark.logs("took over from the last daemon: it was killed by signal 9"),
+    # A keeper learns the signal only of a daemon that is its own child.
+    pytest.mark.logs("took over from the last daemon: it (died|was killed by signal 9)$"),
 ]
 ON_SMB = survivors.writers, survivors.mappings, survivors.flocks
 

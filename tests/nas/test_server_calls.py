@@ -1,10 +1,10 @@
-"""What the server is asked, against a job that reads it directly. All options are the defaults."""
+"""What the server is asked, against a job that reads it directly. Options are the defaults."""
 
 import time
 
 import h5py
 import pytest
-from exports import NFS, counted
+from exports import counted
 from files import ARRAY, MIB, names, noise, read_afresh, same
 from stage import CACHED
 
@@ -56,9 +56,10 @@ def test_a_cold_stream_costs_a_tenth_more(site, calls):
             assert sum(map(len, iter(lambda: file.read(MIB), b""))) == 64 * MIB
 
     site.put({"stream": noise("stream", MIB) * 64})
-    # We ask for a chunk at a time, which is NFS's limit too. SMB's default is four times as much.
-    like_ours = [] if site.protocol in NFS else [f"rsize={MIB}"]
-    bare, cached = on_a_new_client(site, *like_ours), site.anew().seen
+    # All read 256 KiB a call, as this NFS server makes them. At SMB's default of 4 MiB a direct
+    # reader makes 16 reads, and we ask for a chunk at a time.
+    read_size = f"rsize={MIB // 4}"
+    bare, cached = on_a_new_client(site, read_size), site.anew(options=[read_size]).seen
     direct = calls("bare", stream, bare)
     with counted(site.protocol) as traffic:
         assert calls("cachefs", stream, cached) <= 1.1 * direct

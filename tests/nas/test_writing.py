@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import struct
 import subprocess
 import tempfile
 
@@ -26,6 +27,7 @@ from stage import CACHED
 from rig.jobs import apart, outcome, together
 
 FRESH = noise("fresh", MIB + 77)
+NET_RAW = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
 
 
 @pytest.mark.basic
@@ -192,6 +194,16 @@ def test_o_tmpfile_gets_the_sources_answer_and_tempfile_works(site):
         file.write(SMALL)
         assert same(read_all(file.fileno()), SMALL)
     assert comes_to(["inner"], names, site.real / "sub")
+
+
+def test_extended_attributes_and_capabilities_get_the_sources_answers(site):
+    def exercise(path):
+        return {
+            name: (outcome(os.setxattr, path, name, value), outcome(os.getxattr, path, name))
+            for name, value in (("user.origin", b"here"), ("security.capability", NET_RAW))
+        }
+
+    assert exercise(site.seen / "small") == exercise(site.source / "big")
 
 
 @pytest.mark.on(mounters=CACHED)
