@@ -8,63 +8,50 @@ from pathlib import Path
 
 import trio
 
-from cachefs.admin.face import Admin
+from cachefs.admin.admin import Admin
 from cachefs.cache.cache import Cache, limits
 from cachefs.config import Config
-from cachefs.fs.vfs import Vfs
-from cachefs.fuse.extras import Extras
-from cachefs.fuse.guard import Guard
-from cachefs.fuse.operations import Operations
-from cachefs.fuse.relink import Relinker
+from cachefs.fuse.fuse import Fuse
 from cachefs.fuse.session import Session
-from cachefs.fuse.takeover import Takeover
 from cachefs.journal import FdStore
 from cachefs.model import Spawn
-from cachefs.native.fast_path import FastPath, NativeWholeFiles
 from cachefs.native.index import Index, RelayingIndex
 from cachefs.native.journal import NativeJournal
+from cachefs.recovery.checkpoint import Checkpoint
+from cachefs.recovery.continuity import Lineage
+from cachefs.recovery.recovery import Recovery
 from cachefs.source.source import Source
+from cachefs.vfs.vfs import Vfs
 
 _MAX_DESCRIPTORS = 1 << 20
 
 
 class Assembly:
-    def __init__(self, config: Config, generation: int, fd_store: FdStore, spawn: Spawn) -> None:
-        """It blocks. With a `generation` above 0 there is a mount, and the source is not asked."""
+    """Owns one object of each package. Each is given only those that were made before it."""
+
+    def __init__(self, config: Config, lineage: Lineage, fd_store: FdStore, spawn: Spawn) -> None:
+        """It blocks. After the first generation there is a mount, and the source is not asked."""
         # A quarter of the descriptors is for calls in flight, so that at the limit only opens fail.
         descriptors = _raise_descriptor_limit()
-        spare = min(descriptors // 4, 512) + 32
-        self.native_descriptors = (descriptors - spare) // 8
-        self.journal = journal = NativeJournal(generation, fd_store)
-        descriptors -= spare + self.native_descriptors
-        self.source = source = Source(config, descriptors, journal, fd_store)
-        self.front, native = FastPath(), Index() if config.fast_path else None
-        self.index = native or RelayingIndex()
-        self.cache = cache = Cache(config, source, self.index, journal, fd_store)
-        self.store, self.upkeep, space = cache.store, cache.upkeep, cache.space
-        self.records, self.catalog = records, catalog = cache.records, cache.catalog
-        self.session = session = Session(config, self.front, native, journal, fd_store)
-
-        below = source, records, catalog, space, session
-        self.vfs = vfs = Vfs(config, *below, spawn, NativeWholeFiles() if native else None)
-        self.admin = Admin(config, vfs, *below, lambda: session.read_path)
+        descriptors -= min(descriptors // 4, 512) + 32
+        self.native_descriptors = descriptors // 8
+        journal = NativeJournal(lineage.generation, fd_store)
+        self.source = Source(config, descriptors - self.native_descriptors, journal, fd_store)
+        index = Index() if config.fast_path else RelayingIndex()
+        self.cache = Cache(config, self.source, index, journal, fd_store)
+        self.session = session = Session(config, index, journal, fd_store)
+        log = Checkpoint(journal)
+        self.vfs = vfs = Vfs(
+            config, self.source, self.cache, session, session.fast_path, log, spawn
+        )
+        self.recovery = Recovery(config, vfs, journal, session)
+        self.fuse = Fuse(config, session, vfs, self.recovery, journal, spawn)
         self.peers = None
         if config.peers:
-            from cachefs.peers.node import Peers
+            from cachefs.peers.node import Peers  # its import would slow every other mount
 
-            self.peers = Peers(config, vfs, source, records, catalog, space, spawn)
-            self.admin.report_on(self.peers)
-        self.guard = guard = Guard(config.source_timeout, journal)
-        if os.environ.get("CACHEFS_CHECK_INVARIANTS"):
-            guard.after_request = vfs.check_invariants
-        relinker = Relinker(bytes(config.mountpoint), vfs.places, spawn)
-        self.operations = Operations(
-            vfs, self.index, guard, relinker, self.front.take_payload, journal, config.shared
-        )
-        self.extras = Extras(
-            session.extras, session.reply, self.front, vfs, guard, session.request_timeout
-        )
-        self.takeover = Takeover(config, journal, session, vfs, source, self.index)
+            self.peers = Peers(config, vfs, spawn)
+        self.admin = Admin(config, vfs, self.peers, session, journal, lineage)
 
 
 def rehearse(config: Config) -> None:
@@ -76,7 +63,7 @@ def rehearse(config: Config) -> None:
         (folder / "source").mkdir()
         trial = Config(folder / "source", folder / "mount", folder / "cache")
         trial = dataclasses.replace(trial, fast_path=config.fast_path, ttl=config.ttl)
-        await Assembly(trial, 0, FdStore(), lambda task, *args: None).admin.totals()
+        await Assembly(trial, Lineage(), FdStore(), lambda task, *args: None).admin.totals()
 
     with tempfile.TemporaryDirectory(prefix="cachefs-check-") as folder:
         trio.run(assemble, Path(folder))

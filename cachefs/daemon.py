@@ -30,13 +30,13 @@ from cachefs.errors import (
     explain,
     tolerate,
 )
-from cachefs.fuse import overdue
 from cachefs.journal import HANDOVER
 from cachefs.model import Spawn
+from cachefs.recovery.continuity import Lineage
 from cachefs.recovery.keeper.fd_store import Keepers
 from cachefs.recovery.keeper.processes import SIGNALS
 from cachefs.recovery.keeper.state_file import Phase, StateFile
-from cachefs.succession import Succession
+from cachefs.recovery.succession import Succession
 from cachefs.system import fuse_device, mounts, syscalls
 
 _LAST_HANDLES_SECONDS = 1.0
@@ -70,6 +70,8 @@ def _exit(status: int) -> NoReturn:
 
 
 class _Daemon:
+    """Owns the order in which the parts start and stop."""
+
     def __init__(
         self,
         config: Config,
@@ -105,24 +107,25 @@ class _Daemon:
 
     async def _start(self, spawn: Spawn) -> Server:
         config, keepers = self._config, self._keepers
-        self._parts = parts = Assembly(config, self._state["generation"], keepers, spawn)
-        session, admin = parts.session, parts.admin
+        restarts = self._state["restarts"] + (not self._is_first)
+        lineage = Lineage(self._state["generation"], restarts, lambda: keepers.pids)
+        self._parts = parts = Assembly(config, lineage, keepers, spawn)
+        session, admin, cache = parts.session, parts.admin, parts.cache
         if config.metrics:
             from cachefs.control import metrics  # its import would slow every other mount
 
             with contextlib.suppress(*() if self._is_first else (UserError,)):
                 metrics.serve(config, admin.totals, spawn, insist=self._is_first)
         if self._is_first:
-            parts.upkeep.start()
-        await session.connect(parts.operations)
+            cache.upkeep.start()
+        await parts.fuse.connect()
         self._mount = session.mount
         assert session.mount
-        session.use_cache(parts.store.data, parts.native_descriptors)
+        session.use_cache(cache.store.data, parts.native_descriptors)
         if not self._is_first:
-            guard, operations = parts.guard, parts.operations
-            parts.takeover.restore(parts.extras.locks, operations.folders, guard.sent_back)
-            parts.upkeep.start()  # only now does it know which files are in use
-        users = parts.front.note_openers(keepers)
+            parts.recovery.takeover.restore()
+            cache.upkeep.start()  # only now does it know which files are in use
+        users = session.fast_path.note_openers(keepers)
         if parts.source.devices.has_mandatory_locks(0):
             parts.source.closer.start()
         leaving = Leaving(
@@ -130,25 +133,26 @@ class _Daemon:
         )
         spawn(leaving.run, self._senders)
         session.start()
+        self._succession = Succession(
+            parts.vfs, parts.recovery.intents, admin.continuity, self._state_file, keepers, spawn
+        )
         own_commands = {
             "ping": Command(self._is_mounted, ANYONE),
             "unmount": Command(self._await_unmount, ADMINS),
             "stop": Command(self._stop_now, ADMINS),
             "door": Command(self._door, ADMINS),
-            "restart": Command(Succession(parts, self._state_file, keepers, spawn).restart, ADMINS),
+            "restart": Command(self._restart, ADMINS),
         }
         all_commands = commands.for_admin(admin) | commands.for_jobs(leaving) | own_commands
         server = Server(session.mount.device, all_commands, config.shared, keepers)
-        watchers = parts.guard.watch, parts.source.link.watch, parts.records.disk.watch
-        chores = parts.upkeep.run, parts.vfs.run, self._stop_on_unmount, self._stop_on_signal
-        for task in (session.serve, parts.extras.run, server.run, *watchers, *chores):
+        watchers = parts.source.link.watch, cache.disk.watch
+        chores = cache.upkeep.run, parts.vfs.run, self._stop_on_unmount, self._stop_on_signal
+        for task in (parts.fuse.run, server.run, *watchers, *chores):
             spawn(task)
         spawn(parts.source.closer.watch)
         spawn(admin.scrubber.run)
-        if session.request_timeout:
-            spawn(overdue.watch, session.request_timeout, parts.journal, session)
         on_signal = functools.partial(self._on_signal, is_forwarded=True)
-        spawn(keepers.run, admin.continuity.remember, on_signal)
+        spawn(keepers.run, admin.continuity.checkpoint, on_signal)
         if parts.peers:
             spawn(parts.peers.run)
         self._announce(spawn)
@@ -166,14 +170,12 @@ class _Daemon:
         with self._state_file.changing() as state:
             state.update(phase=Phase.SERVING, failed_starts=0, handover=HANDOVER)
             state["restarts"] += not self._is_first
-        continuity = self._parts.admin.continuity
-        continuity.restarts, continuity.keepers = state["restarts"], lambda: self._keepers.pids
         if self._is_first:
             config = self._config
             places = f"{str(config.source)!r} at {str(config.mountpoint)!r}"
             logs.log.info("started cachefs %s: %s", version.VERSION, places)
             return
-        spawn(self._parts.takeover.finish, state["died_at"])
+        spawn(self._parts.recovery.takeover.finish, state["died_at"])
         spawn(trio.to_thread.run_sync, self._keepers.drop_unclaimed)
         if state["cause"]:
             logs.log.warning("took over from the last daemon: %s", state["cause"])
@@ -197,6 +199,9 @@ class _Daemon:
 
     async def _is_mounted(self, request: Request) -> bool:
         return self._parts.session.is_mounted()
+
+    async def _restart(self, request: Request) -> int:
+        return await self._succession.restart(request.options.get("settings", {}))
 
     async def _door(self, request: Request) -> str:
         return self._keepers.door
@@ -234,7 +239,7 @@ class _Daemon:
         return {os.getpid(), *self._keepers.pids, *self._parts.source.closer.pids}
 
     def _has_handles(self) -> bool:
-        return bool(len(self._parts.vfs.file.handles) or self._parts.index.open_files())
+        return bool(len(self._parts.vfs.files.handles) or self._parts.cache.index.open_files())
 
     async def _stop_on_signal(self) -> None:
         if "signalled" not in self._state:
@@ -260,12 +265,12 @@ class _Daemon:
         if parts.peers:
             parts.peers.stop()
         with tolerate(CACHE_DISK_FAULTS):
-            await parts.records.disk.run(parts.store.announce_closing)
+            await parts.cache.disk.run(parts.cache.store.announce_closing)
         with trio.move_on_after(_FINISH_WRITES_SECONDS):
             await parts.vfs.finish_writes()
         parts.session.close()
         await parts.admin.scrubber.stop()
-        await parts.upkeep.close()
+        await parts.cache.upkeep.close()
         logs.log.info("stopped serving %r", str(self._config.mountpoint))
         server.leave_clients_to_keepers()
         _exit(0)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from cachefs.file.state import TRANSITIONS, Event, State
+from cachefs.inodes.states import TRANSITIONS, Event, State
 
 PAGE = Path(__file__).parents[1] / "docs/architecture.md"
 _DRAWN = re.compile(r"(?<=<!-- drawn by scripts/draw_states.py -->\n).*(?=<!-- end -->)", re.DOTALL)

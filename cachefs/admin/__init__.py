@@ -1,1 +1,1 @@
-"""What an admin can ask of a running mount. `Admin` in face.py is all that `control` sees."""
+"""The commands that a running mount takes. The control socket holds `Admin`."""

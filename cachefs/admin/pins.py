@@ -5,31 +5,22 @@ import os
 
 from cachefs.admin.report import Report
 from cachefs.admin.warm import Plan, Warmer
-from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import BLOCK
 from cachefs.cache.eviction import Claim
-from cachefs.cache.records import Records
-from cachefs.cache.space import Space
 from cachefs.errors import SOURCE_FAULTS, PathError, UserError, tolerate
-from cachefs.fs.links import Links
-from cachefs.fs.places import Places
 from cachefs.model import CHUNK, Who, relative_to
 from cachefs.units import show_size
+from cachefs.vfs.vfs import Vfs
 
 
 class Pinner:
-    def __init__(
-        self,
-        warmer: Warmer,
-        places: Places,
-        links: Links,
-        records: Records,
-        catalog: Catalog,
-        space: Space,
-    ) -> None:
-        self._warmer, self._places, self._links = warmer, places, links
-        self._records, self._catalog, self._space = records, catalog, space
-        self._pins, self._root = catalog.pins, places.key_of(b"")
+    """Pins only what fits, and fetches it."""
+
+    def __init__(self, warmer: Warmer, vfs: Vfs) -> None:
+        self._warmer, self._paths, self._links = warmer, vfs.inodes.paths, vfs.namespace.links
+        self._records, self._catalog = vfs.cache.records, vfs.cache.catalog
+        self._space, self._pins = vfs.cache.space, self._catalog.pins
+        self._root = self._paths.key_of(b"")
 
     async def pin(self, paths: list[bytes], who: Who, progress: Report) -> Report:
         async with self._warmer.planned(paths, who, progress) as plan:
@@ -40,7 +31,7 @@ class Pinner:
             await self._require_room(needed, self._space.capacity)
             async with self._space.sharing.asking(needed, plan.started):
                 await self._require_room(needed, self._space.limit)
-                added = set(map(self._places.key_of, plan.tops)) - self._pins.paths
+                added = set(map(self._paths.key_of, plan.tops)) - self._pins.paths
                 await self._catalog.change_pins(self._root, add=added)
                 report = await self._warmer.fetch(plan, Claim.OPEN)
             if report["shortfall_bytes"]:
@@ -60,10 +51,10 @@ class Pinner:
     async def unpin(self, paths: list[bytes], who: Who) -> Report:
         removed: set[bytes] = set()
         for path in paths:
-            key = self._places.key_of(path)
+            key = self._paths.key_of(path)
             if not (under := self._pins_under(key)):
                 with tolerate(SOURCE_FAULTS | {errno.EXDEV}):
-                    key = self._places.key(await self._links.resolve(path, who)) or key
+                    key = self._paths.key(await self._links.resolve(path, who)) or key
             if not (under := under or self._pins_under(key)):
                 above = self._pins.covering(key)
                 reason = f"it stays for the pin on {os.fsdecode(above)}" if above else None
@@ -80,7 +71,7 @@ class Pinner:
         total = 0
         for node in plan.files:
             attrs = node.attrs
-            if (key := self._places.key(node)) and not self._pins.covering(key):
+            if (key := self._paths.key(node)) and not self._pins.covering(key):
                 # A sparse file needs no more than a chunk around each of its blocks.
                 size = min(attrs.size, attrs.blocks * 512 + CHUNK) if attrs.blocks else attrs.size
                 total += -(-size // BLOCK) * BLOCK

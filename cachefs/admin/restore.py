@@ -5,17 +5,17 @@ import os
 from cachefs.admin.report import Report
 from cachefs.config import Config
 from cachefs.errors import PathError, UserError, about
-from cachefs.file.node import Kernel
-from cachefs.fs.nodes import Tree
+from cachefs.inodes.inodes import Inodes
 from cachefs.model import Who
 from cachefs.source.protected import OVERWRITTEN, Kept
 from cachefs.source.source import Source
 
 
 class Restorer:
-    def __init__(self, config: Config, tree: Tree, source: Source, kernel: Kernel) -> None:
-        self._read_only = config.read_only
-        self._tree, self._source, self._kernel = tree, source, kernel
+    """Chooses among the kept versions. source/ moves them."""
+
+    def __init__(self, config: Config, inodes: Inodes, source: Source) -> None:
+        self._read_only, self._inodes, self._source = config.read_only, inodes, source
 
     async def list_kept(self, path: bytes, who: Who) -> list[Report]:
         return [
@@ -63,7 +63,9 @@ class Restorer:
 
     async def _announce(self, path: bytes) -> None:
         """Make the restored name show at once, whatever was remembered of it."""
-        folder, name = self._tree.expect_new(path)
+        folder, name = self._inodes.invalidator.expect_new(path)
         if replaced := folder.children.get(name):
-            self._tree.expire(replaced)
-        await self._source.link.unless_away(lambda: self._kernel.expire_names([(folder.id, name)]))
+            self._inodes.expiry.expire(replaced)
+        await self._source.link.unless_away(
+            lambda: self._inodes.kernel.expire_names([(folder.id, name)])
+        )

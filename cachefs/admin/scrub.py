@@ -15,8 +15,8 @@ from cachefs.admin.verify import Verifier
 from cachefs.cache.disk import DiskHung
 from cachefs.cache.records import Records
 from cachefs.errors import cause
-from cachefs.file.open_file import OpenFiles
-from cachefs.file.traffic import Traffic
+from cachefs.file.files import Files
+from cachefs.transfer.traffic import Traffic
 
 _PERIOD_SECONDS = 7 * 86400.0
 _IDLE_BYTES_A_SECOND = 32 << 20
@@ -34,8 +34,10 @@ class _Progress(NamedTuple):
 
 
 class Scrubber:
+    """Owns how far the pass has come, and its pace."""
+
     def __init__(
-        self, verifier: Verifier, records: Records, files: OpenFiles, traffic: Traffic
+        self, verifier: Verifier, records: Records, files: Files, traffic: Traffic
     ) -> None:
         self._verifier, self._records = verifier, records
         self._files, self._traffic = files, traffic
@@ -94,7 +96,7 @@ class Scrubber:
         """Any open file counts, since the reads of one that is passed through leave no trace."""
         index, traffic, before = self._records.index, self._traffic, self._last_counts
         self._last_counts = index.counters(), traffic.hits, traffic.misses, traffic.cached_opens
-        return self._last_counts != before or bool(self._files.by_node or index.open_nodes())
+        return self._last_counts != before or bool(self._files.table.by_node or index.open_nodes())
 
     def _note(self, progress: _Progress) -> None:
         text = json.dumps(progress._asdict()).encode()

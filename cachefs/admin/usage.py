@@ -5,21 +5,19 @@ import functools
 import os
 
 from cachefs.admin.report import MAX_LISTED, Report
-from cachefs.cache.catalog import Catalog
+from cachefs.cache.cache import Cache
 from cachefs.cache.owners import UNKNOWN, Usage
-from cachefs.cache.records import Records
-from cachefs.fs.nodes import Tree
-from cachefs.fs.places import Places
+from cachefs.inodes.inodes import Inodes
 from cachefs.journal import OPENED, Journal, Kind
 from cachefs.model import Who
 
 
 class UserReport:
-    def __init__(
-        self, tree: Tree, places: Places, records: Records, catalog: Catalog, journal: Journal
-    ) -> None:
-        self._tree, self._places, self._records = tree, places, records
-        self._catalog, self._journal = catalog, journal
+    """Counts by user what the cache and the journal know."""
+
+    def __init__(self, inodes: Inodes, cache: Cache, journal: Journal) -> None:
+        self._table, self._journal = inodes.table, journal
+        self._records, self._catalog = cache.records, cache.catalog
 
     async def by_user(self, only: Who) -> list[Report]:
         """What others read is not everybody's business, so a user sees `only` their own line."""
@@ -31,14 +29,14 @@ class UserReport:
 
     def _line(self, usage: dict[int, Usage], handles: dict[int, list[int]], uid: int) -> Report:
         use, held = usage.get(uid, Usage()), handles.get(uid, [])
-        nodes = filter(None, map(self._tree.known, list(dict.fromkeys(held))[:MAX_LISTED]))
+        nodes = filter(None, map(self._table.known, list(dict.fromkeys(held))[:MAX_LISTED]))
         return {
             "uid": None if uid == UNKNOWN else uid,
             "used_bytes": use.charge,
             "cached_bytes": use.held,
             "cached_files": use.files,
             "open_handles": len(held),
-            "open_files": sorted(os.fsdecode(self._places.path(node)) for node in nodes),
+            "open_files": sorted(os.fsdecode(self._table.path(node)) for node in nodes),
         }
 
     def _handles(self) -> dict[int, list[int]]:

@@ -12,33 +12,23 @@ from collections.abc import Awaitable, Callable
 
 from cachefs import logs
 from cachefs.admin.report import MAX_LISTED, Report
-from cachefs.cache.catalog import Catalog
+from cachefs.cache.cache import Cache
 from cachefs.cache.entry import HOLE, READY, RESERVED, STORED, Entry, hash_of
 from cachefs.cache.ledger import Row
-from cachefs.cache.records import Records
 from cachefs.errors import tolerate
-from cachefs.file.lifecycle import Lifecycle
-from cachefs.file.open_file import OpenFiles
-from cachefs.file.state import Event
-from cachefs.fs.nodes import Tree
-from cachefs.fs.places import Places
+from cachefs.file.files import Files
+from cachefs.inodes.states import Event
 from cachefs.model import CHUNK, chunk_count, relative_to
 
 _UNREADABLE = errno.EIO, errno.EUCLEAN, errno.EBADMSG, errno.ENODATA
 
 
 class Verifier:
-    def __init__(
-        self,
-        tree: Tree,
-        places: Places,
-        files: OpenFiles,
-        lifecycle: Lifecycle,
-        records: Records,
-        catalog: Catalog,
-    ) -> None:
-        self._tree, self._files, self._lifecycle = tree, files, lifecycle
-        self._records, self._catalog, self.root = records, catalog, places.key_of(b"")
+    """Checks files against their rows."""
+
+    def __init__(self, files: Files, cache: Cache) -> None:
+        self._files, self._records, self._catalog = files, cache.records, cache.catalog
+        self.root = files.inodes.paths.key_of(b"")
 
     async def verify(self, progress: Report) -> Report:
         async def count(size: int) -> None:
@@ -117,12 +107,12 @@ class Verifier:
         return is_bad
 
     def _distrust_pages(self, entry: Entry) -> None:
-        nodes = {file.node for file in self._files.all() if file.entry is entry}
-        if named := self._tree.find(relative_to(entry.path, self.root) or b""):
+        nodes = {file.node for file in self._files.table.all() if file.copy.entry is entry}
+        if named := self._files.inodes.table.find(relative_to(entry.path, self.root) or b""):
             nodes.add(named)
         for node in nodes:
             with self._files.holding(node):  # or a native handle's pages would stay
-                self._lifecycle.offer(node, Event.DISTRUSTED)
+                self._files.lifecycle.offer(node, Event.DISTRUSTED)
 
     # These two block.
 

@@ -12,30 +12,16 @@ from typing import TypeVar
 import trio
 
 from cachefs.admin.report import MAX_LISTED, Report
-from cachefs.cache import eviction
-from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import BLOCK, Entry
 from cachefs.cache.eviction import Claim
-from cachefs.cache.records import Records
-from cachefs.cache.replicas import Replicas
-from cachefs.cache.space import Space
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, cause, tolerate
-from cachefs.file.changes import Changes
-from cachefs.file.copies import Copies
-from cachefs.file.fetching import Fetching
-from cachefs.file.filling import Filling
-from cachefs.file.node import Directory, Node
-from cachefs.file.open_file import OpenFile, OpenFiles
-from cachefs.file.state import FOLLOWS_SOURCE, IN_MEMORY, RETIRED, State
-from cachefs.file.traffic import Traffic
-from cachefs.fs.links import Links
-from cachefs.fs.listing import Listings, Scan
-from cachefs.fs.metadata import Metadata
-from cachefs.fs.nodes import Tree
-from cachefs.fs.places import Places
-from cachefs.fs.prefetch import Prefetcher, batches
-from cachefs.fs.rights import Rights
+from cachefs.file.open_file import OpenFile
+from cachefs.inodes.node import Directory, Node
+from cachefs.inodes.states import FOLLOWS_SOURCE, IN_MEMORY, RETIRED, State
 from cachefs.model import SETTLE_SECONDS, Caller, Who, join
+from cachefs.namespace.scanner import Scan
+from cachefs.transfer.prefetch import batches
+from cachefs.vfs.vfs import Vfs
 
 T = TypeVar("T")
 
@@ -80,40 +66,16 @@ class Plan:
         self.in_flight = trio.CapacityLimiter(_CHUNKS_IN_FLIGHT)
         self.yielding = trio.Lock()
 
-    def rank(self, entry: Entry) -> None:
-        """Let it replace whatever has not been used since we started."""
-        entry.third_last_use, entry.is_wanted_whole = self.started, not self.only_owned
-        if entry.is_wanted_whole or entry.priority != eviction.REPLICA:
-            entry.priority = max(entry.priority, eviction.PROVEN)
-
 
 class Warmer:
-    def __init__(
-        self,
-        tree: Tree,
-        places: Places,
-        links: Links,
-        listings: Listings,
-        metadata: Metadata,
-        rights: Rights,
-        prefetcher: Prefetcher,
-        files: OpenFiles,
-        copies: Copies,
-        changes: Changes,
-        fetching: Fetching,
-        filling: Filling,
-        traffic: Traffic,
-        records: Records,
-        catalog: Catalog,
-        space: Space,
-        replicas: Replicas,
-    ) -> None:
-        self._tree, self._places, self._links, self._listings = tree, places, links, listings
-        self._metadata, self._rights, self._prefetcher = metadata, rights, prefetcher
-        self._files, self._copies, self._changes = files, copies, changes
-        self._fetching, self._filling, self._traffic = fetching, filling, traffic
-        self._records, self._catalog, self._space = records, catalog, space
-        self._replicas = replicas
+    """Makes a `Plan` and carries it out. It alone writes one."""
+
+    def __init__(self, vfs: Vfs) -> None:
+        self._table, self._paths, self._files = vfs.inodes.table, vfs.inodes.paths, vfs.files
+        self._namespace, self._permissions = vfs.namespace, vfs.access.permissions
+        self._prefetcher, self._traffic = vfs.prefetcher, vfs.transfers.traffic
+        self._records, self._catalog = vfs.cache.records, vfs.cache.catalog
+        self._space, self._replicas = vfs.cache.space, vfs.cache.replicas
 
     async def warm(
         self,
@@ -153,7 +115,7 @@ class Warmer:
             yield plan
         finally:
             for node in (*plan.files, *plan.folders):
-                self._tree.forget_later(node, 1)
+                self._table.forget_later(node, 1)
 
     async def fetch(self, plan: Plan, claim: Claim) -> Report:
         settling = (node for node in plan.files if node.state is State.SETTLING)
@@ -186,7 +148,7 @@ class Warmer:
     async def _touch_what_is_cached(self, plan: Plan) -> None:
         """It must not make room for the rest."""
         records, clock = self._records, self._catalog.clock
-        keys = {self._places.key_of(top): is_folder for top, is_folder in plan.tops.items()}
+        keys = {self._paths.key_of(top): is_folder for top, is_folder in plan.tops.items()}
         for top in (key for key, is_folder in keys.items() if is_folder):
             async for page in records.pages_under(top):
                 uses = {row.id: clock() for row in page}
@@ -199,13 +161,13 @@ class Warmer:
 
     async def _add_path(self, plan: Plan, path: bytes, inside_a_tree: bool = False) -> None:
         try:
-            node = await self._links.resolve(path, plan.who)
+            node = await self._namespace.links.resolve(path, plan.who)
         except OSError as error:
             if not inside_a_tree or error.errno not in (errno.EXDEV, errno.ENOENT, errno.ELOOP):
                 plan.errors.append((path, cause(error)))
             return
         if not (inside_a_tree and isinstance(node, Directory)):
-            plan.tops[self._places.path(node)] = isinstance(node, Directory)
+            plan.tops[self._table.path(node)] = isinstance(node, Directory)
             self._add(plan, node)
 
     def _add(self, plan: Plan, node: Node) -> None:
@@ -223,18 +185,18 @@ class Warmer:
             plan.progress["files"] += 1
         else:
             return
-        self._tree.hold(node)
+        self._table.hold(node)
 
     def _wanted_bytes(self, plan: Plan, node: Node) -> int:
         if plan.only_owned:
-            return self._replicas.owned_bytes(self._places.key(node), node.attrs.size)
+            return self._replicas.owned_bytes(self._paths.key(node), node.attrs.size)
         return node.attrs.size
 
     async def _add_children(self, plan: Plan, folder: Directory) -> None:
-        scan, path, done = Scan(folder, plan.who), self._places.path(folder), 0
+        scan, path, done = Scan(folder, plan.who), self._table.path(folder), 0
         try:
             while not scan.done:
-                await self._listings.advance(scan)
+                await self._namespace.scanner.advance(scan)
                 for name in scan.names[done:]:
                     node = None if name in scan.bare else folder.children.get(name)
                     if node and not stat.S_ISLNK(node.attrs.mode):
@@ -246,16 +208,16 @@ class Warmer:
             plan.errors.append((path, cause(error)))
 
     async def _let_rest(self, plan: Plan, node: Node) -> None:
-        await trio.sleep(min(self._changes.seconds_to_rest(node), SETTLE_SECONDS))
+        await trio.sleep(min(self._files.revalidator.seconds_to_rest(node), SETTLE_SECONDS))
         with tolerate(SOURCE_FAULTS):  # its fetch reports it
-            await self._metadata.refresh(node, plan.who)
+            await self._namespace.refresher.refresh(node, plan.who)
 
     async def _fetch_batch(self, plan: Plan, claim: Claim, nodes: list[Node]) -> None:
         entries: list[Entry] = []
 
         def prepare(entry: Entry) -> None:
             entries.append(entry)
-            plan.rank(entry)
+            self._catalog.note_wanted(entry, plan.started, whole=not plan.only_owned)
 
         def load() -> Awaitable[set[Node]]:
             # Only a fetch shows that a caller may read a file.
@@ -269,7 +231,7 @@ class Warmer:
         plan.is_out_of_room |= any(entry.was_refused for entry in entries)
 
     async def _fetch_file(self, plan: Plan, claim: Claim, node: Node) -> None:
-        path, size = self._places.path(node), self._wanted_bytes(plan, node)
+        path, size = self._table.path(node), self._wanted_bytes(plan, node)
         try:
             with self._files.holding(node) as file:
                 _check_cacheable(file)
@@ -280,10 +242,12 @@ class Warmer:
             plan.failed_bytes += size
 
     async def _fill(self, plan: Plan, file: OpenFile, claim: Claim) -> None:
-        await self._copies.load(file)
-        if plan.who and (file.entry or file.reader):
-            await self._rights.check_open(file.node, os.O_RDONLY, Caller(plan.who))
-        file.who, counted, foreign = file.who if file.handles else plan.who, 0, 0
+        await file.copy.load()
+        if plan.who and (file.copy.entry or file.source.reader):
+            await self._permissions.check_open(file.node, os.O_RDONLY, Caller(plan.who))
+        if not file.handles.count:
+            file.source.act_as(plan.who)
+        counted = foreign = 0
 
         def count(recount: bool = False) -> None:
             nonlocal counted, foreign
@@ -300,13 +264,13 @@ class Warmer:
             return loaded
 
         count(recount=True)
-        entry = None if plan.is_out_of_room or file.is_whole else self._copies.current(file)
+        entry = None if plan.is_out_of_room or file.is_whole else file.copy.current()
         if not entry:
             return
-        plan.rank(entry)
+        self._catalog.note_wanted(entry, plan.started, whole=not plan.only_owned)
         if not entry.is_complete or not entry.exists:
-            await self._politely(plan, functools.partial(self._fetching.connect, file, claim))
-        await self._filling.load_all(file, claim, turn, plan.only_owned)
+            await self._politely(plan, functools.partial(file.fetcher.connect, claim))
+        await file.fetcher.load_all(claim, turn, plan.only_owned)
         count(recount=True)
         plan.is_out_of_room |= counted < self._wanted_bytes(plan, file.node) and entry.was_refused
 

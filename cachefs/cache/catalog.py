@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 import trio
 
@@ -24,12 +25,21 @@ _MAX_BACKLOG = 100_000
 _ROWS_A_SAVE = 64
 
 
+class Idler(Protocol):
+    """A file that keeps its entry in memory only in case it is opened again."""
+
+    def close_entry_if_idle(self) -> None: ...
+
+
 class Catalog:
+    """Owns the entries that are in memory, and passes their changes on to the database."""
+
     def __init__(self, records: Records, clock: Callable[[], float] = time.time) -> None:
         self._records, self.clock, self.pins = records, clock, records.pins
         self.active: dict[int, Entry] = {}
         self._active_rounds = Rounds(self.active)
         self._filling: set[Entry] = set()  # those that had reserved chunks at their last charge
+        self._idlers: dict[Idler, None] = {}
         self.failure: str | None = None
         self.trouble = logs.Spell(bytes(records.store.cache_dir))
         self._busy_paths: dict[bytes, trio.Event] = {}
@@ -139,6 +149,43 @@ class Catalog:
             entry.third_last_use, entry.prior_use = entry.prior_use, prior_use
         entry.unsaved = True
 
+    def note_close(self, entry: Entry) -> None:
+        entry.last_use, entry.unsaved = self.clock(), True
+
+    def resume_use(self, entry: Entry, history: Use) -> None:
+        """Its file has stayed in use since the entry was last in memory."""
+        entry.third_last_use = history[1]
+
+    def note_emptied(self, entry: Entry) -> None:
+        if entry.priority <= eviction.PROVEN:
+            entry.priority = eviction.WRITTEN
+
+    def note_wanted(self, entry: Entry, since: float, whole: bool) -> None:
+        """For `warm`: it may replace whatever has not been used since then."""
+        entry.third_last_use, entry.is_wanted_whole = since, whole
+        if whole or entry.priority != eviction.REPLICA:
+            entry.priority = max(entry.priority, eviction.PROVEN)
+
+    def note_nameless(self, file: int) -> None:
+        if entry := self.active.get(file):
+            entry.notify()
+
+    def add_idler(self, idler: Idler) -> None:
+        self._idlers[idler] = None
+
+    def remove_idler(self, idler: Idler) -> None:
+        self._idlers.pop(idler, None)
+
+    def close_idle_entries(self) -> None:
+        """So that they can be evicted."""
+        for idler in self._idlers:
+            idler.close_entry_if_idle()
+
+    def set_aside(self, entry: Entry, size: int) -> None:
+        """Charge it room that no chunk has yet. A negative size gives that back."""
+        entry.slack = max(0, entry.slack + size)
+        self.recharge(entry)
+
     def note_past_use(self, file: int, when: float) -> None:
         self._hint(self._records.note_uses, {file: when})
 
@@ -168,10 +215,14 @@ class Catalog:
             files = self._active_rounds.take(most or len(self.active))
             self.save(*(self.active[file] for file in files))
 
+    def begin_writing(self, entry: Entry) -> bool:
+        """Returns whether it had a row, whose deletion is not committed yet."""
+        entry.being_written = True
+        return self._delete_row(entry)
+
     async def unsave(self, entry: Entry) -> None:
         """Take an entry out of the ledger for good, before a write makes its row untrue."""
-        entry.being_written = entry.unsaved = True
-        if self._delete_row(entry):
+        if self.begin_writing(entry):
             with contextlib.suppress(DiskHung):
                 await self._records.call(self._records.ledger.commit)
 
@@ -207,7 +258,7 @@ class Catalog:
         if not entry.gone:
             self._deactivate(entry)
             self._records.post(functools.partial(self._records.drop, _brief(entry)))
-            entry.on_change()
+            entry.notify()
 
     def discard_path(self, path: bytes, unless: Attrs | None = None) -> None:
         """Drop what is cached under a path, as soon as nobody uses it."""
@@ -277,8 +328,8 @@ class Catalog:
             return None
         if not entry.exists or entry.count(WRITTEN):
             return None
-        if entry.locate:
-            entry.path = entry.locate()
+        if entry.holder:
+            entry.path = entry.holder.key()
         if not entry.path:
             return None
         self._rank_by_pins(entry)

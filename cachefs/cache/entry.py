@@ -4,13 +4,13 @@ import re
 import sys
 import zlib
 from array import array
-from collections.abc import Callable
+from typing import Protocol
 
 import xxhash
 
 from cachefs.cache.ledger import Row
 from cachefs.cache.owners import UNKNOWN
-from cachefs.model import CHUNK, PACKING, Attrs, chunk_count
+from cachefs.model import CHUNK, PACKING, Attrs, Bytes, Who, chunk_count
 
 # A chunk's state. The values are stored, and the fast path serves those with the READY bit.
 ABSENT = 0
@@ -38,8 +38,14 @@ def stored_attrs(row: Row) -> Attrs | None:
     return Attrs.unpack(row.attrs.ljust(PACKING.size, b"\0"))
 
 
-def _nobody() -> None:
-    pass
+class Holder(Protocol):
+    """The file in use that has an entry in memory."""
+
+    def key(self) -> bytes:
+        """Its path now; empty if no later open can find it."""
+
+    def note_entry_change(self) -> None:
+        """What can be read from the entry is no longer the same."""
 
 
 def _blocks(size: int) -> int:
@@ -47,12 +53,12 @@ def _blocks(size: int) -> int:
 
 
 class Entry:
+    """Owns the chunk map of one cache file. Only this package writes its fields."""
+
     def __init__(self, file: int, path: bytes, attrs: Attrs, priority: int) -> None:
         self.id = file
         self.path = path  # as last saved
-        # Its path now. With none, it serves only the handles that it has.
-        self.locate: Callable[[], bytes] | None = None
-        self.on_change: Callable[[], None] = _nobody  # of what can be read from it
+        self.holder: Holder | None = None
         self.head = b""  # its first bytes, if known
         self.attrs = attrs
         self.states = bytearray(chunk_count(attrs.size))
@@ -122,6 +128,36 @@ class Entry:
             if self.states[index] == HOLE:
                 doubts[index] = 0
         self._changed()
+
+    def confirm_all(self) -> None:
+        self.doubts.clear()
+
+    def mark_mixed(self) -> None:
+        self.is_mixed = True
+
+    def hand_to(self, holder: Holder | None) -> None:
+        if self.holder and not self.gone:
+            self.path = self.holder.key()
+        self.holder = holder
+
+    def set_attrs(self, attrs: Attrs) -> None:
+        self.attrs, self.unsaved = attrs, True
+
+    def set_head(self, data: Bytes) -> None:
+        self.head = bytes(data[:HEAD_BYTES])
+
+    def set_owner(self, who: Who) -> None:
+        self.owner = who.uid if who else self.owner
+
+    def end_writing(self) -> None:
+        self.being_written = False
+
+    def end_provisional(self) -> None:
+        self.is_provisional = False
+
+    def notify(self) -> None:
+        if self.holder:
+            self.holder.note_entry_change()
 
     def count(self, state: int) -> int:
         return self._tally[state]
@@ -194,6 +230,13 @@ class Entry:
             self.set(index, WRITTEN if self.states[index] == READY else RESERVED)
         self._changed()
 
+    def resume(self, row: Row | None, allocated: int) -> None:
+        """Its cache file is there from an earlier daemon, and its chunks are set."""
+        if row:
+            self.prior_use, self.last_use, self.charge = row.prior_use, row.last_use, row.charge
+        self.row, self.exists, self.being_written = row, True, self.count(WRITTEN) > 0
+        self.slack = max(0, allocated - self.footprint())
+
     def to_row(self, run: int) -> Row:
         hashes = self.hashes
         if sys.byteorder == "big":
@@ -231,7 +274,7 @@ class Entry:
 
     def _changed(self) -> None:
         self.unsaved = True
-        self.on_change()
+        self.notify()
 
     def _replace(self, start: int, end: int, old: int, new: int) -> None:
         span = self.states[start:end]

@@ -2,7 +2,6 @@
 
 import errno
 import os
-from collections.abc import Callable
 
 import trio
 
@@ -29,8 +28,6 @@ class Space:
     ) -> None:
         self._catalog, self._records = catalog, records
         self.quota, self.evictor, self.sharing = quota, evictor, sharing
-        # Closes the entries that are only waiting for another open, so that they can be evicted.
-        self.close_idle_entries: Callable[[], None] = lambda: None
         self._inodes_left = 0
         self._evicting = trio.Lock()
         self._creating: dict[int, trio.Event] = {}
@@ -180,7 +177,7 @@ class Space:
                 if not self.quota.is_short(size):
                     await trio.sleep(_FREEING_SECONDS)
                     continue
-                self.close_idle_entries()
+                self._catalog.close_idle_entries()
                 try:
                     search = await self._records.call(
                         lambda: self.evictor.make_room(

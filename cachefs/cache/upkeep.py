@@ -115,7 +115,7 @@ class Upkeep:
     ) -> None:
         """A slice at a time, so that readers get the lock in between."""
         while is_over():
-            self._space.close_idle_entries()
+            self._catalog.close_idle_entries()
             if not await self._records.call(lambda: evict(_SLICE_SECONDS, is_over)):
                 break
             await trio.sleep(0.001)

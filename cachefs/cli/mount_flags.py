@@ -58,7 +58,7 @@ def _tls_by_default() -> bool:
 
 
 def _glob(text: str) -> str:
-    from cachefs.fs import patterns
+    from cachefs.inodes import patterns
 
     patterns.check(text)
     return text

@@ -2,7 +2,7 @@
 
 import math
 
-from cachefs.admin.face import Admin
+from cachefs.admin.admin import Admin
 from cachefs.admin.leaving import Leaving
 from cachefs.control.request import Request
 from cachefs.control.server import ADMINS, ANYONE, USERS, Command

@@ -1,1 +1,4 @@
-"""One file: its state, handles, reads, writes and locks."""
+"""Owns each regular file while it is in use: its state, handles, descriptors and cached copy.
+
+Others hold `Files`, and get an `OpenFile` from it. Bytes move behind the interfaces in ports.py.
+"""

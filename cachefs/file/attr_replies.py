@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 import trio
 
-from cachefs.file.node import Kernel, Node
+from cachefs.inodes.kernel import Kernel
+from cachefs.inodes.node import Node
 
 # Nothing tells when the caller has woken up and taken the reply in.
 _TAKE_IN_SECONDS = 0.01
@@ -18,6 +19,8 @@ _LONGEST_WAIT_SECONDS = 0.05
 
 
 class AttrReplies:
+    """Owns the count of replies that are under way for each node."""
+
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._under_way: collections.Counter[int] = collections.Counter()

@@ -1,50 +1,54 @@
 """--protect for a file that is changed in place: it is copied before its first byte is lost."""
 
 import contextlib
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import trio
 
-from cachefs.file.node import Node
-from cachefs.file.open_file import OpenFile
-from cachefs.journal import Journal, Kind
+from cachefs.file.ports import FileLog
+from cachefs.inodes.inodes import Inodes
 from cachefs.source.source import Source
 from cachefs.source.source_file import SourceFile
 
+if TYPE_CHECKING:
+    from cachefs.file.open_file import OpenFile
+
 
 class Overwrites:
-    """Owns, for each protected file that is being saved, how much of it no kept copy has.
+    """Owns how much of a protected file that is being saved no kept copy has.
 
     One save may change a file many times and through many handles, and costs one copy. The count is
-    in the journal, or the next daemon would keep the half-written file as the newest version.
+    in the log, or the next daemon would keep the half-written file as the newest version.
     """
 
-    def __init__(
-        self, source: Source, protected_path: Callable[[Node], bytes | None], journal: Journal
-    ) -> None:
-        self._source, self._protected_path, self._journal = source, protected_path, journal
-        self._copying: dict[OpenFile, trio.Event] = {}
+    def __init__(self, file: "OpenFile", inodes: Inodes, source: Source, log: FileLog) -> None:
+        self._file, self._table, self._protect = file, inodes.table, inodes.protect
+        self._source, self._log = source, log
+        self._copying: trio.Event | None = None
 
-    async def before_change(
-        self, file: OpenFile, writer: SourceFile, start: int, empties: bool = False
-    ) -> None:
+    async def before_change(self, writer: SourceFile, start: int, empties: bool = False) -> None:
         """Bytes from `start` on may be lost. If the file cannot be kept, this raises."""
-        if (path := self._protected_path(file.node)) is None:
+        if not self._protect or (path := self._protected_path()) is None:
             return
         with contextlib.closing(writer.share()):
-            while copying := self._copying.get(file):
-                await copying.wait()
-            old_bytes = self._journal.load(Kind.UNKEPT_BYTES, file.node.id)
+            while self._copying is not None:
+                await self._copying.wait()
+            old_bytes = self._log.unkept_bytes(self._file.node)
             if old_bytes is not None and start >= old_bytes and not empties:
                 return
-            self._copying[file] = trio.Event()
+            self._copying = done = trio.Event()
             try:
                 unkept = await self._source.keep_copy(writer.who, writer, path, start)
             finally:
-                self._copying.pop(file).set()
+                self._copying = None
+                done.set()
         old_bytes = unkept if old_bytes is None else min(old_bytes, unkept)
-        self._journal.save(Kind.UNKEPT_BYTES, file.node.id, old_bytes)
+        self._log.note_unkept_bytes(self._file.node, old_bytes)
 
-    def end_save(self, file: OpenFile) -> None:
+    def end_save(self) -> None:
         """All that it holds now is worth keeping."""
-        self._journal.drop(Kind.UNKEPT_BYTES, file.node.id)
+        self._log.note_unkept_bytes(self._file.node, None)
+
+    def _protected_path(self) -> bytes | None:
+        paths = (self._table.path(*at) for at in self._table.names(self._file.node))
+        return next(filter(self._protect.match, paths), None)

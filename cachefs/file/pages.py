@@ -6,14 +6,18 @@ every read, and a write that follows a read of its range drops that range again 
 """
 
 import math
+from typing import TYPE_CHECKING
 
 import trio
 
 from cachefs.file.attr_replies import AttrReplies
-from cachefs.file.node import Kernel, Node, Pages
-from cachefs.file.open_file import OpenFile, OpenFiles
-from cachefs.file.state import FOLLOWS_SOURCE
+from cachefs.inodes.kernel import Kernel
+from cachefs.inodes.node import PageState
+from cachefs.inodes.states import FOLLOWS_SOURCE
 from cachefs.model import NEVER, Spawn
+
+if TYPE_CHECKING:
+    from cachefs.file.open_file import OpenFile
 
 # Dropping more would hold up the event loop.
 _INLINE_BYTES = 8 << 20
@@ -24,92 +28,105 @@ _BEFORE_REPLY_SECONDS = 0.05
 
 
 class PageCache:
+    """Owns the drops of one file's pages that are under way, and the watch on its reads."""
+
     def __init__(
-        self, kernel: Kernel, attr_replies: AttrReplies, files: OpenFiles, spawn: Spawn
+        self, file: "OpenFile", kernel: Kernel, attr_replies: AttrReplies, spawn: Spawn
     ) -> None:
-        self._attr_replies = attr_replies
-        self._kernel, self._files, self._spawn = kernel, files, spawn
+        self._file, self._kernel = file, kernel
+        self._attr_replies, self._spawn = attr_replies, spawn
+        self._drops: set[trio.Event] = set()
+        self._watch_until = NEVER
+        self._watched_reads: tuple[int, int] | None = None  # their span, since the last write
 
-    def mark_used(self, node: Node) -> None:
-        """The node may be opened from now on."""
-        if node.pages is Pages.NONE:
-            node.pages = Pages.CURRENT
+    @property
+    def are_stale(self) -> bool:
+        return self._file.node.pages is PageState.STALE or bool(self._drops)
 
-    def mark_stale(self, node: Node) -> None:
-        """They go now if the node has handles, and otherwise before its next open returns."""
-        if node.pages is not Pages.NONE:
-            node.pages = Pages.STALE
-            if (file := self._files.get(node)) and self._files.has_handles(file):
-                self._start_drop(file)
+    @property
+    def are_watched(self) -> bool:
+        """Whether every read must come to Python."""
+        return self._watch_until > NEVER
 
-    async def make_current(self, file: OpenFile) -> None:
-        while file.node.pages is Pages.STALE or file.drops:
-            if file.drops:
-                await next(iter(file.drops)).wait()
-            elif file.attrs.size > _INLINE_BYTES or self._files.has_handles(file):
-                self._start_drop(file)
+    @property
+    def are_quiet(self) -> bool:
+        return not (self._drops or self.are_watched)
+
+    def mark_stale(self) -> None:
+        """They go now if the file has handles, and otherwise before its next open returns."""
+        file = self._file
+        file.node.note_pages_stale()
+        if file.node.pages is PageState.STALE and file.handles.any():
+            self._start_drop()
+
+    async def make_current(self) -> None:
+        file = self._file
+        while self.are_stale:
+            if self._drops:
+                await next(iter(self._drops)).wait()
+            elif file.attrs.size > _INLINE_BYTES or file.handles.any():
+                self._start_drop()
             else:
                 self._kernel.drop_idle_pages(file.node.id)
-                file.node.pages = Pages.CURRENT
+                file.node.note_pages_dropped()
                 file.changed()
 
-    async def write_back(self, file: OpenFile) -> None:
+    async def write_back(self) -> None:
         """Have the kernel send us what was written to mappings. Only a drop makes it do so."""
-        if file.writers and file.readers:
-            if not file.drops:
-                self.mark_stale(file.node)
-            await self.make_current(file)
+        if self._file.handles.writers and self._file.handles.readers:
+            if not self._drops:
+                self.mark_stale()
+            await self.make_current()
 
-    def expect_drop(self, file: OpenFile) -> None:
+    def expect_drop(self) -> None:
         """The kernel drops pages by itself when it learns a size that it did not expect."""
-        if file.writers > file.opening and not file.drops:
-            file.watch_reads_until = trio.current_time() + _WATCH_SECONDS
-            file.changed()
+        if self._file.handles.writers > self._file.handles.opening and not self._drops:
+            self._watch(trio.current_time() + _WATCH_SECONDS)
 
-    def note_read(self, file: OpenFile, offset: int, size: int) -> None:
-        if file.writers and (file.watch_reads_until > NEVER or file.state in FOLLOWS_SOURCE):
-            start, end = file.watched_reads or (offset, offset)
-            file.watched_reads = min(start, offset), max(end, offset + size)
+    def note_read(self, offset: int, size: int) -> None:
+        if self._file.handles.writers and (self.are_watched or self._file.state in FOLLOWS_SOURCE):
+            start, end = self._watched_reads or (offset, offset)
+            self._watched_reads = min(start, offset), max(end, offset + size)
 
-    async def before_write_reply(self, file: OpenFile, offset: int, size: int, moved: bool) -> None:
+    async def before_write_reply(self, offset: int, size: int, moved: bool) -> None:
         """`moved` says that an append landed elsewhere than at the kernel's `offset`."""
-        read, file.watched_reads = file.watched_reads, None
+        read, self._watched_reads = self._watched_reads, None
         if moved or (read and read[0] < offset + size and offset < read[1]):
-            watch_until = file.watch_reads_until
+            until = self._watch_until
             with trio.move_on_after(_BEFORE_REPLY_SECONDS):
-                await self._start_drop(file, offset, 0 if moved else size).wait()
-                if watch_until < math.inf and not file.drops:
+                await self._start_drop(offset, 0 if moved else size).wait()
+                if until < math.inf and not self._drops:
                     # No other write can have begun, so this drop needs no watch of its own.
-                    file.watch_reads_until = watch_until
-                    file.changed()
+                    self._watch(until)
 
-    def tick(self, file: OpenFile) -> None:
-        if NEVER < file.watch_reads_until < trio.current_time():
-            file.watch_reads_until = NEVER
-            file.changed()
+    def tick(self, now: float) -> None:
+        if NEVER < self._watch_until < now:
+            self._watch(NEVER)
 
-    def _start_drop(self, file: OpenFile, offset: int = 0, length: int = 0) -> trio.Event:
-        file.drops.add(done := trio.Event())
-        if not offset and not length:
-            file.node.pages = Pages.CURRENT
-        if file.writers:
-            file.watch_reads_until = math.inf
-        file.changed()
-        waits = not offset and not length and self._attr_replies.is_under_way(file.node)
-        self._spawn(self._drop, self._files.acquire(file.node), done, offset, length, waits)
+    def _watch(self, until: float) -> None:
+        self._watch_until = until
+        self._file.changed()
+
+    def _start_drop(self, offset: int = 0, length: int = 0) -> trio.Event:
+        file, is_whole = self._file, not offset and not length
+        self._drops.add(done := trio.Event())
+        if is_whole:
+            file.node.note_pages_dropped()
+        self._watch(math.inf if file.handles.writers else self._watch_until)
+        waits = is_whole and self._attr_replies.is_under_way(file.node)
+        self._spawn(self._drop, file.hold(), done, offset, length, waits)
         return done
 
     async def _drop(
-        self, file: OpenFile, done: trio.Event, offset: int, length: int, waits: bool
+        self, file: "OpenFile", done: trio.Event, offset: int, length: int, waits: bool
     ) -> None:
         try:
             if waits:
                 await self._attr_replies.let_pass(file.node)
             await self._kernel.drop_pages(file.node.id, offset, length)
         finally:
-            file.drops.remove(done)
-            if not file.drops and file.watch_reads_until > NEVER:
-                file.watch_reads_until = trio.current_time() + _WATCH_SECONDS
-            file.changed()
+            self._drops.remove(done)
+            is_last = not self._drops and self.are_watched
+            self._watch(trio.current_time() + _WATCH_SECONDS if is_last else self._watch_until)
             done.set()
-            self._files.release(file)
+            file.release()

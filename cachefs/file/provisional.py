@@ -2,103 +2,91 @@
 
 A stat before and after a write tells it from a change made elsewhere, but a stream cannot afford
 them. Its stamps then hide whatever another machine has written meanwhile. So from the first such
-write the copy is provisional: it is served for one TTL, and the ledger and the peers never get it.
+write the copy is provisional: it is served for one TTL, and is never saved or sent to a peer.
 """
+
+from typing import TYPE_CHECKING
 
 import trio
 
-from cachefs.cache.catalog import Catalog
+from cachefs.cache.cache import Cache
 from cachefs.cache.entry import Entry
-from cachefs.file.access import Access
-from cachefs.file.comparing import Comparing
-from cachefs.file.copies import Copies
-from cachefs.file.lifecycle import Lifecycle
-from cachefs.file.mirror import Mirror
-from cachefs.file.open_file import OpenFile, OpenFiles
-from cachefs.file.state import FOLLOWS_SOURCE, Event, State
+from cachefs.inodes.expiry import Expiry
+from cachefs.inodes.states import FOLLOWS_SOURCE, Event, State
 from cachefs.logs import chore
 from cachefs.model import CHUNK, Spawn
 
-_SHORTEST_SECONDS = 0.1
-# Nothing expires under `--ttl inf` or --immutable.
-_FOREVER_SECONDS = 1e8
+if TYPE_CHECKING:
+    from cachefs.file.open_file import OpenFile
 
 
 class Provisional:
-    def __init__(
-        self,
-        files: OpenFiles,
-        lifecycle: Lifecycle,
-        copies: Copies,
-        access: Access,
-        comparing: Comparing,
-        mirror: Mirror,
-        catalog: Catalog,
-        ttl: float,
-        spawn: Spawn,
-    ) -> None:
-        self._files, self._lifecycle, self._copies, self._access = files, lifecycle, copies, access
-        self._comparing, self._mirror, self._catalog = comparing, mirror, catalog
-        self._ttl, self._spawn = ttl, spawn
-        self._watched: set[OpenFile] = set()
+    """Owns when what we hold of one file stops being trusted, and the task that sees to it."""
 
-    def note_unwatched_write(self, file: OpenFile) -> None:
-        if max(self._ttl, self._lifecycle.grant_seconds(file.node)) >= _FOREVER_SECONDS:
+    def __init__(self, file: "OpenFile", cache: Cache, expiry: Expiry, spawn: Spawn) -> None:
+        self._file, self._catalog, self._index = file, cache.catalog, cache.index
+        self._expiry, self._spawn = expiry, spawn
+        self.expires: float | None = None
+        self._is_watched = False
+
+    def note_unwatched_write(self) -> None:
+        if (end := self._expiry.provisional_end(self._file.node)) is None:
             return
-        if file.entry and not file.entry.gone:
-            self._catalog.mark_provisional(file.entry)
-        if file.expires is None:
-            file.expires = trio.current_time() + max(self._ttl, _SHORTEST_SECONDS)
-        if file not in self._watched:
-            self._watched.add(file)
-            self._spawn(self._watch, file)
+        if entry := self._file.copy.live:
+            self._catalog.mark_provisional(entry)
+        if self.expires is None:
+            self.expires = end
+        if not self._is_watched:
+            self._is_watched = True
+            self._spawn(self._watch)
 
-    async def _watch(self, file: OpenFile) -> None:
-        while file.expires is not None:
-            await trio.sleep_until(file.expires)
-            if self._files.get(file.node) is not file:
+    async def _watch(self) -> None:
+        while self.expires is not None:
+            await trio.sleep_until(self.expires)
+            if self._file.is_closed:
                 break
-            with self._files.holding(file.node), chore("a check of written bytes"):
+            with self._file.holding(), chore("a check of written bytes"):
                 try:
-                    await self._expire(file)
+                    await self._expire()
                 finally:
-                    if file.expires is not None and file.expires <= trio.current_time():
-                        file.expires = None
-        self._watched.remove(file)
+                    if self.expires is not None and self.expires <= trio.current_time():
+                        self.expires = None
+        self._is_watched = False
 
-    async def _expire(self, file: OpenFile) -> None:
-        if file.readers or self._files.native_opens(file):
-            await self._access.connect(file)  # if it cannot be read any more, they keep the copy
-        async with file.gate.change():
-            await file.await_check()
-            file.expires = None
+    async def _expire(self) -> None:
+        file = self._file
+        if file.handles.readers or file.handles.native():
+            await file.source.connect()  # if it cannot be read any more, they keep the copy
+        async with file.lock.exclusive():
+            await file.check.wait()
+            self.expires = None
             if file.state not in (State.STABLE, State.WRITING, *FOLLOWS_SOURCE):
                 return
-            is_mapped = self._files.may_pass_through and await self._comparing.is_mapped(file)
-            self._lifecycle.stop_native_opens(file)
-            if not (is_mapped or self._files.is_passed_through(file)):
-                self._copies.drop(file)
-            file.witnesses.clear()
-            self._lifecycle.apply(file.node, Event.DISTRUSTED)
+            is_mapped = self._index.passthrough and await file.copy.is_mapped()
+            self._index.recall(file.node.id)  # so that no open can slip in
+            if not (is_mapped or file.handles.are_passed_through()):
+                file.copy.drop()
+            file.comparer.forget_witnesses()
+            file.apply(Event.DISTRUSTED)
         if entry := file.cached:
-            await self._repair(file, entry)
+            await self._repair(entry)
 
-    async def _repair(self, file: OpenFile, entry: Entry) -> None:
+    async def _repair(self, entry: Entry) -> None:
         """The kernel reads this cache file by itself, so it is put right in place."""
-        index = 0
+        file, index = self._file, 0
         while True:
             await trio.lowlevel.checkpoint()  # the writer's turn
-            async with file.gate.change():
-                await file.await_check()
-                await file.await_backlog()
+            async with file.lock.exclusive():
+                await file.check.wait()
+                await file.updater.catch_up()
                 if entry is not file.cached or file.state not in (State.STABLE, State.WRITING):
                     return
                 if index >= len(entry.states):
                     break
-                if await self._comparing.matching_chunk(file, entry, index) is None:
-                    start = index * CHUNK
-                    await self._mirror.fetch(file, start, start + entry.length(index))
-                    file.epoch += 1
-                    self._lifecycle.apply(file.node, Event.DISTRUSTED)
+                if await file.comparer.matching_chunk(entry, index) is None:
+                    await file.updater.refetch(index * CHUNK, index * CHUNK + entry.length(index))
+                    file.copy.note_new_bytes()
+                    file.apply(Event.DISTRUSTED)
             index += 1
-        entry.is_provisional = file.expires is not None
+        if self.expires is None:
+            entry.end_provisional()

@@ -1,4 +1,7 @@
-"""The edge to the kernel: pyfuse3 and the FUSE wire format."""
+"""The edge to the kernel: it owns the connection, and turns requests into calls on `Vfs`.
+
+The daemon holds `Fuse`, and the `Session` that it runs on.
+"""
 
 import os
 import sys

@@ -1,11 +1,7 @@
-"""The requests that pyfuse3 has no handlers for. The front sends them here, in order."""
+"""The requests that pyfuse3 has no handlers for. The fast path sends them here, in order."""
 
 import errno
 import fcntl
-import itertools
-import os
-import socket
-from collections.abc import Callable
 from typing import NamedTuple
 
 import trio
@@ -13,15 +9,12 @@ from cachetools import FIFOCache
 
 from cachefs.errors import os_error
 from cachefs.file.handles import Handle
-from cachefs.file.lock_table import Lock
-from cachefs.fs.vfs import Vfs
 from cachefs.fuse import overdue
 from cachefs.fuse.guard import Guard, translate
+from cachefs.fuse.session import Session
+from cachefs.locks.table import Lock
 from cachefs.native import wire
-from cachefs.native.fast_path import FastPath
-from cachefs.system.request_timeout import RequestTimeout
-
-Reply = Callable[[int, int, bytes], None]
+from cachefs.vfs.vfs import Vfs
 
 
 class _Request(NamedTuple):
@@ -33,22 +26,13 @@ class _Request(NamedTuple):
 
 
 class Extras:
-    def __init__(
-        self,
-        link: socket.socket,
-        reply: Reply,
-        front: FastPath,
-        vfs: Vfs,
-        guard: Guard,
-        timeout: RequestTimeout | None,
-    ) -> None:
-        self._timeout = timeout
-        self._socket = trio.socket.from_stdlib_socket(link)
-        self._reply, self._front, self._guard = reply, front, guard
-        self._vfs, self._tree, self._ranges = vfs, vfs.tree, vfs.file.ranges
-        self.claim_locks, self.unclaim_locks = front.claim_locks, front.unclaim_locks
-        self.watch_closes, self.unwatch_closes = front.watch_closes, front.unwatch_closes
-        self.locks = vfs.make_locks(self)
+    """Owns those requests while they are under way, so that a signal can end a wait for a lock."""
+
+    def __init__(self, session: Session, vfs: Vfs, guard: Guard) -> None:
+        self._socket = trio.socket.from_stdlib_socket(session.extras)
+        self._reply, self._timeout = session.reply, session.request_timeout
+        self._fast_path, self._guard, self._vfs = session.fast_path, guard, vfs
+        self._table, self._ranges, self._locks = vfs.inodes.table, vfs.ranges, vfs.locks
         self._handlers = {
             **dict.fromkeys((wire.GETLK, wire.SETLK, wire.SETLKW), self._lock_in_time),
             wire.FLUSH: self._flush,
@@ -57,18 +41,8 @@ class Extras:
             wire.COPY_FILE_RANGE: self._copy,
         }
         self._under_way: dict[int, trio.CancelScope] = {}
-        # Another thread of the front may deliver an interrupt before its request.
+        # Another thread of the fast path may deliver an interrupt before its request.
         self._interrupted: FIFOCache[int, bool] = FIFOCache(1024)
-        self._barriers: dict[int, trio.Event] = {}
-        self._tokens = itertools.count(1)
-
-    async def catch_up(self) -> None:
-        self._barriers[token := next(self._tokens)] = passed = trio.Event()
-        try:
-            await self._front.send_barrier(token)
-            await passed.wait()
-        finally:
-            del self._barriers[token]
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -76,11 +50,11 @@ class Extras:
                 _, opcode, unique, number, _, _, pid, _ = wire.IN_HEADER.unpack_from(request)
                 body = request[wire.IN_HEADER.size :]
                 if opcode == wire.BARRIER:
-                    self._barriers.get(unique, trio.Event()).set()
+                    self._fast_path.note_barrier(unique)
                 elif opcode == wire.INTERRUPT:
                     self._interrupt(*wire.INTERRUPT_IN.unpack_from(body))
                 elif opcode == wire.RELEASE:
-                    self.locks.handle_closed(number, wire.CLOSE_IN.unpack_from(body)[0])
+                    self._locks.handle_closed(number, wire.CLOSE_IN.unpack_from(body)[0])
                 else:
                     self._under_way[unique] = trio.CancelScope()
                     nursery.start_soon(self._answer, _Request(opcode, unique, number, pid, body))
@@ -118,15 +92,15 @@ class Extras:
     async def _lock(self, request: _Request) -> bytes:
         fh, owner, start, end, kind, pid, flags = wire.LOCK_IN.unpack_from(request.body)
         wanted = Lock(owner, kind, start, end, bool(flags & wire.IS_FLOCK), pid, fh)
-        node = self._tree.get(request.node)
+        node = self._table.get(request.node)
         if request.opcode == wire.SETLKW:
-            await self.locks.set(node, wanted, waits=True)
+            await self._locks.set(node, wanted, waits=True)
             return b""
         with self._guard.question(request.pid):
             if request.opcode == wire.SETLK:
-                await self.locks.set(node, wanted, waits=False)
+                await self._locks.set(node, wanted, waits=False)
                 return b""
-            rival = await self.locks.find_rival(node, wanted)
+            rival = await self._locks.find_rival(node, wanted)
         if rival:
             return wire.LOCK_OUT.pack(rival.start, rival.end, rival.kind, rival.pid)
         return wire.LOCK_OUT.pack(0, 0, fcntl.F_UNLCK, 0)
@@ -134,31 +108,29 @@ class Extras:
     async def _flush(self, request: _Request) -> bytes:
         fh, owner = wire.CLOSE_IN.unpack_from(request.body)
         try:
-            if handle := self._vfs.file.handles.get(fh):
-                await self._vfs.flush(handle)
-                if handle.flags & os.O_ACCMODE == os.O_RDWR:
-                    await self.locks.end_hdf5_lock(self._tree.get(request.node), fh, request.pid)
+            if handle := self._vfs.files.handles.get(fh):
+                await self._vfs.io.flush(handle)
+                await self._vfs.quirks.after_close(handle, request.pid)
         finally:
-            await self.locks.descriptor_closed(request.node, owner)
+            await self._locks.descriptor_closed(request.node, owner)
         return b""
 
     async def _allocate(self, request: _Request) -> bytes:
         fh, offset, length, mode = wire.FALLOCATE_IN.unpack_from(request.body)
-        await self._ranges.allocate(await self._writer(fh), mode, offset, length)
+        await self._ranges.allocate(self._handle(fh), mode, offset, length)
         return b""
 
     async def _seek(self, request: _Request) -> bytes:
-        node, where = self._tree.get(request.node), wire.LSEEK_IN.unpack_from(request.body)
+        node, where = self._table.get(request.node), wire.LSEEK_IN.unpack_from(request.body)
         with self._guard.question(request.pid):
             return wire.LSEEK_OUT.pack(await self._ranges.seek(node, *where))
 
     async def _copy(self, request: _Request) -> bytes:
         start, fh, offset, length = wire.COPY_IN.unpack_from(request.body)
-        node, target = self._tree.get(request.node), await self._writer(fh)
+        node, target = self._table.get(request.node), self._handle(fh)
         return wire.WRITE_OUT.pack(await self._ranges.copy(node, start, target, offset, length))
 
-    async def _writer(self, fh: int) -> Handle:
-        if not (handle := self._vfs.file.handles.get(fh)):
+    def _handle(self, fh: int) -> Handle:
+        if not (handle := self._vfs.files.handles.get(fh)):
             raise os_error(errno.EBADF)
-        await self._vfs.lmdb.before_write(handle)
         return handle

@@ -10,9 +10,11 @@ import pyfuse3
 import trio
 
 from cachefs import logs, meters
+from cachefs.config import Config
 from cachefs.errors import ENOTSUPP
 from cachefs.fuse.sent_back import SentBacks
 from cachefs.journal import Journal
+from cachefs.model import Caller
 from cachefs.system import processes
 
 _WATCH_SECONDS = 0.2
@@ -20,9 +22,11 @@ _FIRST_KERNEL_ERRNO = 512
 
 
 class Guard:
-    def __init__(self, source_timeout: float, journal: Journal) -> None:
-        self._timeout = source_timeout
-        self.after_request: Callable[[], None] = lambda: None
+    """Owns the requests that wait for the source, and the threads that were sent back."""
+
+    def __init__(self, config: Config, journal: Journal, after_request: Callable[[], None]) -> None:
+        self._timeout, self._after_request = config.source_timeout, after_request
+        self._shared = config.shared
         self._waiting: dict[trio.CancelScope, int] = {}
         self.sent_back = SentBacks(journal)
 
@@ -32,7 +36,7 @@ class Guard:
         started = time.monotonic()
         try:
             yield
-            self.after_request()
+            self._after_request()
         except Exception as error:
             raise self._translate(error, pid, is_open) from None
         finally:
@@ -50,7 +54,7 @@ class Guard:
         try:
             with scope:
                 yield
-                return self.after_request()
+                return self._after_request()
         except Exception as error:
             raise self._translate(error, pid, is_open) from None
         finally:
@@ -60,6 +64,10 @@ class Guard:
             meters.errors.note(errno.ETIMEDOUT)
             meters.errors.note_own(errno.ETIMEDOUT, "the source took longer than --source-timeout")
         raise pyfuse3.FUSEError(errno.EINTR if killed else errno.ETIMEDOUT)
+
+    def caller(self, ctx: pyfuse3.RequestContext) -> Caller:
+        who = processes.identity(ctx.pid, ctx.uid, ctx.gid) if self._shared else None
+        return Caller(who, insists=self.sent_back.get(ctx.pid) is not None)
 
     async def watch(self) -> None:
         while True:

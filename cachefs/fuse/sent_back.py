@@ -1,7 +1,6 @@
 """The threads whose last call got ESTALE, so that what they ask next is probably its second try."""
 
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from cachefs.journal import Journal, Kind
@@ -23,9 +22,6 @@ class SentBacks:
         self._threads: dict[int, SentBack] = {}
         for thread, (is_opening, looked_up, _) in journal.load_all(Kind.SENT_BACK):
             self._set(thread, SentBack(is_opening, looked_up, _deadline()))
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._threads)
 
     def get(self, thread: int) -> SentBack | None:
         found = self._threads.get(thread)

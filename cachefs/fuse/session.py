@@ -5,15 +5,15 @@ import os
 import select
 import socket
 import struct
+import subprocess
 
 import pyfuse3
 import trio
 
 from cachefs.config import Config
-from cachefs.errors import UserError, tolerate
-from cachefs.file.node import Kernel
-from cachefs.fuse.relink import stat_in_mount
+from cachefs.errors import EXHAUSTED, GONE, REFUSED, UserError, tolerate
 from cachefs.journal import DEVICE, FdStore, Journal, Kind, Note
+from cachefs.model import Who
 from cachefs.native.fast_path import FastPath
 from cachefs.native.index import Index
 from cachefs.native.streaks import Streak, StreakTerms
@@ -50,6 +50,7 @@ _MAX_WRITE = 1 << 20
 _MAX_BACKGROUND = 4096
 _MAX_TASKS = 16384
 _IDLE_TASKS = 16
+_AFTER_REPLY_SECONDS = 0.005
 # From minor 14 on libfuse splices requests in, which costs it a megabyte of pages for each.
 _MINOR_FOR_LIBFUSE = 13
 # The kernel has forgotten the request, the node or the mount, or has another file under the name.
@@ -57,18 +58,19 @@ _NOT_WANTED = {errno.ENOENT, errno.ENODEV, errno.ENOTCONN, errno.ECONNABORTED, e
 _NOT_WANTED |= {errno.ENAMETOOLONG, errno.ENOMEM}
 
 
-class Session(Kernel):
+class Session:
+    """Owns the descriptor of /dev/fuse, and what the kernel has offered. It is the `Kernel`."""
+
     def __init__(
         self,
         config: Config,
-        front: FastPath,
-        index: Index | None,
+        index: Index,
         journal: Journal,
         fd_store: FdStore,
     ) -> None:
-        """Without `index`, the front relays everything."""
-        self._config, self._front, self._index = config, front, index
+        self._config, self.fast_path, self._index = config, FastPath(), index
         self._journal, self._fd_store, self._minor = journal, fd_store, 0
+        self.maps_direct_files = self.expires_folders = False
         self.mount: MountInfo | None = None
         self._device, self._is_closed = -1, False
         self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -83,7 +85,7 @@ class Session(Kernel):
     @property
     def read_path(self) -> tuple[str, str | None]:
         """Who answers warm reads, and why if that is not the kernel itself."""
-        if not self._index:
+        if not self._config.fast_path:
             return "python", "--no-fast-path was given"
         if not self._config.passthrough:
             return "fast", "--no-passthrough was given"
@@ -97,6 +99,10 @@ class Session(Kernel):
                 "passthrough cannot use a cache on a stacked file system such as overlayfs",
             )
         return "fast", "passthrough needs root (CAP_SYS_ADMIN)"
+
+    @property
+    def _may_pass_through(self) -> bool:
+        return self._kernel_has_passthrough and self._config.fast_path and self._config.passthrough
 
     async def connect(self, operations: pyfuse3.Operations) -> None:
         """Mount and shake hands, unless an earlier daemon has."""
@@ -118,15 +124,17 @@ class Session(Kernel):
         self._fd_store.hold(DEVICE, self._device)
 
     def use_cache(self, data_folder: int, descriptors: int) -> None:
-        if self._index and self._config.passthrough and self._kernel_has_passthrough:
+        if self._may_pass_through:
             self._try_passthrough(self._index, data_folder)
-        if self._index and not self._index.passthrough:
+        if self._config.fast_path and not self._index.passthrough:
             self._index.keep_one_copy()
             descriptors //= 2  # a file may also be open with O_DIRECT
-        self._front.attach(self._device, data_folder, descriptors)
+        self.fast_path.attach(self._device, data_folder, descriptors)
 
     def start(self) -> None:
-        self._front.start(self._device, self._ours.fileno(), self._to_extras.fileno(), cpus.count())
+        self.fast_path.start(
+            self._device, self._ours.fileno(), self._to_extras.fileno(), cpus.count()
+        )
 
     def is_awaited(self, unique: int) -> bool:
         """Whether a request that was read is still unanswered. Before Linux 5.1 each may be.
@@ -152,19 +160,19 @@ class Session(Kernel):
         return not self._is_closed and not watcher.poll(0)
 
     async def wait_until_unmounted(self) -> None:
-        await self._front.wait_until_ended()
+        await self.fast_path.wait_until_ended()
 
     def close(self) -> None:
         """Fail whatever still waits. A thread that is stuck on the source could outlive us."""
         self._is_closed = True
-        self._front.stop()
+        self.fast_path.stop()
         self._fd_store.let_go(DEVICE)
         with open(os.devnull, "r+b") as null:  # calls that end from now on still send a reply
             for fd in (self._device, self._theirs.fileno()):
                 os.dup2(null.fileno(), fd, inheritable=False)
 
     def begin_streak(self, terms: StreakTerms) -> Streak | None:
-        return Streak.begin(terms) if self._index else None
+        return Streak.begin(terms) if self._config.fast_path else None
 
     def expire_attrs(self, node: int) -> None:
         self._notify(_NOTIFY_INODE, struct.pack("=Qqq", node, -1, 0))
@@ -185,13 +193,25 @@ class Session(Kernel):
         # The kernel locks the folder for this, so it can wait behind any request.
         await trio.to_thread.run_sync(send, limiter=self._notifier, abandon_on_cancel=True)
 
-    async def look_up(self, name: bytes) -> None:
-        await stat_in_mount(os.path.join(bytes(self._config.mountpoint), name))
+    async def look_up(self, path: bytes, who: Who = None) -> None:
+        await trio.sleep(_AFTER_REPLY_SECONDS)
+        # In another process: a thread of ours that waited on our own mount could never be killed.
+        with tolerate(GONE | REFUSED | EXHAUSTED):
+            await trio.run_process(
+                ["stat", "--", os.path.join(bytes(self._config.mountpoint), path)],
+                check=False,
+                env={"PATH": os.defpath},
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                user=who and who.uid,
+                group=who and who.gid,
+                extra_groups=who and who.groups,
+            )
 
     def reply(self, unique: int, error: int = 0, body: bytes = b"") -> None:
         """Answer a request that came through `extras`."""
         self._send(-error, unique, body)
-        self._front.end_request(unique)
+        self.fast_path.end_request(unique)
 
     def fail_early(self, unique: int, error: int) -> None:
         """Answer a request whose handler runs on, and so still needs its record."""
@@ -201,9 +221,9 @@ class Session(Kernel):
         """The first daemon's finding stands: a cleaner may have taken the file to try it on."""
         if (refusal := self._journal.load(Kind.NOTE, Note.PASSTHROUGH)) is None:
             with open(os.open("../format", os.O_RDONLY, dir_fd=data_folder), "rb") as probe:
-                refusal = self._front.try_passthrough(self._device, probe.fileno())
+                refusal = self.fast_path.try_passthrough(self._device, probe.fileno())
             self._journal.save(Kind.NOTE, Note.PASSTHROUGH, refusal)
-        index.refusal, index.passthrough = refusal, not refusal
+        index.note_passthrough(refusal)
 
     def _notify(self, code: int, body: bytes) -> None:
         self._send(code, 0, body)
@@ -233,9 +253,7 @@ class Session(Kernel):
         offered2 = offered2 if offered & _INIT_EXT else 0
         self._kernel_has_passthrough = bool(offered2 & _PASSTHROUGH)
         self.maps_direct_files = bool(offered2 & _DIRECT_IO_ALLOW_MMAP)
-        passthrough = bool(
-            self._kernel_has_passthrough and self._index and self._config.passthrough
-        )
+        passthrough = self._may_pass_through
         flags = (_WANTED | _POSIX_LOCKS | _FLOCK_LOCKS) & offered
         seconds = self.request_timeout.seconds if self.request_timeout else 0
         flags2 = _DIRECT_IO_ALLOW_MMAP | _PASSTHROUGH * passthrough

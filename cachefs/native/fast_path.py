@@ -1,5 +1,6 @@
 """The threads that read /dev/fuse, and the calls that move many small files at once."""
 
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -29,6 +30,8 @@ class FastPath:
 
     def __init__(self) -> None:
         self._ended = os.eventfd(0)
+        self._barriers: dict[int, trio.Event] = {}
+        self._tokens = itertools.count(1)
 
     def attach(self, device: int, data: int, descriptors: int) -> None:
         _native.attach(device, data, descriptors)
@@ -50,8 +53,18 @@ class FastPath:
         if code := _native.failure():
             raise RuntimeError(f"requests can no longer be relayed: {os.strerror(code)}")
 
-    async def send_barrier(self, token: int) -> None:
-        await trio.to_thread.run_sync(_native.send_barrier, token)
+    async def catch_up(self) -> None:
+        """Wait until all that the threads have read so far has reached Python."""
+        self._barriers[token := next(self._tokens)] = passed = trio.Event()
+        try:
+            await trio.to_thread.run_sync(_native.send_barrier, token)
+            await passed.wait()
+        finally:
+            del self._barriers[token]
+
+    def note_barrier(self, token: int) -> None:
+        if (passed := self._barriers.get(token)) is not None:
+            passed.set()
 
 
 class NativeWholeFiles:

@@ -66,6 +66,9 @@ class Index:
     passthrough = False
     refusal = 0  # the errno with which the kernel refused passthrough
 
+    def note_passthrough(self, refusal: int) -> None:
+        self.refusal, self.passthrough = refusal, not refusal
+
     def delegate(
         self, node: int, file: int, packed: bytes, flags: int, until: float, chunks: bytes | None
     ) -> None:

@@ -6,11 +6,7 @@ from typing import Any
 import trio
 import xxhash
 
-from cachefs.cache.catalog import Catalog
-from cachefs.cache.records import Records
-from cachefs.cache.space import Space
 from cachefs.config import Config
-from cachefs.fs.vfs import Vfs
 from cachefs.model import Spawn, relative_to
 from cachefs.peers import hosts, key
 from cachefs.peers.asking import Asking
@@ -23,6 +19,7 @@ from cachefs.peers.origin import GroupOrigin
 from cachefs.peers.serving import Serving
 from cachefs.peers.stock import Stock
 from cachefs.source.source import Source
+from cachefs.vfs.vfs import Vfs
 
 FOLDER = "peers"
 _FOLDER_BYTES, _FOLDER_BYTES_A_MEMBER = 32 << 10, 128  # its room in the size limit
@@ -46,22 +43,16 @@ def tree_id(source: Source) -> str:
 
 
 class Peers:
-    def __init__(
-        self,
-        config: Config,
-        vfs: Vfs,
-        source: Source,
-        records: Records,
-        catalog: Catalog,
-        space: Space,
-        spawn: Spawn,
-    ) -> None:
+    """Owns nginx, and the parts that ask peers and answer them."""
+
+    def __init__(self, config: Config, vfs: Vfs, spawn: Spawn) -> None:
+        source = vfs.source
         assert config.peer_address and config.peer_key and config.nginx
         secret = key.Key(config.peer_key)
         tree, link = tree_id(source), source.link
         self._nginx = nginx = Nginx(
             config.nginx,
-            records.store.path / FOLDER,
+            vfs.cache.store.path / FOLDER,
             list(map(hosts.parse_address, config.peers)),
             hosts.parse_address(config.peer_address),
             secret,
@@ -73,8 +64,8 @@ class Peers:
             config.peers, config.peer_address, tree, nginx, client, link, spawn
         )
         source.group = origin = GroupOrigin(asking, flights, source, spawn)
-        space.folder_bytes += _FOLDER_BYTES + _FOLDER_BYTES_A_MEMBER * len(config.peers)
-        self._stock = Stock(vfs, records, catalog, link, flights, bool(config.bandwidth))
+        vfs.cache.space.folder_bytes += _FOLDER_BYTES + _FOLDER_BYTES_A_MEMBER * len(config.peers)
+        self._stock = Stock(vfs, flights, bool(config.bandwidth))
         self._serving = Serving(secret, tree, config.shared, asking, origin, self._stock, spawn)
 
     async def run(self) -> None:

@@ -10,21 +10,18 @@ from typing import NamedTuple
 
 import trio
 
-from cachefs.cache.catalog import Catalog
 from cachefs.cache.entry import READY, WRITTEN, Entry, hash_of
 from cachefs.cache.eviction import Claim
-from cachefs.cache.records import Records
 from cachefs.cache.store import file_name
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
-from cachefs.file.node import Node
 from cachefs.file.open_file import OpenFile
-from cachefs.file.state import State
-from cachefs.fs.vfs import Vfs
+from cachefs.inodes.node import Node
+from cachefs.inodes.states import State
 from cachefs.model import USE_GAP_SECONDS, Caller, Who
 from cachefs.peers.flights import Flights
 from cachefs.peers.optional import attempt
 from cachefs.peers.wire import SourceLoad, Want
-from cachefs.source.link import Link
+from cachefs.vfs.vfs import Vfs
 
 _LOADS = 3
 _FETCHES = 24
@@ -46,17 +43,12 @@ class Found(NamedTuple):
 
 
 class Stock:
-    def __init__(
-        self,
-        vfs: Vfs,
-        records: Records,
-        catalog: Catalog,
-        link: Link,
-        flights: Flights,
-        is_rationed: bool,
-    ) -> None:
-        self._vfs, self._file, self._records, self._catalog = vfs, vfs.file, records, catalog
-        self._link, self._flights, self._is_rationed = link, flights, is_rationed
+    """Owns the fetches that this node makes for its peers, and the files held for nginx."""
+
+    def __init__(self, vfs: Vfs, flights: Flights, is_rationed: bool) -> None:
+        self._vfs, self._table, self._link = vfs, vfs.inodes.table, vfs.source.link
+        self._records, self._catalog = vfs.cache.records, vfs.cache.catalog
+        self._flights, self._is_rationed = flights, is_rationed
         self._fetches = trio.Semaphore(_FETCHES)
         self._fetches_beside_jobs = trio.Semaphore(_FETCHES_BESIDE_JOBS)
         self._lingering: dict[OpenFile, float] = {}
@@ -70,7 +62,7 @@ class Stock:
         for file, used in list(self._lingering.items()):
             if trio.current_time() - used > _LINGER_SECONDS:
                 del self._lingering[file]
-                self._file.files.release(file)
+                file.release()
 
     async def small_files(self, who: Who, wants: Sequence[Want]) -> list[Found | None]:
         allowed = [want for want in wants if await self._may_have(who, want)]
@@ -94,7 +86,7 @@ class Stock:
 
         with attempt(run[0].path):
             if await self._may_have(who, run[0]) and (node := await self._node_of(who, run[0])):
-                with self._file.files.holding(node) as file:
+                with self._vfs.files.holding(node) as file:
                     async with trio.open_nursery() as nursery:
                         for want in run:
                             nursery.start_soon(find, file, want, by_name and want.is_whole_chunk)
@@ -112,8 +104,8 @@ class Stock:
             return True
         with attempt(want.path):
             if node := await self._node_of(who, want):
-                with self._vfs.tree.holding(node):
-                    await self._vfs.rights.check_open(node, os.O_RDONLY, Caller(who))
+                with self._table.holding(node):
+                    await self._vfs.access.permissions.check_open(node, os.O_RDONLY, Caller(who))
                 return True
         return False
 
@@ -125,7 +117,7 @@ class Stock:
         meanwhile, the bytes fail the row's hash.
         """
         records, now = self._records, self._catalog.clock()
-        keys = {self._vfs.places.key_of(want.path): want for want in wants}
+        keys = {self._vfs.inodes.paths.key_of(want.path): want for want in wants}
 
         def find() -> dict[Want, Entry]:
             entries = {}
@@ -150,21 +142,21 @@ class Stock:
         return {}
 
     async def _fetch_small(self, who: Who, wants: list[Want], found: dict[Want, Found]) -> None:
-        tree, nodes = self._vfs.tree, list[Node]()
+        table, nodes = self._table, list[Node]()
         try:
             with attempt(wants[0].path):
                 for want in wants:
                     if data := await self._flights.join(want):
                         found[want] = Found(hash_of(data), data)
                     elif node := await self._node_of(who, want):
-                        tree.hold(node)
+                        table.hold(node)
                         nodes.append(node)
                 if any(map(self._vfs.prefetcher.fits_a_batch, nodes)):
                     async with self._turn_to_fetch():
                         await self._vfs.prefetcher.load_batch(nodes, who, Claim.MODEST)
         finally:
             for node in nodes:
-                tree.forget_later(node, 1)
+                table.forget_later(node, 1)
         found |= {want: Found(hash_of(data), data) for want, data in self._recent(wants)}
         for want in wants:
             if want not in found and (part := (await self.parts(who, [want], by_name=False))[0]):
@@ -172,28 +164,28 @@ class Stock:
 
     async def _node_of(self, who: Who, want: Want) -> Node | None:
         """It must be claimed before the next await. No link is followed out of the source."""
-        node = await self._vfs.links.resolve(want.path, who)
+        node = await self._vfs.namespace.links.resolve(want.path, who)
         if not stat.S_ISREG(node.attrs.mode):
             return None
         if node.state is State.SETTLING or not want.is_of(node.attrs):
-            with self._vfs.tree.holding(node):  # the peer may know of a change before we do
-                await self._vfs.metadata.refresh(node, who)
-            node = await self._vfs.links.resolve(want.path, who)
+            with self._table.holding(node):  # the peer may know of a change before we do
+                await self._vfs.namespace.refresher.refresh(node, who)
+            node = await self._vfs.namespace.links.resolve(want.path, who)
         return node if node.state is State.STABLE and want.is_of(node.attrs) else None
 
     async def _part_of(self, file: OpenFile, who: Who, want: Want, by_name: bool) -> Found | None:
-        await self._file.copies.load(file)
-        if not _is_trusted(file, want) or not (entry := self._file.copies.current(file)):
+        await file.copy.load()
+        if not _is_trusted(file, want) or not (entry := file.copy.current()):
             return None
         if not want.is_whole_file:
             if file not in self._lingering:
-                self._file.files.acquire(file.node)
+                file.hold()
             self._lingering[file] = trio.current_time()
         if self._catalog.clock() - entry.last_use > USE_GAP_SECONDS:
             self._catalog.note_use(entry, False)
         # A job's open of a small file may replace its entry under us.
         for _ in range(_LOADS):
-            if not _is_trusted(file, want) or not (entry := self._file.copies.current(file)):
+            if not _is_trusted(file, want) or not (entry := file.copy.current()):
                 return None
             if entry.is_ready(want.chunk) or not await self._load(file, entry, who, want):
                 break
@@ -204,23 +196,24 @@ class Stock:
         is_hashed = entry.states[want.chunk] == READY
         if by_name and is_hashed:
             return Found(entry.hashes[want.chunk], cache_file=file_name(entry.id))
-        epoch, digest = file.epoch, entry.hashes[want.chunk]
+        epoch, digest = file.copy.epoch, entry.hashes[want.chunk]
         read = functools.partial(self._records.store.read, entry.id, want.offset, want.length)
         data = await self._records.disk.run(read)
-        if epoch != file.epoch or not _is_trusted(file, want):
+        if epoch != file.copy.epoch or not _is_trusted(file, want):
             return None
         return Found(digest if is_hashed and want.is_whole_chunk else hash_of(data), data)
 
     async def _load(self, file: OpenFile, entry: Entry, who: Who, want: Want) -> bool:
         """Returns whether another try could help."""
-        if want.chunk in file.fill.loads:
-            await self._file.filling.start(file, entry, want.chunk).finished.wait()
+        if want.chunk in file.fetcher.loading:
+            await file.fetcher.load(want.chunk, Claim.MODEST)
             return True
-        if who and not file.reader:  # or a refusal would also hit this node's own readers
-            await self._vfs.rights.check_open(file.node, os.O_RDONLY, Caller(who))
-            file.who = file.who if file.handles else who
+        if who and not file.source.reader:  # or a refusal would also hit this node's own readers
+            await self._vfs.access.permissions.check_open(file.node, os.O_RDONLY, Caller(who))
+            if not file.handles.count:
+                file.source.act_as(who)
         async with self._turn_to_fetch():
-            await self._file.filling.load_chunk(file, want.chunk, Claim.MODEST)
+            await file.fetcher.load(want.chunk, Claim.MODEST)
         return entry.gone
 
     @contextlib.asynccontextmanager
@@ -228,7 +221,9 @@ class Stock:
         if self._link.problem:
             raise OSError(errno.EHOSTDOWN, self._link.problem)
         async with self._fetches:
-            jobs_wait = trio.current_time() - self._file.traffic.last_wait < _JOBS_WAITED_SECONDS
+            jobs_wait = (
+                trio.current_time() - self._vfs.transfers.traffic.last_wait < _JOBS_WAITED_SECONDS
+            )
             is_congested = self._link.fetch_seconds > _CONGESTED_SECONDS
             if self._is_rationed or (jobs_wait and is_congested):
                 async with self._fetches_beside_jobs:
@@ -238,10 +233,10 @@ class Stock:
 
 
 def _is_trusted(file: OpenFile, want: Want) -> bool:
-    entry = file.entry
+    entry = file.copy.entry
     if entry and (entry.is_unconfirmed or entry.is_outdated or entry.being_written):
         return False
-    if file.expires is not None or (entry and entry.is_provisional):
+    if file.provisional.expires is not None or (entry and entry.is_provisional):
         return False
-    is_still = not (file.gate.changing or file.backlog or file.streak)
+    is_still = not (file.lock.is_exclusive or file.updater.is_behind or file.writes.streak)
     return is_still and file.state is State.STABLE and want.is_of(file.attrs)

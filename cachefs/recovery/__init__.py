@@ -1,1 +1,6 @@
-"""Restarts: all that lets a mount and its jobs outlive the daemon."""
+"""Owns restarts: jobs outlive the daemon, whether it is upgraded or killed.
+
+The keeper (keeper/) supervises the daemon and holds its descriptors. `Checkpoint` keeps the facts
+in the journal. The next daemon restores them, and replays the requests that were not answered.
+Others hold `Recovery`.
+"""

@@ -113,8 +113,7 @@ class Descriptor:
         self._paths, self._descriptors = paths, descriptors
         self.flags = flags & (DESCRIPTOR_FLAGS | os.O_PATH | os.O_DSYNC)
         self.holds_locks = False
-        # Where the file is now, should it have to be opened again.
-        self.locate: Callable[[], Place] | None = None
+        self._locate: Callable[[], Place] | None = None
         self._lock = threading.Lock()
         self._owners = self._users = 1
         self._suspect = False
@@ -126,6 +125,13 @@ class Descriptor:
         self._swap = threading.Lock()
         self._transfers = 0  # calls under way that need more than O_PATH
         _prepare(self.number)
+
+    def follow(self, locate: Callable[[], Place]) -> None:
+        """`locate` tells where its file is now, should it have to be opened again."""
+        self._locate = locate
+
+    def set_holds_locks(self, holds_locks: bool) -> None:
+        self.holds_locks = holds_locks
 
     def share(self) -> None:
         """Add an owner, who must close it too. One that was closed stays so: its number is free."""
@@ -233,10 +239,10 @@ class Descriptor:
         if self._is_alive():
             return True  # closing it would end its locks, and swallow a delayed write's error
         try:
-            if not self.locate or self.holds_locks:  # a new one would write without them
+            if not self._locate or self.holds_locks:  # a new one would write without them
                 return False
             flags = self.flags if self.flags & os.O_PATH else self.flags | SAFE_OPEN
-            with self._paths.at(self.locate(), flags) as fd:
+            with self._paths.at(self._locate(), flags) as fd:
                 _prepare(fd)
                 os.dup2(fd, self.number, inheritable=False)
         except (PermissionError, SourceChanged):

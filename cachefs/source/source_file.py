@@ -102,6 +102,9 @@ class SourceFile:
         with self.descriptor.borrowed(access) as fd:
             return call(fd)
 
+    def inherit_locks(self, locks: InheritedLocks) -> None:
+        self.inherited_locks = locks
+
     def insist_on_locks(self) -> None:
         if self.inherited_locks and self.inherited_locks.are_lost:
             raise os_error(errno.ENOLCK)

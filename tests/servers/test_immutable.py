@@ -10,7 +10,7 @@ import pytest
 
 from admin.adminkit import ALICE, attempt
 from cachefs.cli.mount_options import expand
-from cachefs.fs.patterns import Patterns
+from cachefs.inodes.patterns import Patterns
 from reading.probes import noise
 from rig.mounts import MIB, make_kernel_forget, settle, wait_until
 

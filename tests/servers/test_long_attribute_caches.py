@@ -14,7 +14,7 @@ TTL = LIMIT = 0.3
 def test_a_warm_open_is_not_as_stale_as_the_clients_cache(slow, source, mount, work):
     """FUSE takes no `actimeo`, so the limit is brought below the 60 s that NFS has by default."""
     (work / "sitecustomize.py").write_text(
-        f"from cachefs.fs import lifetimes\nlifetimes._MOST_CLIENT_SECONDS = {LIMIT}\n"
+        f"from cachefs.inodes import expiry\nexpiry._MOST_CLIENT_SECONDS = {LIMIT}\n"
     )
     (source / "config").write_text("old")
     nas = slow(kind="nfs", attr_timeout=3600, no_readdirplus=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from cachefs.file.lock_table import END, Lock, LockTable
+from cachefs.locks.table import END, Lock, LockTable
 
 FLOCK = struct.Struct("hhqqi4x")
 KINDS = {"READ": fcntl.F_RDLCK, "WRITE": fcntl.F_WRLCK}

@@ -8,15 +8,17 @@ import trio
 
 from cachefs.cache import victims
 from cachefs.cache.rounds import Rounds
-from cachefs.file import changes
-from unit.test_vfs_model import CALLER, Unmounted
+from cachefs.file import revalidator
+from cachefs.file.invariants import Invariants
+from cachefs.file.pages import PageCache
+from unit.test_vfs_model import CALLER, Unmounted, look_up
 
 SIZE, FILES = 12_000, 700
 
 
 def with_files_held(tmp_path, monkeypatch, check):
     """More than the cache has room for, so that the last ones found all of it pinned."""
-    monkeypatch.setattr(changes, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(revalidator, "SETTLE_SECONDS", 0)
     parts = Unmounted(tmp_path, ttl=3600)
     monkeypatch.setattr(victims, "_REST_A_ROW_SECONDS", 3600)
     for number in range(FILES + 1):
@@ -27,8 +29,8 @@ def with_files_held(tmp_path, monkeypatch, check):
             vfs = parts.vfs(nursery)
 
             async def hold(number):
-                node = await vfs.metadata.lookup(vfs.tree.root, b"%d" % number, CALLER)
-                return vfs.file.handles.get((await vfs.opener.open(node, os.O_RDONLY, CALLER)).fh)
+                node = await look_up(vfs, b"%d" % number)
+                return vfs.files.handles.get((await vfs.opener.open(node, os.O_RDONLY, CALLER)).fh)
 
             handles = [await hold(number) for number in range(FILES - 100)]
             parts.catalog.save_active()
@@ -44,11 +46,11 @@ def with_files_held(tmp_path, monkeypatch, check):
 
 def test_searches_look_at_an_open_file_once_and_find_it_when_it_closes(tmp_path, monkeypatch):
     async def check(parts, vfs, handles, hold, looks):
-        assert not vfs.file.io.file_of(handles[-1]).cached
+        assert not handles[-1].file.cached
         assert looks <= FILES
         for handle in handles[200:210]:  # the ledger may have grown by more than one of them
-            vfs.file.io.release(handle)
-        assert vfs.file.io.file_of(await hold(FILES)).is_whole
+            vfs.files.handles.release(handle)
+        assert (await hold(FILES)).file.is_whole
         parts.space.check_invariants()
 
     with_files_held(tmp_path, monkeypatch, check)
@@ -57,12 +59,12 @@ def test_searches_look_at_an_open_file_once_and_find_it_when_it_closes(tmp_path,
 def test_a_tick_sees_few_of_the_files_that_are_only_held(tmp_path, monkeypatch):
     async def check(parts, vfs, handles, hold, looks):
         await trio.sleep(1.1)
-        vfs.file.closing.tick()
-        with mock.patch.object(vfs.file.pages, "tick") as seen:
-            vfs.file.closing.tick()
+        vfs.files.closer.tick()
+        with mock.patch.object(PageCache, "tick", autospec=True) as seen:
+            vfs.files.closer.tick()
             assert seen.call_count <= 32
             for _ in range(FILES // 8):
-                vfs.file.closing.tick()
+                vfs.files.closer.tick()
         assert len({call.args[0] for call in seen.call_args_list}) == FILES
 
     with_files_held(tmp_path, monkeypatch, check)
@@ -71,15 +73,17 @@ def test_a_tick_sees_few_of_the_files_that_are_only_held(tmp_path, monkeypatch):
 @pytest.mark.parametrize("lost", ["its own reference", "its file"])
 def test_the_invariants_are_checked_however_many_files_are_open(tmp_path, monkeypatch, lost):
     async def check(parts, vfs, handles, hold, looks):
+        invariants = Invariants(vfs.files)
+
         def check_a_round():
             for _ in range(FILES // 64 + 1):
-                vfs.check_invariants()
+                invariants.check()
 
         check_a_round()
         if lost == "its file":
-            handles[300].node = -1
+            vfs.files.table.remove(handles[300].file.node)
         else:
-            vfs.file.io.file_of(handles[300]).node.lookups = 0
+            handles[300].file.node.lookups = 0
         with pytest.raises(AssertionError, match=f"has lost {lost}"):
             check_a_round()
 

@@ -1,10 +1,10 @@
-"""What the promises need of the table of transitions, and of the grant in each state."""
+"""What the promises need of the table of transitions, and of the delegation in each state."""
 
 import itertools
 
 import pytest
 
-from cachefs.file.state import (
+from cachefs.inodes.states import (
     CACHING,
     FOLLOWS_SOURCE,
     IN_MEMORY,
@@ -13,23 +13,24 @@ from cachefs.file.state import (
     Effect,
     Event,
     Facts,
-    Grant,
     State,
-    grant_for,
+    Terms,
+    terms_for,
 )
 from cachefs.native.index import HELD, MAY_OPEN, MAY_PASS, MAY_SHARE_LOCK, MAY_STAT
 
 STEPS = [(old, event, *step) for old, row in TRANSITIONS.items() for event, step in row.items()]
+FRESH_STARTS = Event.LOCKED, Event.REVIVED
 ALL_FACTS = [Facts(*bits) for bits in itertools.product([False, True], repeat=len(Facts._fields))]
-GRANTS = [
-    (state, facts, grant)
+DELEGATIONS = [
+    (state, facts, terms)
     for state, facts in itertools.product(State, ALL_FACTS)
-    if (grant := grant_for(state, facts))
+    if (terms := terms_for(state, facts))
 ]
 
 
-def reachable(start, without=None):
-    found, steps = {start}, [step for step in STEPS if step[1] is not without]
+def reachable(start, without=()):
+    found, steps = {start}, [step for step in STEPS if step[1] not in without]
     while more := {new for old, _, new, _ in steps if old in found} - found:
         found |= more
     return found
@@ -49,8 +50,8 @@ def steps_between(olds, news):
     return steps
 
 
-def grants_with(flag):
-    found = [(state, facts) for state, facts, grant in GRANTS if grant.flags & flag]
+def delegations_with(flag):
+    found = [(state, facts) for state, facts, terms in DELEGATIONS if terms.flags & flag]
     assert found
     return found
 
@@ -78,10 +79,10 @@ def test_a_file_that_keeps_its_names_can_be_cached_again(state):
     assert State.STABLE in reachable(state)
 
 
-def test_a_retired_node_stays_so_unless_it_gets_a_lock():
+def test_a_retired_node_stays_so_until_it_gets_a_lock_or_has_no_handles():
     for _, effects in steps_between(set(State) - RETIRED, RETIRED):
         assert Effect.TAKE_NAMES in effects
-    assert all(reachable(state, without=Event.LOCKED) <= RETIRED for state in RETIRED)
+    assert all(reachable(state, without=FRESH_STARTS) <= RETIRED for state in RETIRED)
     assert all(new in RETIRED for _, _, new, effects in STEPS if Effect.TAKE_NAMES in effects)
 
 
@@ -94,11 +95,12 @@ def test_a_rewrite_leaves_handles_their_version_and_no_new_open_finds_it():
 def test_an_old_version_that_is_written_cannot_be_read_as_a_mixture():
     new, effects = TRANSITIONS[State.SUPERSEDED][Event.WROTE]
     assert Effect.DROP_COPY | Effect.DROP_PAGES in effects
-    assert not reachable(new, without=Event.LOCKED) & (CACHING | FOLLOWS_SOURCE)
+    assert not reachable(new, without=FRESH_STARTS) & (CACHING | FOLLOWS_SOURCE)
 
 
-def test_a_lock_leaves_no_byte_from_before_it():
-    for old, new, effects in steps_at(Event.LOCKED):
+@pytest.mark.parametrize("event", FRESH_STARTS)
+def test_a_lock_or_a_revival_leaves_no_byte_from_before_it(event):
+    for old, new, effects in steps_at(event):
         assert new in FOLLOWS_SOURCE and Effect.DROP_PAGES in effects
         assert Effect.DROP_COPY in effects or old not in CACHING
 
@@ -142,7 +144,7 @@ def test_caching_starts_only_after_a_rest_and_with_fresh_pages():
 
 def test_a_write_that_the_source_took_always_has_a_step():
     """A write waits for a check to end, and goes to the file's newest node."""
-    for state in set(State) - IN_MEMORY - {State.CHECKING, State.TWIN}:
+    for state in set(State) - IN_MEMORY - {State.CHECKING, State.ALIAS}:
         assert Event.STAMPED in TRANSITIONS[TRANSITIONS[state][Event.WROTE].state], state
 
 
@@ -162,44 +164,44 @@ def test_a_wrong_guess_at_a_lock_file_leads_to_the_source(state):
 
 
 def test_a_warm_file_needs_no_python():
-    assert grant_for(State.STABLE, Facts()) == Grant(MAY_OPEN | MAY_STAT, True)
-    large = grant_for(State.STABLE, Facts(suits_passthrough=True))
-    assert large == Grant(MAY_OPEN | MAY_STAT | MAY_PASS, True)
+    assert terms_for(State.STABLE, Facts()) == Terms(MAY_OPEN | MAY_STAT, True)
+    large = terms_for(State.STABLE, Facts(suits_passthrough=True))
+    assert large == Terms(MAY_OPEN | MAY_STAT | MAY_PASS, True)
 
 
-def test_a_partly_cached_file_has_a_grant_only_while_it_is_open():
-    assert grant_for(State.STABLE, Facts(is_whole=False)) is None
-    held = grant_for(State.STABLE, Facts(is_whole=False, is_held=True))
-    assert held == Grant(HELD | MAY_STAT, True)
+def test_a_partly_cached_file_has_a_delegation_only_while_it_is_open():
+    assert terms_for(State.STABLE, Facts(is_whole=False)) is None
+    held = terms_for(State.STABLE, Facts(is_whole=False, is_held=True))
+    assert held == Terms(HELD | MAY_STAT, True)
 
 
-def test_the_front_only_reads_unless_the_file_is_stable():
-    answering = grants_with(MAY_OPEN | MAY_PASS | MAY_STAT | MAY_SHARE_LOCK)
+def test_the_fast_path_only_reads_unless_the_file_is_stable():
+    answering = delegations_with(MAY_OPEN | MAY_PASS | MAY_STAT | MAY_SHARE_LOCK)
     assert {state for state, _ in answering} == {State.STABLE}
 
 
-def test_the_front_opens_only_whole_files_that_python_need_not_see():
-    assert all(f.is_whole and not f.needs_python_to_open for _, f in grants_with(MAY_OPEN))
+def test_the_fast_path_opens_only_whole_files_that_python_need_not_see():
+    assert all(f.is_whole and not f.needs_python_to_open for _, f in delegations_with(MAY_OPEN))
 
 
 def test_passthrough_never_starts_beside_a_handle_of_pythons():
-    for _, facts in grants_with(MAY_PASS):
+    for _, facts in delegations_with(MAY_PASS):
         assert facts.is_whole and facts.suits_passthrough and not facts.is_held
 
 
-def test_the_front_grants_only_the_locks_that_stay_here():
-    assert all(facts.locks_stay_here for _, facts in grants_with(MAY_SHARE_LOCK))
+def test_the_fast_path_grants_only_the_locks_that_stay_here():
+    assert all(facts.locks_stay_here for _, facts in delegations_with(MAY_SHARE_LOCK))
 
 
-def test_the_front_reads_only_a_copy_that_is_the_handles_version():
-    for state, facts, grant in GRANTS:
-        has_version = state in CACHING or state is State.TWIN
-        assert grant.may_read == (has_version and not facts.needs_python_to_read)
+def test_the_fast_path_reads_only_a_copy_that_is_the_handles_version():
+    for state, facts, terms in DELEGATIONS:
+        has_version = state in CACHING or state is State.ALIAS
+        assert terms.may_read == (has_version and not facts.needs_python_to_read)
 
 
-def test_an_open_file_keeps_the_grant_that_pins_it():
+def test_an_open_file_keeps_the_delegation_that_pins_it():
     for state, facts in itertools.product(State, ALL_FACTS):
-        grant = grant_for(state, facts)
+        terms = terms_for(state, facts)
         if facts.is_open_natively or (facts.is_held and state in CACHING):
-            assert grant is not None
-        assert grant is None or bool(grant.flags & HELD) == facts.is_held
+            assert terms is not None
+        assert terms is None or bool(terms.flags & HELD) == facts.is_held

@@ -1,0 +1,124 @@
+"""The package, put together."""
+
+import contextlib
+import stat
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
+
+from cachefs.cache.cache import Cache
+from cachefs.file.attr_replies import AttrReplies
+from cachefs.file.closer import Closer
+from cachefs.file.delegator import Delegator
+from cachefs.file.handles import HandleTable
+from cachefs.file.lifecycle import Lifecycle
+from cachefs.file.open_file import OpenFile
+from cachefs.file.ports import Engine, FileLog, LockHolders
+from cachefs.file.revalidator import Revalidator, Verdict
+from cachefs.file.table import FileTable
+from cachefs.inodes.inodes import Inodes
+from cachefs.inodes.node import Directory, Node
+from cachefs.inodes.states import Event, State
+from cachefs.model import Attrs, Spawn
+from cachefs.source.source import Source, Target
+
+T = TypeVar("T")
+
+
+class Files:
+    """Brings a file into use, and does what works alike whether a node is in use or not."""
+
+    def __init__(
+        self,
+        inodes: Inodes,
+        source: Source,
+        cache: Cache,
+        engine: Engine,
+        locks: LockHolders,
+        log: FileLog,
+        spawn: Spawn,
+    ) -> None:
+        self.inodes, self.source, self.cache = inodes, source, cache
+        self.engine, self.locks, self.log, self.spawn = engine, locks, log, spawn
+        self.table = table = FileTable(cache.index)
+        self.handles, self.attr_replies = (
+            HandleTable(cache.catalog, log),
+            AttrReplies(inodes.kernel),
+        )
+        self.delegator = Delegator(cache.index, inodes)
+        self.lifecycle = Lifecycle(table, self.delegator, inodes, cache, log)
+        self.revalidator = Revalidator(table, self.lifecycle, cache.index, source.clocks)
+        self.closer = Closer(table, self.lifecycle, cache, log, spawn)
+
+    def get(self, node: Node) -> OpenFile | None:
+        return self.table.by_node.get(node.id)
+
+    def acquire(self, node: Node) -> OpenFile:
+        """Its file, held until a `release`."""
+        if (file := self.get(node)) is None:
+            self.table.add(node, file := OpenFile(node, self))
+            self.inodes.table.hold(node)
+        return file.hold()
+
+    @contextlib.contextmanager
+    def holding(self, node: Node) -> Iterator[OpenFile]:
+        file = self.acquire(node)
+        try:
+            yield file
+        finally:
+            file.release()
+
+    def current(self, node: Node) -> Node:
+        """The node that has the names of an alias, or else itself."""
+        return file.node if (file := self.get(node)) else node
+
+    def visible_attrs(self, node: Node) -> Attrs:
+        file = None if node.state is State.STABLE else self.get(node)
+        return file.visible_attrs() if file and file.node is node else node.attrs
+
+    async def reach(self, node: Node, call: Callable[[Target], Awaitable[T]], insist: bool) -> T:
+        """Make a call on a node by its name, or through a descriptor once it has none."""
+        if file := self.get(node):
+            return await file.source.reach(call, insist)
+        return await self.inodes.paths.reach(node, call, insist)
+
+    async def await_check(self, node: Node) -> None:
+        with self.holding(node) as file:
+            await self.source.link.unless_lost(file.check.wait)
+
+    def observe(self, node: Node, found: Attrs, asked: float) -> None:
+        """Give a node the attributes that the source showed, unless they are old news."""
+        if self.inodes.own_changes.touched_since(found.identity, asked):
+            return
+        if isinstance(node, Directory):
+            if asked >= node.attrs_checked:
+                node.set_attrs(found)
+                node.note_attrs_checked(asked)
+        elif not stat.S_ISREG(found.mode):
+            node.set_attrs(found)
+        else:
+            if node.state is State.SETTLING:
+                self.match_bypass(node)
+            self._observe_file(node, found, asked)
+
+    def match_bypass(self, node: Node) -> None:
+        """After a file has got a name."""
+        bypass, table = self.inodes.bypass, self.inodes.table
+        if not (bypass and node.parent and stat.S_ISREG(node.attrs.mode)):
+            return
+        matches = any(bypass.match(table.path(*at)) for at in table.names(node))
+        if matches != (node.state is State.BYPASSED):
+            with self.holding(node) as file:
+                if matches and file.handles.are_passed_through():
+                    # Its readers need its cache file. Until they go, each use asks the source.
+                    self.inodes.expiry.expire(node)
+                    file.changed()
+                else:
+                    self.lifecycle.offer(node, Event.BYPASS if matches else Event.UNBYPASS)
+
+    def _observe_file(self, node: Node, found: Attrs, asked: float) -> None:
+        if file := self.get(node):
+            if file.node is node:
+                file.check.observe(found, asked)
+        elif (verdict := self.revalidator.take(node, found, asked)) is not Verdict.DONE:
+            with self.holding(node) as file:
+                file.check.follow(verdict, found, asked)

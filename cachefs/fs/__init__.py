@@ -1,1 +1,0 @@
-"""Names, nodes and handles. Nothing here needs a mount."""

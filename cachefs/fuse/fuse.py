@@ -1,0 +1,47 @@
+"""The package, put together."""
+
+import os
+
+import trio
+
+from cachefs.config import Config
+from cachefs.file.invariants import Invariants
+from cachefs.fuse import overdue
+from cachefs.fuse.extras import Extras
+from cachefs.fuse.guard import Guard
+from cachefs.fuse.operations import Operations
+from cachefs.fuse.session import Session
+from cachefs.journal import Journal
+from cachefs.model import Spawn
+from cachefs.recovery.recovery import Recovery
+from cachefs.vfs.vfs import Vfs
+
+
+class Fuse:
+    """Owns the handlers of the kernel's requests."""
+
+    def __init__(
+        self,
+        config: Config,
+        session: Session,
+        vfs: Vfs,
+        recovery: Recovery,
+        journal: Journal,
+        spawn: Spawn,
+    ) -> None:
+        self._session, self._journal = session, journal
+        is_checked = os.environ.get("CACHEFS_CHECK_INVARIANTS")
+        check = Invariants(vfs.files).check if is_checked else lambda: None
+        self._guard = guard = Guard(config, journal, check)
+        self._operations = Operations(config, vfs, recovery, guard, session.fast_path, spawn)
+        self._extras = Extras(session, vfs, guard)
+
+    async def connect(self) -> None:
+        await self._session.connect(self._operations)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for task in (self._session.serve, self._extras.run, self._guard.watch):
+                nursery.start_soon(task)
+            if timeout := self._session.request_timeout:
+                nursery.start_soon(overdue.watch, timeout, self._journal, self._session)

@@ -1,0 +1,369 @@
+"""The nodes that the kernel knows, and their names. Bookkeeping never awaits, so it needs no lock.
+
+A node stays while anybody counts a reference to it. The fast path gives references too, which are
+counted only when its offer of a name is taken back.
+"""
+
+import contextlib
+import errno
+import itertools
+import stat
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import trio
+
+from cachefs.cache.cache import Cache
+from cachefs.errors import os_error
+from cachefs.inodes.immutable import Immutable
+from cachefs.inodes.node import ROOT, Directory, Name, Node
+from cachefs.inodes.numbers import InodeNumbers, Numbers, natural_number
+from cachefs.inodes.own_changes import OwnChanges
+from cachefs.inodes.states import RETIRED
+from cachefs.model import NEVER, Attrs, join
+
+_HISTORY_SECONDS = 10.0
+_UNCLAIMED_SECONDS = 20.0
+# While the table has more nodes than this, immutable ones are forgotten like any other.
+_MOST_NODES = 2_000_000
+
+
+class NodeLog(Protocol):
+    """Keeps the nodes for the next daemon, to whom the kernel's ids must mean the same."""
+
+    generation: int  # how many daemons came before this one
+
+    def note_node(self, node: Node, last_seen: bytes) -> None: ...
+
+    def note_numbers(self, node: Node, numbers: Numbers) -> None: ...
+
+    def forget_node(self, node: Node, had_numbers: bool) -> None: ...
+
+
+class InodeTable:
+    """Owns the nodes, their names and their lookup counts."""
+
+    def __init__(
+        self, root: Attrs, cache: Cache, immutable: Immutable, changes: OwnChanges, log: NodeLog
+    ) -> None:
+        self._index, self._catalog = cache.index, cache.catalog
+        self._immutable, self._changes, self._log = immutable, changes, log
+        self.root = Directory(ROOT, root.pack())
+        self.root.lookups = 1
+        self.nodes: dict[int, Node] = {ROOT: self.root}
+        self.numbers = InodeNumbers()
+        self.folder_moves = 0
+        self._spare_ids = itertools.count(1 << 62 | log.generation << 40)
+        self._peak = 0
+        self._other_names: dict[int, list[Name]] = {}
+        self._last_seen: dict[int, bytes] = {}  # the paths of nodes that have no name
+        # Folders that may hold nodes which the kernel never asked for, and when they were used.
+        self._unclaimed: dict[Directory, float] = {}
+        # Names that have left the table unbeknown to the kernel, and until when it may hold them.
+        self._lost_names: dict[Name, float] = {}
+        self._restore: Callable[[int], Node | None] | None = None
+
+    # Finding nodes
+
+    def known(self, number: int) -> Node | None:
+        return self.nodes.get(number) or (self._restore(number) if self._restore else None)
+
+    def get(self, number: int) -> Node:
+        if (node := self.known(number)) is None:
+            raise os_error(errno.ESTALE)
+        return node
+
+    def directory(self, number: int) -> Directory:
+        if not isinstance(node := self.get(number), Directory):
+            raise os_error(errno.ENOTDIR)
+        return node
+
+    def find(self, path: bytes) -> Node | None:
+        """The node that a path has in the table, however long ago that was checked."""
+        node: Node | None = self.root
+        for name in path.split(b"/") if path else []:
+            node = node.children.get(name) if isinstance(node, Directory) else None
+        return node
+
+    def walk(self, top: Node) -> Iterator[Node]:
+        """A node and all that the table has under it."""
+        pending = [top]
+        while pending:
+            yield (node := pending.pop())
+            if isinstance(node, Directory):
+                pending += node.children.values()
+
+    def last_with_number(self, attrs: Attrs) -> Node | None:
+        """The newest node that had this inode number. It may be of another file."""
+        natural = natural_number(attrs)
+        return self.numbers.latest(natural) or (self.known(natural) if natural != ROOT else None)
+
+    def current(self, attrs: Attrs) -> Node | None:
+        node = self.last_with_number(attrs)
+        return node if node and node.state not in RETIRED and node.attrs.nlink else None
+
+    # Making nodes
+
+    def create(self, attrs: Attrs, shows_own_number: bool = True) -> Node:
+        """A node with no name yet."""
+        number = natural = natural_number(attrs)
+        if not natural or self.known(natural) or self.numbers.latest(natural):
+            number = next(self._spare_ids)
+        node = self.add(number, attrs)
+        if natural and number != natural:
+            shown = natural if shows_own_number and natural != ROOT else number
+            self.set_numbers(node, Numbers(natural, shown, shown))
+        return node
+
+    def create_successor(self, old: Node) -> Node:
+        """Another node for the same file."""
+        node = self.add(next(self._spare_ids), old.attrs)
+        self.set_numbers(node, self.numbers.of(old))
+        return node
+
+    def add(self, number: int, attrs: Attrs, lookups: int = 0) -> Node:
+        kind = Directory if stat.S_ISDIR(attrs.mode) else Node
+        self.nodes[number] = node = kind(number, attrs.pack())
+        node.lookups = lookups
+        return node
+
+    def share_locks(self, old: Node, new: Node) -> None:
+        if (number := self.numbers.for_locks(old)) != self.numbers.shown(new):
+            self.set_numbers(new, self.numbers.of(new)._replace(lock=number))
+
+    def set_numbers(self, node: Node, numbers: Numbers) -> None:
+        self.numbers.set(node, numbers)
+        self._log.note_numbers(node, numbers)
+
+    def checkpoint(self, node: Node) -> None:
+        """Its first name, its state or its attributes have changed."""
+        if node.id != ROOT and self.nodes.get(node.id) is node:
+            self._log.note_node(node, self._last_seen.get(node.id, b""))
+
+    @property
+    def is_restoring(self) -> bool:
+        """Whether the kernel may know nodes of an earlier daemon that are not in the table yet."""
+        return self._restore is not None
+
+    def begin_restoring(self, restore: Callable[[int], Node | None]) -> None:
+        self._restore = restore
+
+    def end_restoring(self) -> None:
+        self._restore = None
+
+    async def until_restored(self) -> None:
+        while self.is_restoring:
+            await trio.sleep(0.05)
+
+    # Names
+
+    def names(self, node: Node) -> list[Name]:
+        first = [(node.parent, node.name)] if node.parent else []
+        return first + self._other_names.get(node.id, [])
+
+    def spellings(self, node: Node) -> list[Name]:
+        """A file with one link and several names is on a share that ignores case."""
+        is_spelt_twice = node.id in self._other_names and node.attrs.nlink == 1
+        return self.names(node) if is_spelt_twice else []
+
+    def path(self, node: Node, name: bytes = b"") -> bytes:
+        """Where it is in the source, or was last seen."""
+        top, rest = node.route()
+        return join(join(self._last_seen.get(top.id, b""), rest), name)
+
+    def last_seen(self, node: Node) -> bytes | None:
+        return self._last_seen.get(node.id)
+
+    def note_last_seen(self, node: Node, path: bytes) -> None:
+        self._last_seen[node.id] = path
+        self.checkpoint(node)
+
+    def clear_last_seen(self, node: Node) -> None:
+        self._last_seen.pop(node.id, None)
+
+    def note_move(self, node: Node) -> None:
+        if isinstance(node, Directory):
+            self.folder_moves += 1
+            self._immutable.note_folder_move()
+
+    def add_name(self, folder: Directory, name: bytes, node: Node) -> None:
+        if (old := folder.children.get(name)) is node:
+            return
+        folder.children[name] = node
+        if folder.missing:
+            folder.missing.note_name(name)
+        if old:
+            self._take_name(old, folder, name)
+        if node.parent is None:
+            node.parent, node.name = folder, name
+            self.checkpoint(node)
+        else:
+            self._other_names.setdefault(node.id, []).append((folder, name))
+
+    def prefer_name(self, node: Node, at: Name) -> None:
+        """Reach a hard-linked file by this name from now on. `checked` speaks of it alone."""
+        if node.id in self._other_names and at in (names := self.names(node))[1:]:
+            self.take_back(node)
+            node.parent, node.name = at
+            self._other_names[node.id] = [other for other in names if other != at]
+            self.checkpoint(node)
+
+    def remove_name(self, folder: Directory, name: bytes) -> None:
+        if node := folder.children.pop(name, None):
+            self._take_name(node, folder, name)
+
+    def drop_other_names(self, node: Node) -> None:
+        """Keep one name of a hard-linked file. The others may well exist on the source."""
+        for folder, name in self.names(node)[1:]:
+            self.remove_name(folder, name)
+            folder.note_unknown_name()
+
+    def unlist(self, node: Node) -> None:
+        """No name leads to this node any more. They may well exist on the source."""
+        with self.holding(node):
+            self._unlist(node)
+            self.checkpoint(node)
+
+    def take_lost_names(self) -> list[Name]:
+        lost, self._lost_names = self._lost_names, {}
+        return list(lost)
+
+    # References
+
+    def hold(self, node: Node) -> None:
+        """Keep it until a `forget`."""
+        node.lookups += 1
+
+    @contextlib.contextmanager
+    def holding(self, node: Node) -> Iterator[None]:
+        node.lookups += 1
+        try:
+            yield
+        finally:
+            self.forget(node, 1)
+
+    def lend(self, node: Node, seconds: float) -> None:
+        """The kernel gets a reference, and may keep the name this long."""
+        node.lookups += 1
+        if seconds:
+            node.lend_until(trio.current_time() + seconds)
+            self.take_back(node)  # so that Python sees a lookup that comes before then
+
+    def take_back(self, node: Node) -> None:
+        """Stop the fast path from answering for its names, and count the references it gave."""
+        for folder, name in self.names(node):
+            self._take_back_name(node, folder, name)
+
+    def forget(self, node: Node, count: int) -> None:
+        node.lookups -= count
+        self._drop_if_unused(node)
+
+    def forget_later(self, node: Node, count: int) -> None:
+        """Like `forget`, but the node stays a while for the kernel to claim."""
+        if node.lookups <= count and node.parent:
+            # Below 0 it lacks the references that the fast path gave, which `take_back` counts.
+            node.lookups -= count
+            self.note_unclaimed(node.parent)
+        else:
+            self.forget(node, count)
+
+    def note_unclaimed(self, folder: Directory) -> None:
+        """It holds nodes with no references. They go once it has been idle for a while."""
+        self._unclaimed[folder] = trio.current_time()
+
+    def note_busy(self, folder: Directory) -> None:
+        if folder in self._unclaimed:
+            self.note_unclaimed(folder)
+
+    async def prune(self) -> None:
+        """Drop the unclaimed nodes of idle folders. There may be a million, so it takes pauses."""
+        now = trio.current_time()
+        self._changes.drop_older_than(cutoff := now - _HISTORY_SECONDS)
+        self._lost_names = {at: end for at, end in self._lost_names.items() if end > cutoff}
+        for folder in [f for f, used in self._unclaimed.items() if used < now - _UNCLAIMED_SECONDS]:
+            self._unclaimed.pop(folder, None)
+            for count, node in enumerate(list(folder.children.values()), 1):
+                self._drop_if_unused(node)
+                if count % 4096 == 0:
+                    await trio.lowlevel.checkpoint()
+            self._drop_if_unused(folder)
+            await trio.lowlevel.checkpoint()
+
+    def compact(self) -> bool:
+        """A dict never shrinks by itself. Returns whether there was much to give back."""
+        self._peak = max(self._peak, len(self.nodes))
+        if self._peak < 2 * len(self.nodes) + 4096:
+            return False
+        self.nodes, self._peak = dict(self.nodes.items()), len(self.nodes)
+        for node in self.nodes.values():
+            if isinstance(node, Directory):
+                node.children = dict(node.children.items())
+        return True
+
+    def _take_back_name(self, node: Node, folder: Directory, name: bytes) -> None:
+        lookups, seconds = self._index.take_back_name(folder.id, name)
+        if lookups:
+            node.lookups += lookups
+            node.lend_until(max(node.lent, trio.current_time() + seconds))
+
+    def _note_lost_name(self, node: Node, at: Name) -> None:
+        # The kernel knows of our own changes.
+        if node.lent > NEVER and not self._changes.touched_since(at, trio.current_time()):
+            self._lost_names[at] = node.lent
+
+    def _take_name(self, node: Node, folder: Directory, name: bytes) -> None:
+        self._take_back_name(node, folder, name)
+        self._note_lost_name(node, (folder, name))
+        names = self.names(node)
+        names.remove((folder, name))
+        node.parent, node.name = names[0] if names else (None, b"")
+        if names[1:]:
+            self._other_names[node.id] = names[1:]
+        else:
+            self._other_names.pop(node.id, None)
+        self.checkpoint(node)
+        if not names:
+            self._drop_if_unused(node)
+
+    def _unlist(self, node: Node) -> None:
+        self.take_back(node)
+        for folder, name in self.names(node):
+            self._note_lost_name(node, (folder, name))
+            del folder.children[name]
+            folder.note_unknown_name()
+        node.parent = None
+        self._other_names.pop(node.id, None)
+
+    def _saves_a_lookup(self, node: Node) -> bool:
+        """An immutable node stays though nobody uses it."""
+        if not self._immutable.is_used or node.checked == NEVER or len(self.nodes) > _MOST_NODES:
+            return False
+        return node.parent is not None and self._immutable.covers(
+            node if isinstance(node, Directory) else node.parent
+        )
+
+    def _drop_if_unused(self, first: Node) -> None:
+        pending = [first]
+        while pending:
+            node = pending.pop()
+            if node.lookups > 0 or self.nodes.get(node.id) is not node:
+                continue
+            if self._saves_a_lookup(node):
+                continue
+            self.take_back(node)
+            if node.lookups > 0:
+                continue
+            if isinstance(node, Directory) and node.children:
+                self._unclaimed.setdefault(node, NEVER)
+                continue
+            pending += [folder for folder, _ in self.names(node)]
+            self._drop(node)
+
+    def _drop(self, node: Node) -> None:
+        self._unlist(node)
+        del self.nodes[node.id]
+        if (file := self._index.delegation(node.id).file) and (when := self._index.take_use(file)):
+            self._catalog.note_past_use(file, when)
+        self._index.recall(node.id)
+        self.clear_last_seen(node)
+        self._log.forget_node(node, self.numbers.drop(node))

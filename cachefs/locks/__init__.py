@@ -1,0 +1,4 @@
+"""Owns flock and fcntl locks: among this node's processes, and on the source.
+
+Others hold `Locks`.
+"""
