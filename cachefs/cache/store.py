@@ -132,11 +132,6 @@ class Store:
         with self._changing(file) as fd:
             _write_fully(fd, data, offset)
 
-    def drop_pages(self, file: int) -> None:
-        with self._opened(file, os.O_RDONLY) as fd:
-            os.fdatasync(fd)  # the kernel drops only clean pages
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-
     def patch(self, file: int, pieces: Sequence[Piece], size: int | None) -> None:
         """Write each piece at its offset, in order, and then set the size."""
         with self._changing(file) as fd:

@@ -48,6 +48,7 @@ class Check:
         self._locks, self._spawn = locks, spawn
         self.stamped_at = NEVER  # when the source was asked for the file's `attrs`
         self.has_unknown_size = False  # until the check ends: the last daemon was writing it
+        self.was_cut_off = False  # it changed, and was out of reach before we had seen how
         self.mixtures = 0  # counts the checks after which a chunk in memory may be out of date
         self._running: trio.Event | None = None
         self._seen_meanwhile: tuple[Attrs, float] | None = None
@@ -175,7 +176,9 @@ class Check:
             await file.updater.catch_up()
             with chore("a comparison with the source"):
                 await decide()
-            self._end_version(None)
+            if file.state is State.CHECKING:
+                self.was_cut_off = True
+                self._end_version(None)
         finally:
             running, self._running = self._running, None
             assert running is not None

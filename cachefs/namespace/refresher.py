@@ -101,6 +101,8 @@ class Refresher:
         known = folder.children.get(name)
         in_doubt = known is not None and not self._expiry.is_vouched(known)
         sync = in_doubt or (bool(self._bypass) and self._bypass.match(self._table.path(*at)))
+        # The SMB client keeps a name for as long as its attributes, whatever the folder shows.
+        sync |= anew and self._source.devices.is_smb(folder.attrs.dev)
 
         def look_up(name: NameIn) -> Awaitable[Attrs | None]:
             return self._source.look_up(caller.who, name, sync)

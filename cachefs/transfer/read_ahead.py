@@ -16,7 +16,6 @@ from cachefs.quirks import formats
 from cachefs.source.chunks import STRIPE_CHUNKS
 from cachefs.transfer.chunks import Chunks, Stored
 from cachefs.transfer.loads import Load, Stripe
-from cachefs.transfer.one_copy import OneCopy
 from cachefs.transfer.traffic import Traffic
 from cachefs.transfer.window import SIZE_OF_A_STREAM, Window
 
@@ -40,8 +39,8 @@ _NEAR_CHUNKS = 2
 class Slots:
     """Owns the count of chunks that are read ahead, and the queue of files that wait for one."""
 
-    def __init__(self, cache: Cache, traffic: Traffic, spawn: Spawn) -> None:
-        self._traffic, self.one_copy = traffic, OneCopy(cache, spawn)
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
         self._taken, self._last_wanted = 0, NEVER
         self._queue: dict[ReadAhead, None] = {}
 
@@ -192,7 +191,6 @@ class ReadAhead:
             self._credit = 0
         self._go_on()
         self._window.check_if_due()
-        self._slots.one_copy.note_filled(self._file)
 
     def _go_on(self) -> None:
         self._slots.serve_queue()

@@ -31,7 +31,7 @@ class Transfers:
         self._source, self._cache, self._kernel, self._spawn = source, cache, kernel, spawn
         self.traffic = Traffic()
         self.batches = Batches(source, cache) if config.fast_path else None
-        self._slots = Slots(cache, self.traffic, spawn)
+        self._slots = Slots(self.traffic)
         self._spilled, self._backlogs = SpillBudget(), BacklogBudget()
 
     def attach(self, file: OpenFile) -> tuple[Fetcher, WriteThrough, CopyUpdater]:

@@ -183,7 +183,9 @@ class OpenWatch:
         """Whether its name, or one above it, is gone through no change of ours."""
         node = self._files.current(node)
         is_placed = node.route()[0].id == ROOT
-        return not is_placed and node.state is State.STABLE and node.attrs.nlink > 0
+        file = self._files.get(node)
+        is_current = node.state is State.STABLE or (file is not None and file.check.was_cut_off)
+        return not is_placed and is_current and node.attrs.nlink > 0
 
     async def _follow(self, nodes: list[Node]) -> None:
         nodes = [node for node in nodes if not self.is_lost(node)]
