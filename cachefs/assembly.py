@@ -1,7 +1,6 @@
 """The parts of a daemon, put together. daemon.py gives them a life."""
 
 import dataclasses
-import os
 import resource
 import tempfile
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import trio
 
 from cachefs.admin.admin import Admin
-from cachefs.cache.cache import Cache, limits
+from cachefs.cache.cache import Cache, check_limits
 from cachefs.config import Config
 from cachefs.fuse.fuse import Fuse
 from cachefs.fuse.session import Session
@@ -38,7 +37,13 @@ class Assembly:
         journal = NativeJournal(lineage.generation, fd_store)
         self.source = Source(config, descriptors - self.native_descriptors, journal, fd_store)
         index = Index() if config.fast_path else RelayingIndex()
-        self.cache = Cache(config, self.source, index, journal, fd_store)
+        outbound = None
+        if config.peers:
+            from cachefs.peers.outbound import Outbound  # its import would slow every other mount
+
+            outbound = Outbound(config, self.source, spawn)
+        group = outbound.origin if outbound else None
+        self.cache = Cache(config, self.source, index, journal, fd_store, group)
         self.session = session = Session(config, index, journal, fd_store)
         log = Checkpoint(journal)
         self.vfs = vfs = Vfs(
@@ -47,17 +52,16 @@ class Assembly:
         self.recovery = Recovery(config, vfs, journal, session)
         self.fuse = Fuse(config, session, vfs, self.recovery, journal, spawn)
         self.peers = None
-        if config.peers:
-            from cachefs.peers.node import Peers  # its import would slow every other mount
+        if outbound:
+            from cachefs.peers.node import Peers
 
-            self.peers = Peers(config, vfs, spawn)
+            self.peers = Peers(config, vfs, outbound, spawn)
         self.admin = Admin(config, vfs, self.peers, session, journal, lineage)
 
 
 def rehearse(config: Config) -> None:
     """Raises if this code could not serve a mount. It touches nothing of the running one."""
-    if config.cache_dir.exists():
-        limits(config, os.statvfs(config.cache_dir))
+    check_limits(config)
 
     async def assemble(folder: Path) -> None:
         (folder / "source").mkdir()

@@ -21,7 +21,8 @@ from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Node
 from cachefs.inodes.states import State
 from cachefs.model import NEVER, Attrs, Caller, Who, may_read, may_write
-from cachefs.source.source import Source, Target
+from cachefs.source.source import Source
+from cachefs.source.targets import Target
 from cachefs.system import callers
 from cachefs.system.modes import mode_allows, mode_decides
 

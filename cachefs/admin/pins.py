@@ -28,9 +28,9 @@ class Pinner:
                 raise PathError(*plan.errors[0])
             needed = self._room_for_unpinned(plan)
             # First by the whole limit, so that other caches give up nothing for a hopeless pin.
-            await self._require_room(needed, self._space.capacity)
+            await self._require_room(needed, self._space.quota.capacity)
             async with self._space.sharing.asking(needed, plan.started):
-                await self._require_room(needed, self._space.limit)
+                await self._require_room(needed, self._space.quota.limit)
                 added = set(map(self._paths.key_of, plan.tops)) - self._pins.paths
                 await self._catalog.change_pins(self._root, add=added)
                 report = await self._warmer.fetch(plan, Claim.OPEN)
@@ -40,7 +40,7 @@ class Pinner:
 
     async def _require_room(self, needed: int, limit: int) -> None:
         pinned = (await self._records.call(self._records.ledger.totals)).pinned
-        room = limit - (self._space.used - self._catalog.charged) - pinned
+        room = limit - (self._space.quota.used - self._catalog.charged) - pinned
         if needed > room:
             raise UserError(
                 f"cannot pin: it does not fit. It needs {show_size(needed)}, and the cache "

@@ -86,7 +86,7 @@ class Verifier:
             if now and _is_held(now, index) and not self._is_right(now, index):
                 failed.append(now)
                 if now.id not in records.claimed:
-                    records.claimed[now.id] = now
+                    records.add_claim(now)
                     claimed.append(now)
             return claimed
 

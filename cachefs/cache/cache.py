@@ -22,6 +22,7 @@ from cachefs.config import MIN_CACHE_BYTES, Config
 from cachefs.errors import UserError
 from cachefs.journal import FdStore, Journal
 from cachefs.native.index import Index
+from cachefs.source.group import Group
 from cachefs.source.source import Source
 
 
@@ -29,10 +30,16 @@ class Cache:
     """Owns the cache folder: its files, their database, and the room that they take."""
 
     def __init__(
-        self, config: Config, source: Source, index: Index, journal: Journal, fd_store: FdStore
+        self,
+        config: Config,
+        source: Source,
+        index: Index,
+        journal: Journal,
+        fd_store: FdStore,
+        group: Group | None = None,
     ) -> None:
         """It blocks. Unless an earlier daemon had the mount, it may ask the source."""
-        self.index, self.disk = index, Disk(index)
+        self.index, self.disk, self.group = index, Disk(index), group
         self.store = store = Store(config.cache_dir, fd_store, index.note_changing)
         self.records = records = Records(
             store, self.disk, index, source.devices.same_version, journal, config.shared
@@ -41,13 +48,13 @@ class Cache:
         if not journal.generation:
             _refuse_bare_mountpoint(source, records.ledger)
         sweep = Sweep(records)
-        quota = Quota(catalog, records, sweep, *limits(config, store.space()))
+        quota = Quota(catalog, records, sweep, *_limits(config, store.space()), len(config.peers))
         shares = None
         if records.owners and config.user_share != Config.user_share:
             shares = Shares(records, records.owners, quota, config.user_share)
-        evictor = Evictor(records, catalog.clock, shares, functools.partial(owns, source))
+        evictor = Evictor(records, catalog.clock, shares, functools.partial(owns, source, group))
         self.space = Space(catalog, records, quota, evictor, _sharing(config, records, quota))
-        self.replicas = Replicas(source, catalog, self.space)
+        self.replicas = Replicas(source, group, catalog, self.space)
         self.upkeep = Upkeep(catalog, records, self.space, sweep)
 
 
@@ -59,7 +66,13 @@ def _sharing(config: Config, records: Records, quota: Quota) -> Sharing:
     return Sharing(records, quota, roster, note)
 
 
-def limits(config: Config, disk: os.statvfs_result) -> tuple[int, int]:
+def check_limits(config: Config) -> None:
+    """Raises UserError if a cache could not have them. It does not open the cache."""
+    if config.cache_dir.exists():
+        _limits(config, os.statvfs(config.cache_dir))
+
+
+def _limits(config: Config, disk: os.statvfs_result) -> tuple[int, int]:
     """The cache's capacity, and the room to leave free."""
     disk_bytes = disk.f_blocks * disk.f_frsize
     if (capacity := config.cache_size.of(disk_bytes)) < MIN_CACHE_BYTES:

@@ -8,6 +8,7 @@ from cachefs.cache.records import Records
 from cachefs.cache.sweep import Sweep
 
 _FOLDER_BYTES = 4 * BLOCK
+_NGINX_BYTES, _BYTES_A_MEMBER = 32 << 10, 128
 _NO_LIMIT = 1 << 62
 
 
@@ -18,11 +19,18 @@ class Quota:
     """
 
     def __init__(
-        self, catalog: Catalog, records: Records, sweep: Sweep, capacity: int, min_free: int
+        self,
+        catalog: Catalog,
+        records: Records,
+        sweep: Sweep,
+        capacity: int,
+        min_free: int,
+        members: int = 0,
     ) -> None:
+        """`members` is the size of the group, whose nginx keeps its files in the cache folder."""
         self._catalog, self._records, self._sweep = catalog, records, sweep
         self.capacity, self.min_free = capacity, min_free
-        self.folder_bytes = _FOLDER_BYTES
+        self._folder_bytes = _FOLDER_BYTES + (members and _NGINX_BYTES + _BYTES_A_MEMBER * members)
         self.disk_limit = capacity  # lower while the disk has less to give
         self.allowance = _NO_LIMIT  # what it may take without asking other caches
         self._ceiling = _NO_LIMIT  # what asking them could raise that to
@@ -31,7 +39,7 @@ class Quota:
     @property
     def used(self) -> int:
         # The ledger's journal can grow as large as the ledger.
-        overhead = 2 * self._records.ledger.size + self._sweep.shard_bytes + self.folder_bytes
+        overhead = 2 * self._records.ledger.size + self._sweep.shard_bytes + self._folder_bytes
         return self._records.charged + overhead
 
     @property
@@ -52,6 +60,10 @@ class Quota:
     @property
     def limit(self) -> int:
         return max(0, min(self.limit_alone, self._ceiling))
+
+    @property
+    def free(self) -> int:
+        return max(0, self.limit - self.used)
 
     @property
     def usable(self) -> int:

@@ -65,7 +65,7 @@ class Records:
         # Files that have left the ledger, but that the kernel still reads or maps.
         self.unlisted: dict[int, Row] = {}
         # Only the loop changes the first of these, and only the threads the second.
-        self.reserved, self.freed = self.ledger.totals().charge, 0
+        self._reserved, self.freed = self.ledger.totals().charge, 0
         self.scans = ScanPositions()
         self._error: OSError | None = None
         self._lock = threading.Lock()
@@ -77,7 +77,7 @@ class Records:
 
     @property
     def charged(self) -> int:
-        return self.reserved - self.freed
+        return self._reserved - self.freed
 
     @property
     def backlog(self) -> int:
@@ -90,7 +90,7 @@ class Records:
 
     def charge(self, size: int) -> None:
         """For the event loop, as `refund` is for the threads. Either may be negative."""
-        self.reserved += size
+        self._reserved += size
 
     def add_claim(self, entry: Entry) -> None:
         """The event loop may do this only for a new file."""
@@ -327,7 +327,7 @@ class Records:
         self.run = secrets.randbits(62)
         for file in (*self.claimed, *self.unlisted):
             ledger.delete(file)
-        self.freed = -self.count() + self.reserved
+        self.freed = -self.count() + self._reserved
 
     def count(self) -> int:
         """What `charged` should be."""

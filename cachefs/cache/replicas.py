@@ -14,15 +14,15 @@ from cachefs.cache.ledger import PINNED
 from cachefs.cache.space import Space
 from cachefs.model import CHUNK, NEVER, relative_to
 from cachefs.source.chunks import STRIPE_CHUNKS
+from cachefs.source.group import Group
 from cachefs.source.source import Source
 
 _RECOUNT_SECONDS = 0.1
 _FEW_FILES = 64
 
 
-def owns(source: Source, key: bytes, index: int) -> bool:
+def owns(source: Source, group: Group | None, key: bytes, index: int) -> bool:
     """With no group, a node owns everything. Any thread may ask."""
-    group = source.group
     path = group and relative_to(key, source.path)
     return not (group and path) or group.owns(path, index)
 
@@ -30,12 +30,13 @@ def owns(source: Source, key: bytes, index: int) -> bool:
 class Replicas:
     """Files are known by their path in the ledger."""
 
-    def __init__(self, source: Source, catalog: Catalog, space: Space) -> None:
+    def __init__(self, source: Source, group: Group | None, catalog: Catalog, space: Space) -> None:
         self._source, self._catalog, self._space = source, catalog, space
+        self._group = group
         self._open_bytes, self._counted_at = 0, NEVER
 
     def owns(self, key: bytes, index: int) -> bool:
-        return owns(self._source, key, index)
+        return owns(self._source, self._group, key, index)
 
     def owned_bytes(self, key: bytes, size: int) -> int:
         stripe = STRIPE_CHUNKS * CHUNK
@@ -50,11 +51,11 @@ class Replicas:
     def involves_peers(self, entry: Entry, index: int) -> bool:
         """Whether a chunk must be fetched through the group: a peer may have it, or await it."""
         is_small = entry.attrs.size <= CHUNK
-        return bool(self._source.group) and (is_small or self.is_remote(entry.path, index))
+        return bool(self._group) and (is_small or self.is_remote(entry.path, index))
 
     def is_remote(self, key: bytes, index: int) -> bool:
         """Whether a chunk would be asked of a peer now."""
-        group = self._source.group
+        group = self._group
         path = group and relative_to(key, self._source.path)
         return bool(group and path and group.is_remote(path, index))
 
@@ -83,4 +84,4 @@ class Replicas:
         if len(active) <= _FEW_FILES or now - self._counted_at > _RECOUNT_SECONDS:
             self._open_bytes = sum(entry.attrs.size for entry in active.values())
             self._counted_at = now
-        return self._open_bytes > self._space.limit
+        return self._open_bytes > self._space.quota.limit

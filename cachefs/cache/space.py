@@ -34,36 +34,12 @@ class Space:
         self.take_measure(records.store.space())
 
     @property
-    def capacity(self) -> int:
-        return self.quota.capacity
-
-    @property
-    def limit(self) -> int:
-        return self.quota.limit
-
-    @property
-    def used(self) -> int:
-        return self.quota.used
-
-    @property
-    def free(self) -> int:
-        return max(0, self.limit - self.used)
-
-    @property
-    def folder_bytes(self) -> int:
-        return self.quota.folder_bytes
-
-    @folder_bytes.setter
-    def folder_bytes(self, size: int) -> None:
-        self.quota.folder_bytes = size
-
-    @property
     def problem(self) -> str | None:
         if failure := self._catalog.problem:
             return failure
         if not self._has_inodes():
             return "the cache disk has no free inodes"
-        if self.quota.limit_alone < min(self.capacity, self.used + 2 * CHUNK):
+        if self.quota.limit_alone < min(self.quota.capacity, self.quota.used + 2 * CHUNK):
             apart = ", apart from --min-free" if self.quota.min_free else ""
             return f"the cache disk is full: no space left{apart}"
         return None
@@ -71,7 +47,7 @@ class Space:
     @property
     def is_failing(self) -> bool:
         """A disk that is merely full still caches, by eviction."""
-        is_useless = self.quota.limit_alone < min(self.capacity, 2 * CHUNK)
+        is_useless = self.quota.limit_alone < min(self.quota.capacity, 2 * CHUNK)
         return bool(self._catalog.problem) or not self._has_inodes() or is_useless
 
     def take_measure(self, disk: os.statvfs_result) -> None:
@@ -143,7 +119,7 @@ class Space:
         """Blocks."""
         charged = self._records.run_now(lambda: (self._records.charged, self._records.count()))
         assert charged[0] == charged[1], f"charged and counted differ: {charged}"
-        assert charged[0] <= self.capacity, f"{charged[0]} charged, over the limit"
+        assert charged[0] <= self.quota.capacity, f"{charged[0]} charged, over the limit"
         for entry in self._catalog.active.values():
             assert entry.charge == entry.footprint(), f"{entry.path!r} is charged wrongly"
             assert not entry.exists or self._records.store.stat(entry.id), "an open file is gone"
@@ -168,7 +144,7 @@ class Space:
         return found
 
     async def _evict_for(self, entry: Entry, size: int, claim: Claim) -> bool:
-        if claim == Claim.FREE or size > self.limit:
+        if claim == Claim.FREE or size > self.quota.limit:
             return False
         async with self._evicting:
             while not self.quota.fits(size):
@@ -181,13 +157,13 @@ class Space:
                 try:
                     search = await self._records.call(
                         lambda: self.evictor.make_room(
-                            entry, claim, self.limit, lambda: self.quota.is_short(size)
+                            entry, claim, self.quota.limit, lambda: self.quota.is_short(size)
                         )
                     )
                 except DiskHung:
                     return False
                 entry.priority = eviction.priority_after_search(
-                    entry, self.limit, search.outranked, search.displaced
+                    entry, self.quota.limit, search.outranked, search.displaced
                 )
                 if not search.outranked:
                     self.sharing.note_displaced(entry, size, search.taken)

@@ -104,10 +104,10 @@ class Upkeep:
             await self._meet(demand)
 
     async def _meet(self, demand: Demand) -> None:
-        space, before = self._space, self._space.used
+        space, before = self._space, self._space.quota.used
         evict = functools.partial(space.evictor.make_way, outranked_before=demand.outranked_before)
-        await self._evict_while(lambda: space.used > demand.keep, evict)
-        if space.used < before:
+        await self._evict_while(lambda: space.quota.used > demand.keep, evict)
+        if space.quota.used < before:
             await space.sharing.keep_up()
 
     async def _evict_while(

@@ -10,9 +10,11 @@ import trio
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, tolerate
 from cachefs.inodes.paths import PathResolver
 from cachefs.model import Attrs, Who, may_read
+from cachefs.source.opening import Opened
 from cachefs.source.paths import Place
-from cachefs.source.source import Opened, Source, Target
+from cachefs.source.source import Source
 from cachefs.source.source_file import SourceFile
+from cachefs.source.targets import Target
 
 if TYPE_CHECKING:
     from cachefs.file.open_file import OpenFile

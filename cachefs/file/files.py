@@ -19,7 +19,8 @@ from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Node
 from cachefs.inodes.states import Event, State
 from cachefs.model import Attrs, Spawn
-from cachefs.source.source import Source, Target
+from cachefs.source.source import Source
+from cachefs.source.targets import Target
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from cachefs.file.files import Files
 from cachefs.file.open_file import OpenFile
 from cachefs.file.writes import Restamp
 from cachefs.inodes.node import Directory, Node
-from cachefs.source.source import Stamps
+from cachefs.source.mutations import Stamps
 
 
 class StatusChange:

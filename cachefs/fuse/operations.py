@@ -25,7 +25,7 @@ from cachefs.native.index import FH_BITS
 from cachefs.recovery import appends
 from cachefs.recovery.intents import Intent
 from cachefs.recovery.recovery import Recovery
-from cachefs.source.source import Change, Special
+from cachefs.source.mutations import Change, Special
 from cachefs.vfs.opening import Opened
 from cachefs.vfs.vfs import Vfs
 

@@ -22,7 +22,8 @@ from cachefs.inodes.table import InodeTable
 from cachefs.logs import chore
 from cachefs.model import NEVER, Attrs, Spawn, join
 from cachefs.source.paths import Moved, Place
-from cachefs.source.source import NameIn, Source
+from cachefs.source.source import Source
+from cachefs.source.targets import NameIn
 
 T = TypeVar("T")
 

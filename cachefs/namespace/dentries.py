@@ -12,7 +12,7 @@ from cachefs.inodes.states import RETIRED, State
 from cachefs.model import NEVER, Attrs, Page, Spawn, agree
 from cachefs.namespace.pin_audit import PinAudit
 from cachefs.source.devices import Devices
-from cachefs.source.source import Stamps
+from cachefs.source.mutations import Stamps
 
 Move = tuple[Node, Name, Name]
 

@@ -18,8 +18,11 @@ from cachefs.namespace.dentries import DentryCache, Move
 from cachefs.namespace.lookups import Lookups
 from cachefs.source import protected
 from cachefs.source.link import PASSING
-from cachefs.source.source import Loss, NameIn, Opened, Source, Special, Stamps, Target
+from cachefs.source.mutations import Loss, Special, Stamps
+from cachefs.source.opening import Opened
+from cachefs.source.source import Source
 from cachefs.source.source_file import SourceFile
+from cachefs.source.targets import NameIn, Target
 from cachefs.system import syscalls
 
 # The source differs from the table, or the change was applied in spite of the error.

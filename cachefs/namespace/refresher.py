@@ -18,7 +18,8 @@ from cachefs.inodes.states import FOLLOWS_SOURCE, IN_MEMORY, RETIRED, State
 from cachefs.model import NEVER, Attrs, Caller, Who
 from cachefs.namespace.dentries import DentryCache
 from cachefs.quirks import formats
-from cachefs.source.source import NameIn, Source
+from cachefs.source.source import Source
+from cachefs.source.targets import NameIn
 
 
 class Refresher:

@@ -12,7 +12,8 @@ from cachefs.inodes.states import State
 from cachefs.model import SETTLE_SECONDS, Attrs, Who, is_examined
 from cachefs.namespace.dentries import DentryCache
 from cachefs.namespace.pin_audit import PinAudit
-from cachefs.source.source import Cursor, Source
+from cachefs.source.scans import Cursor
+from cachefs.source.source import Source
 
 BYTES_A_NAME = 32  # to guess a folder's length from its size
 

@@ -10,7 +10,7 @@ from cachefs.model import NEVER, Identity
 from cachefs.peers.wire import Want
 
 # All that a peer may make readers wait, in one go or bit by bit, before it is set aside.
-PATIENCE_SECONDS = 1.8
+TIMEOUT_SECONDS = 1.8
 _MAX_DEBT_SECONDS = 1.0
 _FIRST_REST_SECONDS, _LAST_REST_SECONDS = 1.0, 64.0
 _TRIALS = 4

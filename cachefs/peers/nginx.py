@@ -66,10 +66,9 @@ class Nginx:
         me: Address,
         key: Key,
         tls: bool,
-        listener: Listener,
     ) -> None:
         self._program, self._folder, self._members, self._me = nginx, folder, members, me
-        self._key, self._tls, self._listener = key, tls, listener
+        self._key, self._tls = key, tls
         self.problem: str | None = "nginx is starting"
         self.first_try = trio.Event()
         self._reported = trio.Event()
@@ -81,9 +80,9 @@ class Nginx:
         self._folder_fd = os.open("/", os.O_PATH)
         self.outbound = f"{descriptor_path(self._folder_fd)}/{nginx_conf.OUTBOUND}"
 
-    async def run(self) -> None:
+    async def run(self, listener: Listener) -> None:
         with self._running:
-            await self._keep_running()
+            await self._keep_running(listener)
 
     async def next_report(self) -> None:
         """Wait until it has started or ended once more."""
@@ -97,11 +96,11 @@ class Nginx:
         self._running.cancel()
         self._kill()
 
-    async def _keep_running(self) -> None:
+    async def _keep_running(self, listener: Listener) -> None:
         delay = _RETRY_SECONDS
         while True:
             try:
-                problem = await self._run_once()
+                problem = await self._run_once(listener)
             except (OSError, ImportError, RuntimeError) as error:  # the last: out of threads
                 problem = f"cannot start nginx in {self._folder}: {cause(error)}"
             except UserError as error:
@@ -124,13 +123,13 @@ class Nginx:
         self._reported = trio.Event()
         self.first_try.set()
 
-    async def _run_once(self) -> str:
+    async def _run_once(self, listener: Listener) -> str:
         """Returns why it ended."""
         self.addresses = await self._resolve()
         door = await trio.to_thread.run_sync(self._prepare, abandon_on_cancel=True)
         with door:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._listener.run, trio.socket.from_stdlib_socket(door))
+                nursery.start_soon(listener.run, trio.socket.from_stdlib_socket(door))
                 reasons: list[str] = []
                 nursery.start_soon(self._watch, reasons)
                 try:

@@ -8,13 +8,14 @@ import trio
 
 from cachefs.model import CHUNK, Attrs, Spawn, Who
 from cachefs.peers import wire
-from cachefs.peers.asking import Asking
-from cachefs.peers.flights import Flight, Flights
 from cachefs.peers.member import Member
+from cachefs.peers.membership import Membership
 from cachefs.peers.optional import attempt
 from cachefs.peers.ring import route_of
+from cachefs.peers.single_flight import Flight, SingleFlight
 from cachefs.peers.wire import Want
-from cachefs.source.source import BatchReader, Source
+from cachefs.source.queries import BatchReader
+from cachefs.source.source import Source
 from cachefs.source.source_file import SourceFile
 
 # A peer that fails this soon leaves time to ask the next.
@@ -62,8 +63,15 @@ class _Queue:
 class GroupOrigin:
     """Owns the fetches that wait for peers, and gathers them into batches."""
 
-    def __init__(self, asking: Asking, flights: Flights, source: Source, spawn: Spawn) -> None:
-        self._asking, self._flights, self._source, self._spawn = asking, flights, source, spawn
+    def __init__(
+        self, membership: Membership, flights: SingleFlight, source: Source, spawn: Spawn
+    ) -> None:
+        self._membership, self._flights, self._source, self._spawn = (
+            membership,
+            flights,
+            source,
+            spawn,
+        )
         self._queues: dict[tuple[Member, Who], _Queue] = {}
         self._senders = collections.Counter[_Queue]()
         self._windows: dict[Member, int] = collections.defaultdict(lambda: 1)
@@ -72,10 +80,10 @@ class GroupOrigin:
         self._awaited: dict[tuple[bytes, int], str] = {}  # chunks, and from whom
 
     def owns(self, path: bytes, index: int) -> bool:
-        return self._asking.owner(route_of(path, index)) is self._asking.me
+        return self._membership.owner(route_of(path, index)) is self._membership.me
 
     def is_remote(self, path: bytes, index: int) -> bool:
-        return self._holder(path, index) is not self._asking.me
+        return self._holder(path, index) is not self._membership.me
 
     def is_awaited_from(self, name: str, want: Want) -> bool:
         """Nodes with different lists may each take the other for the owner."""
@@ -101,7 +109,7 @@ class GroupOrigin:
         want, flights = self._want(path, version, 0, version.size), self._flights
         if (data := await flights.join(want)) is None:
             holder = self._holder(path, 0)
-            sender = None if holder is self._asking.me else holder.name
+            sender = None if holder is self._membership.me else holder.name
             with flights.leading([want], sender) as arrived:
                 data = (await self._from_peer(reader.who, [want])).get(want)
                 arrived[want] = data = data or await reader.fetch(version, 0, version.size)
@@ -138,7 +146,7 @@ class GroupOrigin:
                         read = await self._source.read_versions(who, reader, versions)
                         arrived |= {w: data for w, data in zip(own, read, strict=True) if data}
             for want in own:
-                self._asking.note_passed_over(who, want)
+                self._membership.note_passed_over(who, want)
         found |= arrived
         return [found.get(want) for want in in_order]
 
@@ -148,8 +156,8 @@ class GroupOrigin:
 
     def _holder(self, path: bytes, index: int) -> Member:
         if (path, index) in self._served:
-            return self._asking.me
-        return self._asking.holder(route_of(path, index))
+            return self._membership.me
+        return self._membership.holder(route_of(path, index))
 
     async def _with_neighbours(self, who: Who, want: Want) -> bytes | None:
         """Chunks of a stripe that are wanted at the same moment share one question."""
@@ -178,15 +186,15 @@ class GroupOrigin:
             flight.land(found.get(want))
 
     async def _from_peer(self, who: Who, run: list[Want]) -> dict[Want, bytes | None]:
-        asking, chunks = self._asking, [(want.path, want.chunk) for want in run]
-        asking.note_passed_over(who, run[0])
+        membership, chunks = self._membership, [(want.path, want.chunk) for want in run]
+        membership.note_passed_over(who, run[0])
         last_start = trio.current_time() + _NEXT_PEER_SECONDS
         while self._served.keys().isdisjoint(chunks):
-            if (member := asking.holder(run[0].route)) is asking.me:
+            if (member := membership.holder(run[0].route)) is membership.me:
                 break
             self._awaited |= dict.fromkeys(chunks, member.name)
             try:
-                data = await asking.ask(member, who, run)
+                data = await membership.ask(member, who, run)
             finally:
                 for chunk in chunks:
                     self._awaited.pop(chunk, None)
@@ -196,9 +204,9 @@ class GroupOrigin:
 
     def _enqueue(self, who: Who, want: Want) -> None:
         member = self._holder(want.path, 0)
-        if want in self._flights or member is self._asking.me:
+        if want in self._flights or member is self._membership.me:
             return
-        self._asking.note_passed_over(who, want)
+        self._membership.note_passed_over(who, want)
         self._flights.start(want, member.name)
         queue = self._queues.setdefault((member, who), _Queue())
         queue.add(want)
@@ -215,7 +223,7 @@ class GroupOrigin:
             if not (batch := queue.next_batch()):
                 break
             late = trio.current_time() + _PROMPT_SECONDS + self._source.link.fetch_seconds
-            data = await self._asking.ask(member, who, batch) or [None] * len(batch)
+            data = await self._membership.ask(member, who, batch) or [None] * len(batch)
             for want, part in zip(batch, data, strict=True):
                 self._flights.land(want, part)
             window = self._windows[member] + (1 if trio.current_time() < late else -1)

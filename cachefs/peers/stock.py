@@ -18,8 +18,8 @@ from cachefs.file.open_file import OpenFile
 from cachefs.inodes.node import Node
 from cachefs.inodes.states import State
 from cachefs.model import USE_GAP_SECONDS, Caller, Who
-from cachefs.peers.flights import Flights
 from cachefs.peers.optional import attempt
+from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import SourceLoad, Want
 from cachefs.vfs.vfs import Vfs
 
@@ -45,7 +45,7 @@ class Found(NamedTuple):
 class Stock:
     """Owns the fetches that this node makes for its peers, and the files held for nginx."""
 
-    def __init__(self, vfs: Vfs, flights: Flights, is_rationed: bool) -> None:
+    def __init__(self, vfs: Vfs, flights: SingleFlight, is_rationed: bool) -> None:
         self._vfs, self._table, self._link = vfs, vfs.inodes.table, vfs.source.link
         self._records, self._catalog = vfs.cache.records, vfs.cache.catalog
         self._flights, self._is_rationed = flights, is_rationed

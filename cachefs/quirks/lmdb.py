@@ -24,9 +24,11 @@ from cachefs.model import Attrs, Caller, Who, may_write
 from cachefs.namespace.namespace import Namespace
 from cachefs.quirks import formats
 from cachefs.quirks.quirk import Quirk
+from cachefs.source.opening import Opened
 from cachefs.source.paths import Place
-from cachefs.source.source import NameIn, Opened, Source
+from cachefs.source.source import Source
 from cachefs.source.source_file import SourceFile, Watch
+from cachefs.source.targets import NameIn
 
 _HEADER_BYTES = 32
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")

@@ -16,7 +16,8 @@ from cachefs.errors import os_error
 from cachefs.inodes.node import Name, Node
 from cachefs.model import Attrs, Caller
 from cachefs.recovery.intents import Earlier, Intent
-from cachefs.source.source import Change, NameIn, Special
+from cachefs.source.mutations import Change, Special
+from cachefs.source.targets import NameIn
 from cachefs.system.syscalls import RENAME_EXCHANGE
 from cachefs.vfs.opening import Opened
 from cachefs.vfs.vfs import Vfs

@@ -19,7 +19,7 @@ from cachefs.native.journal import NativeJournal
 from cachefs.recovery.checkpoint import FileRecord
 from cachefs.recovery.restore_entries import restore_entry
 from cachefs.recovery.restore_nodes import restore_state
-from cachefs.source.source import Inherited
+from cachefs.source.opening import Inherited
 from cachefs.system.modes import mode_allows
 from cachefs.vfs.vfs import Vfs
 

@@ -94,7 +94,7 @@ class Takeover:
                 self._journal.replay(request.unique)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._nodes.finish)
-            while not self._vfs.source.link.changers.are_earlier_ones_gone():
+            while not self._vfs.source.link.in_flight.are_earlier_ones_gone():
                 await trio.sleep(_POLL_SECONDS)
                 died_at = time.monotonic()
             self._replay.note_predecessor_ended(time.time() - (time.monotonic() - died_at))

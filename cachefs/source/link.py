@@ -39,7 +39,7 @@ class Link:
     """
 
     def __init__(self, paths: Paths, config: Config, journal: Journal) -> None:
-        self._paths, self.changers = paths, InFlightChanges(journal)
+        self._paths, self.in_flight = paths, InFlightChanges(journal)
         self.timeout = config.source_timeout
         self._grace = min(GRACE_SECONDS, self.timeout / 2)
         self.bytes_read = 0
@@ -142,7 +142,7 @@ class Link:
         def change() -> T:
             self._paths.overmount.look(self._paths.mount)
             self._paths.overmount.refuse()
-            with self.changers.changing():
+            with self.in_flight.changing():
                 return call()
 
         try:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from cachefs.config import Config
 from cachefs.journal import FdStore, Journal
@@ -13,46 +13,19 @@ from cachefs.source.clocks import Clocks
 from cachefs.source.closer import Closer
 from cachefs.source.descriptors import Descriptors
 from cachefs.source.link import Link
-from cachefs.source.mutations import Change, Loss, Mutations, Special, Stamps
-from cachefs.source.opening import Inherited, Opened, Opener
+from cachefs.source.mutations import Mutations
+from cachefs.source.opening import Opener
 from cachefs.source.paths import Paths, Place
 from cachefs.source.protected import Protector
 from cachefs.source.queries import BatchReader
 from cachefs.source.scans import Cursor
-from cachefs.source.source_file import SourceFile
-from cachefs.source.targets import NameIn, Target, path_of
+from cachefs.source.targets import path_of
 from cachefs.system import mounts
-
-# With the types that its calls take and give.
-__all__ = [
-    "BatchReader", "Change", "Cursor", "Group", "Inherited", "Loss", "NameIn", "Opened", "Source",
-    "Special", "Stamps", "Target",
-]  # fmt: skip
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_ANCHORS = 4096
-
-
-class Group(Protocol):
-    """Other nodes that cache this source. They are asked only for what it lets the caller read."""
-
-    def owns(self, path: bytes, index: int) -> bool:
-        """Whether the list gives this chunk to this node. Any thread may ask."""
-
-    def is_remote(self, path: bytes, index: int) -> bool:
-        """Whether a peer would be asked for it now."""
-
-    async def fetch(
-        self, reader: SourceFile, path: bytes, version: Attrs, offset: int, size: int
-    ) -> bytes:
-        """Like the reader's own `fetch`, but the source may have a later version by now."""
-
-    async def read_files(
-        self, who: Who, reader: BatchReader, files: Sequence[tuple[bytes, Attrs]]
-    ) -> list[bytes | None]:
-        """Like `Source.read_versions`."""
 
 
 class Source:
@@ -75,7 +48,6 @@ class Source:
         self.first_attrs, self.first_statvfs = paths.first_attrs, paths.first_statvfs
         self.link = Link(paths, config, journal)
         self.clocks, self.closer = Clocks(journal), Closer(start_closer, fd_store)
-        self.group: Group | None = None
         self._lister = list_folder if config.fast_path else scans.list_unexamined
         descriptors = Descriptors(most_descriptors - anchors, journal, fd_store)
         protector = Protector(paths, config.protect_count, config.protect_age)

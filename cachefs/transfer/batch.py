@@ -41,7 +41,7 @@ class Batches:
 
     def __init__(self, source: Source, cache: Cache) -> None:
         self._source, self._catalog, self._records = source, cache.catalog, cache.records
-        self._replicas, self._files = cache.replicas, NativeWholeFiles()
+        self._group, self._replicas, self._files = cache.group, cache.replicas, NativeWholeFiles()
         # Checking stored files is mostly Python's work. More at once would only keep the job's
         # own requests waiting.
         self._checks = trio.CapacityLimiter(4)
@@ -49,7 +49,7 @@ class Batches:
     @property
     def scale(self) -> int:
         """How many times the usual size suits a batch that a job is about to read."""
-        return _SCALE_IN_A_GROUP if self._source.group else 1
+        return _SCALE_IN_A_GROUP if self._group else 1
 
     async def take_stored(self, items: Sequence[Item]) -> list[Item]:
         """Make ready what the cache holds. Returns the items that it has never heard of."""
@@ -64,7 +64,7 @@ class Batches:
                     absent.append(item)
                 elif row.id not in records.claimed and (entry := records.entry_of(row, item.attrs)):
                     if records.index.revoke(row.id):
-                        records.claimed[row.id] = entry
+                        records.add_claim(entry)
                         stored.append((item, entry))
             return [entry for _, entry in stored]
 
@@ -88,8 +88,7 @@ class Batches:
         self, items: list[Item], who: Who, claim: Claim, prepare: Callable[[Entry], None]
     ) -> None:
         """`prepare` sees each new entry before it asks for room."""
-        source = self._source
-        read = source.group.read_files if source.group else source.read_versions
+        read = self._group.read_files if self._group else self._source.read_versions
         reads = await read(who, self._files.read_files, [(item.path, item.attrs) for item in items])
         placed: list[tuple[Item, Entry, bytes]] = []
         with self._catalog.reserving([item.key for item in items]), trio.CancelScope(shield=True):

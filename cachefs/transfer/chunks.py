@@ -107,7 +107,7 @@ class Chunks:
             self._cache.catalog.recharge(entry)
 
     async def _fetch_version(self, reader: SourceFile, offset: int, size: int) -> bytes | None:
-        file, group = self._file, self._source.group
+        file, group = self._file, self._cache.group
         version, is_shared = (
             file.attrs,
             group and file.state is State.STABLE and not file.writes.any,
@@ -140,7 +140,7 @@ class Chunks:
     def _is_sparse(self) -> bool:
         """Whether chunks of zeros may be holes. Some sources hide that a vast file is empty."""
         attrs = self._file.attrs
-        return attrs.blocks * 512 < attrs.size or attrs.size > self._cache.space.capacity
+        return attrs.blocks * 512 < attrs.size or attrs.size > self._cache.space.quota.capacity
 
     async def _find_holes(self) -> None:
         file = self._file
@@ -176,7 +176,7 @@ class Chunks:
 
     async def _connect_and_read(self, insist: bool) -> tuple[Attrs | None, bytes]:
         file = self._file
-        if not self._source.group or not file.attrs.size:
+        if not self._cache.group or not file.attrs.size:
             return await file.source.connect_and_read(insist)
         # The source decides who may read, before anybody is asked for the bytes.
         found = await file.source.connect(insist)

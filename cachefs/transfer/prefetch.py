@@ -187,7 +187,7 @@ class Prefetcher:
             self._add_workers(int(is_urgent))
         if group:
             space = self._space
-            fetch = demand.fetches and space.free >= _SPARE_ROOM and not space.problem
+            fetch = demand.fetches and space.quota.free >= _SPARE_ROOM and not space.problem
             if unloaded := [node for node in group if not self._is_delegated(node)]:
                 await self.load_batch(unloaded, who, Claim.FREE if fetch else None)
             await self._scanner.clear_doubts(folder, list(filter(self._is_delegated, group)), who)

@@ -139,7 +139,7 @@ class ReadAhead:
 
     def _claim(self, entry: Entry) -> Claim:
         opens = self._file.handles.opens_to_read
-        return claim_of(entry, self._cache.space.limit, opens, self._rereads)
+        return claim_of(entry, self._cache.space.quota.limit, opens, self._rereads)
 
     def _next_to_load(self, entry: Entry) -> int | None:
         for start in (self._cursor, 0):

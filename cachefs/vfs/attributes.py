@@ -14,7 +14,9 @@ from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Node
 from cachefs.inodes.states import RETIRED, State
 from cachefs.model import Caller
-from cachefs.source.source import Change, Source, Stamps, Target
+from cachefs.source.mutations import Change, Stamps
+from cachefs.source.source import Source
+from cachefs.source.targets import Target
 from cachefs.system.modes import mode_allows
 from cachefs.vfs.estale_retry import EstaleRetry
 

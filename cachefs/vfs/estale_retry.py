@@ -22,7 +22,9 @@ from cachefs.inodes.states import RETIRED, State
 from cachefs.model import Caller, Who, may_read
 from cachefs.namespace.dentries import DentryCache
 from cachefs.native.index import Index
-from cachefs.source.source import NameIn, Opened, Source
+from cachefs.source.opening import Opened
+from cachefs.source.source import Source
+from cachefs.source.targets import NameIn
 
 _RETRY_SECONDS = 0.002
 _RELEASE_SECONDS = 0.1

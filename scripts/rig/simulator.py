@@ -48,12 +48,14 @@ class Simulator:
         index = UnmountedIndex()
         self.records = Records(Store(folder), _InstantDisk(index), index, _same_version)
         self.catalog = Catalog(self.records, lambda: self.now)
-        source = SimpleNamespace(path=b"/", group=group)
+        source = SimpleNamespace(path=b"/")
         quota = Quota(self.catalog, self.records, Sweep(self.records), capacity, 0)
-        evictor = Evictor(self.records, self.catalog.clock, owns=functools.partial(owns, source))
+        evictor = Evictor(
+            self.records, self.catalog.clock, owns=functools.partial(owns, source, group)
+        )
         sharing = Sharing(self.records, quota, None, Note(str(folder)))
         self.space = Space(self.catalog, self.records, quota, evictor, sharing)
-        self.replicas = Replicas(source, self.catalog, self.space)
+        self.replicas = Replicas(source, group, self.catalog, self.space)
 
     def close(self) -> None:
         self.records.ledger.close()
@@ -75,7 +77,7 @@ class Simulator:
             self.catalog.note_use(entry, not for_peer)
         else:
             entry = self.catalog.create(path, attrs, history)
-        claim = Claim.MODEST if for_peer else claim_of(entry, self.space.limit, 1, 0)
+        claim = Claim.MODEST if for_peer else claim_of(entry, self.space.quota.limit, 1, 0)
         wanted = for_peer or range(chunk_count(size))
         missed = {index: entry.length(index) for index in wanted if not entry.is_ready(index)}
         for index in missed:

@@ -8,10 +8,10 @@ import trio
 from trio.testing import MockClock
 
 from cachefs.model import CHUNK, Attrs
-from cachefs.peers.asking import Asking
 from cachefs.peers.client import Outcome
-from cachefs.peers.flights import Flights
+from cachefs.peers.membership import Membership
 from cachefs.peers.origin import GroupOrigin
+from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import SourceLoad
 
 NAMES = [f"n{number}:1" for number in range(16)]
@@ -69,11 +69,11 @@ def join_group(nursery, count, timeout, peers=None):
     nginx, spawn = RunningNginx(), nursery.start_soon
     peers = peers or Peers()
     link = SimpleNamespace(fetch_seconds=0.01, pace=0.01, timeout=timeout)
-    asking = Asking(NAMES[:count], NAMES[0], "", nginx, peers, link, spawn)
+    membership = Membership(NAMES[:count], NAMES[0], "", nginx, peers, link, spawn)
     source = SimpleNamespace(devices=SimpleNamespace(has_real_inodes=bool), link=link)
     source.may_read = may_read
-    origin = GroupOrigin(asking, Flights(), source, spawn)
-    spawn(asking.run)
+    origin = GroupOrigin(membership, SingleFlight(), source, spawn)
+    spawn(membership.run)
     return origin, peers
 
 

@@ -17,7 +17,7 @@ from cachefs.cli import mount_options
 from cachefs.cli.mount import mount
 from cachefs.config import Config
 from cachefs.peers.hosts import DEFAULT_PORT
-from cachefs.peers.node import tree_id
+from cachefs.peers.outbound import tree_id
 from cachefs.peers.wire import http_range
 from cachefs.source.source import Source
 from rig.cluster import await_peers, start_together

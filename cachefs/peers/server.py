@@ -6,10 +6,8 @@ import trio
 
 from cachefs.model import Spawn, Who
 from cachefs.peers import wire
-from cachefs.peers.asking import Asking
-from cachefs.peers.key import Key
 from cachefs.peers.listener import Question, Reply
-from cachefs.peers.origin import GroupOrigin
+from cachefs.peers.outbound import Outbound
 from cachefs.peers.stock import Found, Stock
 from cachefs.peers.wire import Answer, Ask, Verdict
 
@@ -20,21 +18,13 @@ _WORK_SECONDS = 10.0
 _MAX_WORK = 2048
 
 
-class Serving:
+class Server:
     """Owns the peers' questions that are being answered."""
 
-    def __init__(
-        self,
-        key: Key,
-        tree: str,
-        is_shared: bool,
-        asking: Asking,
-        origin: GroupOrigin,
-        stock: Stock,
-        spawn: Spawn,
-    ) -> None:
-        self._key, self._tree, self._is_shared = key, tree, is_shared
-        self._asking, self._origin, self._stock, self._spawn = asking, origin, stock, spawn
+    def __init__(self, outbound: Outbound, is_shared: bool, stock: Stock, spawn: Spawn) -> None:
+        self._key, self._tree, self._is_shared = outbound.key, outbound.tree, is_shared
+        self._membership, self._origin = outbound.membership, outbound.origin
+        self._stock, self._spawn = stock, spawn
         self._working = 0
         self.sent_bytes = 0
 
@@ -57,10 +47,10 @@ class Serving:
             return Verdict.EXPIRED, []
         if ask.tree != self._tree:
             return Verdict.OTHER_TREE, []
-        if ask.sender == self._asking.me.name:
+        if ask.sender == self._membership.me.name:
             return Verdict.YOURS, []
         if not ask.wants:
-            self._asking.note_heard_from(ask.sender)
+            self._membership.note_heard_from(ask.sender)
         is_circular = any(self._origin.is_awaited_from(ask.sender, want) for want in ask.wants)
         if not ask.wants or is_circular or self._working >= _MAX_WORK:
             return Verdict.OK, [None] * len(ask.wants)

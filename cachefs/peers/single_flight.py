@@ -35,7 +35,7 @@ class Flight:
         return self._data
 
 
-class Flights:
+class SingleFlight:
     """Owns the fetches of small files that are under way, and the bytes of the latest."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from cachefs import logs
 from cachefs.errors import cause
 from cachefs.model import NEVER, Identity, Spawn, Who
 from cachefs.peers.client import NGINX_FAULTS, Client, Outcome
-from cachefs.peers.member import PATIENCE_SECONDS, SLOW, Member, Trial
+from cachefs.peers.member import SLOW, TIMEOUT_SECONDS, Member, Trial
 from cachefs.peers.nginx import Nginx
 from cachefs.peers.ring import Ring
 from cachefs.peers.wire import Ask, SourceLoad, Want
@@ -32,7 +32,7 @@ _SHARE_OF_TIMEOUT = 0.25
 _SILENT = "it does not answer"
 
 
-class Asking:
+class Membership:
     """Owns the group's members, and which of them are asked now."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Asking:
         self._tree, self._nginx, self._client = tree, nginx, client
         self._link, self._spawn = link, spawn
         self._longest_wait = _SHARE_OF_TIMEOUT * link.timeout
-        self._patience = min(PATIENCE_SECONDS, self._longest_wait)
+        self._timeout = min(TIMEOUT_SECONDS, self._longest_wait)
         self._daemon = processes.own_identity()
         self._in_flight = trio.CapacityLimiter(_IN_FLIGHT)
         self._checks = trio.CapacityLimiter(_CHECKS_AT_ONCE)
@@ -84,7 +84,7 @@ class Asking:
     ) -> list[bytes | None] | None:
         """The bytes of each want that it has or can get. None if it has been set aside."""
         if not member.was_checked.is_set():
-            with trio.move_on_at(self._started + self._patience):
+            with trio.move_on_at(self._started + self._timeout):
                 await member.was_checked.wait()
             if not member.was_checked.is_set():
                 member.set_aside(_SILENT)
@@ -139,7 +139,7 @@ class Asking:
         if not route or self.owner(route) is not member:
             route = self.ring.route_to(self._numbers[member])
         started = trio.current_time()
-        deadline = started + self._patience - (0 if member.problem else member.debt)
+        deadline = started + self._timeout - (0 if member.problem else member.debt)
         outcome = Outcome()
         with trio.CancelScope(deadline=deadline) as scope:
             while True:

@@ -1,0 +1,28 @@
+"""What the layers below peers/ know of a group of nodes."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from cachefs.model import Attrs, Who
+from cachefs.source.queries import BatchReader
+from cachefs.source.source_file import SourceFile
+
+
+class Group(Protocol):
+    """Other nodes that cache this source. They are asked only for what it lets the caller read."""
+
+    def owns(self, path: bytes, index: int) -> bool:
+        """Whether the list gives this chunk to this node. Any thread may ask."""
+
+    def is_remote(self, path: bytes, index: int) -> bool:
+        """Whether a peer would be asked for it now."""
+
+    async def fetch(
+        self, reader: SourceFile, path: bytes, version: Attrs, offset: int, size: int
+    ) -> bytes:
+        """Like the reader's own `fetch`, but the source may have a later version by now."""
+
+    async def read_files(
+        self, who: Who, reader: BatchReader, files: Sequence[tuple[bytes, Attrs]]
+    ) -> list[bytes | None]:
+        """Like `Source.read_versions`."""
