@@ -55,7 +55,9 @@ def look_up(vfs, name):
 class Unmounted:
     def __init__(self, folder, ttl=5.0):
         config = Config(folder / "source", folder / "mount", folder / "cache", ttl=ttl)
-        self.config = dataclasses.replace(config, cache_size=Size(CAPACITY), min_free=Size(0))
+        self.config = dataclasses.replace(
+            config, cache_size=Size(CAPACITY), min_free=Size(0), fast_path=False
+        )
         self.config.source.mkdir()
         self.source = Source(self.config, 1000)
         self.cache = cache = Cache(self.config, self.source, RelayingIndex(), Journal(), FdStore())
