@@ -51,6 +51,8 @@ class PathResolver:
         self._kernel, self._ttl, self._spawn = kernel, config.ttl, spawn
         # Until when the kernel may still reach a node by a name that it has lost.
         self._doubted: dict[Node, float] = {}
+        # Lost nodes whose last path we have given to another, so that its copies are not theirs.
+        self._displaced: set[Node] = set()
         self._moving: dict[Node, trio.Event] = {}
         self._leaving: dict[int, trio.Event] = {}  # retired nodes that the kernel has names for
         self._searching = trio.Lock()
@@ -153,13 +155,16 @@ class PathResolver:
     def give_name(self, at: Name, node: Node) -> None:
         """The source shows a known node under a new name."""
         table = self._table
-        was_lost, old_key = not node.parent, self.key_of(table.path(node))
-        was_seen = table.last_seen(node) is not None
+        last_seen = None if node.parent else table.last_seen(node)
         table.clear_last_seen(node)
         table.add_name(*at, node)
-        if was_lost and (was_seen or isinstance(node, Directory)):
-            table.note_move(node)
-            self._catalog.move(old_key, self.key(node))
+        table.note_move(node)
+        if last_seen and node not in self._displaced:
+            self._catalog.move(self.key_of(last_seen), self.key(node))
+        self._displaced.discard(node)
+
+    def note_moved_onto(self, at: Name) -> None:
+        self._displaced.update(self._table.last_seen_under(self._table.path(*at)))
 
     def remember_path(self, node: Node) -> None:
         """It is about to lose its names, but its handles may need the source later."""
@@ -183,6 +188,7 @@ class PathResolver:
         now, nodes = trio.current_time(), self._table.nodes
         doubted = self._doubted.items()
         self._doubted = {n: until for n, until in doubted if until > now and nodes.get(n.id) is n}
+        self._displaced = {node for node in self._displaced if nodes.get(node.id) is node}
 
     async def _tell_kernel(
         self, node: Node, names: list[tuple[int, bytes]], told: trio.Event

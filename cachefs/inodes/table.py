@@ -20,7 +20,7 @@ from cachefs.inodes.node import ROOT, Directory, Name, Node
 from cachefs.inodes.numbers import InodeNumbers, Numbers, natural_number
 from cachefs.inodes.own_changes import OwnChanges
 from cachefs.inodes.states import RETIRED
-from cachefs.model import NEVER, Attrs, join
+from cachefs.model import NEVER, Attrs, join, relative_to
 
 _HISTORY_SECONDS = 10.0
 _UNCLAIMED_SECONDS = 20.0
@@ -174,9 +174,14 @@ class InodeTable:
     def last_seen(self, node: Node) -> bytes | None:
         return self._last_seen.get(node.id)
 
+    def last_seen_under(self, top: bytes) -> list[Node]:
+        seen = self._last_seen.items()
+        return [self.nodes[number] for number, path in seen if relative_to(path, top) is not None]
+
     def note_last_seen(self, node: Node, path: bytes) -> None:
-        self._last_seen[node.id] = path
-        self.checkpoint(node)
+        if self.nodes.get(node.id) is node:
+            self._last_seen[node.id] = path
+            self.checkpoint(node)
 
     def clear_last_seen(self, node: Node) -> None:
         self._last_seen.pop(node.id, None)

@@ -171,6 +171,7 @@ class DentryCache:
                     self._table.unlist(node)
                 self._table.add_name(*new, node)
             if isinstance(node, Directory):
+                self._paths.note_moved_onto(new)
                 self._expiry.void_rights()
 
     def remove(self, at: Name, stamps: Stamps | None) -> Node | None:
