@@ -131,7 +131,7 @@ class Catalog:
         self._next_id += 1
         if not written:
             priority, entry.third_last_use, entry.prior_use = history
-            # A file that only lent its room comes back with the standing it had.
+            # A file that was only displaced comes back with the priority it had.
             entry.priority = eviction.PROVEN if priority > eviction.NEW else eviction.NEW
         if self.pins.covering(path):
             entry.priority = PINNED
