@@ -1,7 +1,7 @@
 """What outlives a daemon: records in shared memory, and descriptors that the keepers hold.
 
 The base classes keep nothing, which serves a file system with no mount. docs/formats.md describes
-each record. A change to one needs a new `HANDOVER`. One before `OLDEST_HANDOVER` is refused.
+the layout. A change to a record needs a new `HANDOVER`. One before `OLDEST_HANDOVER` is refused.
 """
 
 import enum

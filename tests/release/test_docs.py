@@ -68,12 +68,22 @@ def test_the_state_diagram_is_the_table_of_transitions():
 
 
 def test_the_code_that_the_docs_point_to_exists():
-    pages = ("architecture", "design", "testing")
-    docs = "".join((CHECKOUT / f"docs/{page}.md").read_text() for page in pages)
+    docs = "".join((CHECKOUT / f"docs/{page}.md").read_text() for page in FOR_DEVELOPERS)
     cited = re.findall(r"(?:`([\w.]+)`\s+in\s+)?`(\w+/[\w/]+\.(?:py|c))`", docs)
     assert cited
     for name, path in cited:
         root = CHECKOUT if path.startswith(("scripts/", "tests/")) else CHECKOUT / "cachefs"
         code = (root / path).read_text()
         for part in filter(None, name.split(".")):
-            assert re.search(rf"(^|def |class |bool ){part}\b", code, re.MULTILINE), (name, path)
+            definition = rf"(^|def |class |bool |void ){part}\b"
+            assert re.search(definition, code, re.MULTILINE), (name, path)
+
+
+def test_the_architecture_lists_every_package_with_an_object_that_it_has():
+    section = draw_states.PAGE.read_text().partition("## Packages")[2]
+    rows = dict(re.findall(r"^\| `(\w+)` \|([^|]*)\|", section, re.MULTILINE))
+    assert set(rows) == {path.parent.name for path in CHECKOUT.glob("cachefs/*/__init__.py")}
+    for package, objects in rows.items():
+        code = "".join(path.read_text() for path in CHECKOUT.glob(f"cachefs/{package}/*.py"))
+        classes = re.findall(r"^class (\w+)", code, re.MULTILINE)
+        assert set(re.findall(r"\w+", objects)) <= set(classes), package
