@@ -1,4 +1,4 @@
-"""Fixtures for tests through real mounts. Each runs with and without the fast path."""
+"""Fixtures for tests through real mounts."""
 
 import contextlib
 import os
@@ -22,10 +22,14 @@ os.environ["CACHEFS_CHECK_INVARIANTS"] = "1"
 
 
 def pytest_generate_tests(metafunc):
-    if "read_path" in metafunc.fixturenames:
-        marked = metafunc.definition.get_closest_marker
-        paths = ["fast"]
-        metafunc.parametrize("read_path", ["plain", *paths] if marked("also_plain") else paths)
+    if "is_plain" in metafunc.fixturenames and metafunc.definition.get_closest_marker("also_plain"):
+        metafunc.parametrize("is_plain", [True, False], ids=["plain", "cachefs"])
+
+
+@pytest.fixture
+def is_plain():
+    """Whether this run leaves cachefs out. A test marked `also_plain` runs both ways."""
+    return False
 
 
 @pytest.fixture
@@ -88,14 +92,12 @@ def slow(work, source):
 
 
 @pytest.fixture
-def mount(work, source, slow, read_path):
+def mount(work, source, slow):
     """Call with flags to mount `source`. A logged line that `expect` does not match fails."""
     mounts = []
 
     def start(*flags, source=source, path=None, cache=None, expect=None, **options):
         number = len(mounts)
-        if read_path == "python":
-            flags = (*flags, "--no-fast-path")
         path, cache = path or work / f"mount{number}", cache or work / f"cache{number}"
         made = Mount(source, path, cache, *flags, **options)
         made.log = work / f"log{number}" if "user" not in options else made.log

@@ -13,8 +13,6 @@ from cachefs.cache import dormant
 from cachefs.cache.store import Store
 from rig.mounts import cachefs, is_running, report, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 
 @pytest.fixture(autouse=True)
 def no_other_caches(fresh_var, monkeypatch):

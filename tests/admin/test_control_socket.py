@@ -8,12 +8,9 @@ import socketserver
 import subprocess
 import threading
 
-import pytest
 from adminkit import ALICE, CAROL, SIZES, TRAIN, attempt, check, control_address, mounts_at, refusal
 
 from rig.mounts import MIB, cachefs, is_running, report
-
-pytestmark = pytest.mark.fast_only
 
 
 def test_any_user_may_see_totals_and_warm_what_they_can_read(mount, tree, as_user):
@@ -117,7 +114,6 @@ def test_a_malformed_or_oversized_request_gets_an_error_and_harms_nothing(mount,
     check(mounted.path, tree, TRAIN)
 
 
-@pytest.mark.fast_only
 def test_commands_pass_over_a_socket_left_by_an_earlier_daemon_of_the_same_device(mount):
     mounted = mount()
     device = mounted.path.stat().st_dev

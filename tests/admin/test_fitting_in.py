@@ -150,7 +150,6 @@ def test_bash_completes_commands_and_flags(install):
     assert offers("mount", "--cache") == {"--cache-dir", "--cache-size"}
 
 
-@pytest.mark.fast_only
 def test_a_bind_mount_in_another_namespace_reads_writes_and_warms(mount, source, point):
     (source / "data").mkdir()
     (source / "data/shard").write_bytes(os.urandom(MIB))
@@ -169,7 +168,6 @@ def test_a_bind_mount_in_another_namespace_reads_writes_and_warms(mount, source,
     assert mounted.status()["source_bytes"] == 2 * MIB
 
 
-@pytest.mark.fast_only
 def test_a_mount_can_cover_the_sources_own_path(mount, slow, source):
     nas = slow()
     content = os.urandom(MIB)

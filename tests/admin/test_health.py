@@ -2,12 +2,9 @@
 
 import errno
 
-import pytest
 from adminkit import TRAIN, check
 
 from rig.mounts import MIB, cachefs, report, wait_until
-
-pytestmark = pytest.mark.fast_only
 
 
 def cause(mounted):

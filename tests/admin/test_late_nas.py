@@ -9,8 +9,6 @@ from adminkit import mounts_at, refusal
 
 from rig.mounts import CACHEFS, cachefs, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 
 @pytest.fixture
 def configure(attach, work):

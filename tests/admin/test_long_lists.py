@@ -3,14 +3,11 @@
 import json
 import resource
 
-import pytest
 from adminkit import CLIP_SIZE, CLIPS, SHARD_SIZE, TRAIN, refusal
 from click.testing import CliRunner
 
 from cachefs.cli import caching
 from rig.mounts import MIB
-
-pytestmark = pytest.mark.fast_only
 
 
 def in_little_memory():

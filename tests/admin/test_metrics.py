@@ -18,8 +18,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from cachefs import version
 from rig.mounts import cachefs, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 RULES = Path(__file__).parents[2] / "scripts/prometheus/alerts.yml"
 
 

@@ -13,10 +13,11 @@ from adminkit import CAROL, NOBODY, TRAIN, attempt, check, mounts_at, refusal
 from rig.mounts import CACHEFS, Mount, cachefs, is_running, report, wait_until
 
 
-def test_mount_names_its_read_path_and_umount_and_fusermount3_end_it(mount, tree, read_path):
-    mounted = mount(source=tree)
+@pytest.mark.parametrize("flags", [(), ("--no-fast-path",)], ids=" ".join)
+def test_mount_names_its_read_path_and_umount_and_fusermount3_end_it(mount, tree, flags):
+    mounted = mount(*flags, source=tree)
     status = mounted.status()
-    assert (status["read_path"] == "python") == (read_path == "python")
+    assert (status["read_path"] == "python") == bool(flags)
     assert status["read_path"] == "passthrough" or status["read_path_reason"] in mounted.output
     assert status["read_path"] in mounted.output.lower()
 
@@ -31,7 +32,6 @@ def test_mount_names_its_read_path_and_umount_and_fusermount3_end_it(mount, tree
     end_with("fusermount3", "-u")
 
 
-@pytest.mark.fast_only
 def test_a_busy_unmount_fails_and_names_the_processes(mount, tree, spawn):
     mounted = mount(source=tree)
     with (mounted / "readme").open() as file:
@@ -49,7 +49,6 @@ def test_a_busy_unmount_fails_and_names_the_processes(mount, tree, spawn):
     wait_until(lambda: not is_running(mounted.pid), "the daemon to exit")
 
 
-@pytest.mark.fast_only
 def test_a_dead_mount_is_cleared_by_mount_and_by_unmount(mount, tree):
     mounted = mount(source=tree)
     mounted.kill()
@@ -100,7 +99,6 @@ def test_a_signal_waits_for_an_open_file_unless_systemd_sent_it(
     assert mounts_at(point) == []
 
 
-@pytest.mark.fast_only
 def test_a_second_mount_on_one_cache_or_one_mount_point_is_refused(mount, tree, point, work):
     mounted = mount(source=tree)
     check(mounted.path, tree, TRAIN)
@@ -141,18 +139,17 @@ def open_in(user, path):
     return process
 
 
-def test_a_plain_user_mounts_with_no_flags(fresh_var, fuse_device, as_user, tree, point, read_path):
+def test_a_plain_user_mounts_with_no_flags(fresh_var, fuse_device, as_user, tree, point):
     fuse_device(0o666)
     os.chown(point, NOBODY.uid, NOBODY.gid)
     user = as_user(NOBODY)
-    flags = ["--no-fast-path"] if read_path == "python" else []
-    said = cachefs("mount", tree, point, *flags, **user).stdout
+    said = cachefs("mount", tree, point, **user).stdout
     steps = [("read", name) for name in (*TRAIN, *TRAIN, "secret")]
     assert attempt(NOBODY, point, *steps) == attempt(NOBODY, tree, *steps)
     assert attempt(CAROL, point, ("read", "readme")) == ["EACCES"]
 
     status = report("status", point, **user)
-    assert status["read_path"] == read_path
+    assert status["read_path"] == "fast"
     assert status["read_path_reason"] in said
     assert status["cached_files"] == len(TRAIN)
     assert os.stat(status["cache_dir"]).st_uid == NOBODY.uid
@@ -163,7 +160,7 @@ def test_a_plain_user_mounts_with_no_flags(fresh_var, fuse_device, as_user, tree
         assert reader.communicate(b"\n", timeout=60)[0] == (tree / TRAIN[1]).read_bytes()
     assert report("status", point, **user)["restarts"] == 1
     Mount(tree, point, point, **user).adopt().kill()
-    cachefs("mount", tree, point, *flags, **user)
+    cachefs("mount", tree, point, **user)
     assert attempt(NOBODY, point, *steps) == attempt(NOBODY, tree, *steps)
     cachefs("unmount", point, **user)
     assert mounts_at(point) == []

@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 
-import pytest
 from adminkit import CLIP_SIZE, CLIPS, SHARD_SIZE, SIZES, TRAIN, check, on_terminal, refusal
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -36,7 +35,6 @@ def test_status_counts_misses_hits_handles_and_evictions(mount, slow, tree):
     assert mounted.status()["evictions"] > 0
 
 
-@pytest.mark.fast_only
 def test_ls_and_flush_say_what_is_cached_and_what_holds_it(mount, tree):
     mounted = mount(source=tree)
     opened, mapped, pinned, plain = (mounted / name for name in TRAIN)
@@ -68,7 +66,6 @@ def test_ls_and_flush_say_what_is_cached_and_what_holds_it(mount, tree):
     assert mounted.status()["cached_bytes"] == 3 * SHARD_SIZE + 3 * CLIP_SIZE
 
 
-@pytest.mark.fast_only
 def test_top_shows_open_files_with_their_processes_until_ctrl_c(mount, tree, spawn):
     mounted = mount(source=tree)
     check(mounted.path, tree, TRAIN)
@@ -98,7 +95,6 @@ def test_doctor_checks_fuse_passthrough_and_the_cache_disk(attach, work):
     assert cachefs(*bad, check=False).returncode == 1
 
 
-@pytest.mark.fast_only
 def test_metrics_are_served_to_prometheus(mount, tree, point, places):
     with socket.create_server(("127.0.0.1", 0)) as occupant:
         port = occupant.getsockname()[1]
@@ -122,7 +118,6 @@ def test_metrics_are_served_to_prometheus(mount, tree, point, places):
     assert "shard" not in page
 
 
-@pytest.mark.fast_only
 def test_the_log_is_quiet_and_names_the_path_and_cause_of_a_fault_once(mount, slow, tree):
     nas = slow(tree)
     mounted = mount(source=nas.path, expect="huge")

@@ -9,8 +9,6 @@ import pytest
 from cachefs.system import cpus
 from rig.mounts import settle
 
-pytestmark = pytest.mark.fast_only
-
 # It notes each look for a request that does not wait.
 POLL_COUNTER = r"""
 #define _GNU_SOURCE

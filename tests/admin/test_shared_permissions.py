@@ -88,7 +88,6 @@ def test_modes_groups_acls_and_closed_parents_answer_as_on_the_source(mount, gua
     assert set(attempt(CAROL, store, ("list", "."), *peeks)) == {"EACCES"}
 
 
-@pytest.mark.fast_only
 def test_changes_succeed_and_fail_as_on_the_source_and_belong_to_the_caller(mount, source, work):
     twin = furnish(work / "twin")
     furnish(source)
@@ -133,7 +132,6 @@ def test_rules_that_only_the_server_knows_hold_for_cached_and_open_files(mount, 
         assert [d for user in USERS for d in differences(user, mounted, nas.path, reads)] == []
 
 
-@pytest.mark.fast_only
 def test_a_server_that_allows_more_than_the_mode_says_is_believed(mount, slow, guarded):
     nas = slow(guarded)
     nas.allow(CAROL.uid, "private")
@@ -144,7 +142,6 @@ def test_a_server_that_allows_more_than_the_mode_says_is_believed(mount, slow, g
     assert [d for user in users for d in differences(user, mounted, nas.path, reads)] == []
 
 
-@pytest.mark.fast_only
 def test_one_user_with_fewer_groups_does_not_ride_on_their_own_earlier_open(mount, guarded):
     mounted = mount("--shared", source=guarded)
     reads = [("read", "for-team"), ("read", "acl-group"), ("read", "team/inside")] * 2
@@ -171,7 +168,6 @@ def test_a_withdrawn_permission_takes_effect_within_the_ttl(mount, slow, source)
     assert attempt(CAROL, mounted.path, *reads) == ["EACCES"] * len(reads)
 
 
-@pytest.mark.fast_only
 def test_a_symlink_swapped_in_on_the_source_gives_a_user_no_more_rights(mount, source, work):
     vault = work / "vault"
     vault.mkdir(mode=0o700)
@@ -199,14 +195,12 @@ def test_a_symlink_swapped_in_on_the_source_gives_a_user_no_more_rights(mount, s
     assert attempt(ROOT, vault, ("read", "file"))[0] not in outcomes
 
 
-@pytest.mark.fast_only
 def test_a_mount_that_is_not_shared_is_closed_to_other_users(mount, guarded):
     mounted = mount(source=guarded)
     assert (mounted / "public").read_bytes() == (guarded / "public").read_bytes()
     assert attempt(ALICE, mounted.path, ("read", "public"), ("list", ".")) == ["EACCES"] * 2
 
 
-@pytest.mark.fast_only
 def test_the_right_to_a_new_version_is_no_right_to_the_cached_old_one(mount, source):
     (source / "file").write_bytes(b"secret")
     (source / "file").chmod(0o600)
@@ -221,7 +215,6 @@ def test_the_right_to_a_new_version_is_no_right_to_the_cached_old_one(mount, sou
     )
 
 
-@pytest.mark.fast_only
 def test_nobody_may_truncate_the_lock_of_anothers_lmdb(mount):
     mounted = mount("--shared")
     with lmdb.open(str(mounted / "db")):

@@ -14,8 +14,6 @@ from adminkit import NOBODY, TRAIN, check, refusal
 
 from rig.mounts import MIB, cachefs, disk_usage, report, settle, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 DISK = 50 * MIB
 LIMIT = DISK * 8 // 10
 FILES = [f"file{number:02}" for number in range(30)]  # of 1 MiB, so two sets are too many

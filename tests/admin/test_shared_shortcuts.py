@@ -1,4 +1,4 @@
-"""On a shared mount the front answers a job that reads on and on. The source still decides."""
+"""On a shared mount the fast path answers a job that reads on and on. The source still decides."""
 
 import os
 import subprocess
@@ -11,7 +11,6 @@ from cachefs.source.link import GRACE_SECONDS
 from rig.jobs import Job, apart, outcome
 from rig.mounts import settle, wait_until
 
-pytestmark = pytest.mark.fast_only
 TTL = 0.6
 NAMES = [f"outer/inner/{number}" for number in range(40)]
 
@@ -168,7 +167,7 @@ def test_a_chmod_through_the_mount_holds_at_once(nas, mount):
     assert apart(job) == [{True}, {False}, {True}, {False}]
 
 
-def test_more_identities_than_the_front_has_numbers_stay_apart(nas, mount):
+def test_more_identities_than_the_fast_path_has_numbers_stay_apart(nas, mount):
     for number, name in enumerate(NAMES):
         os.chown(nas.backing / name, 40000 + number, 0)
         (nas.backing / name).chmod(0o400)

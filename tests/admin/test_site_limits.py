@@ -14,8 +14,6 @@ from adminkit import NOBODY, refusal
 
 from rig.mounts import cachefs, descriptors_under, settle, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 PROFILE = """
 @{fuse_types} = {fuse,fuse.*,fuseblk,fusectl}
 profile fusermount3 /usr/bin/fusermount3 {

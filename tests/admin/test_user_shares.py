@@ -9,8 +9,6 @@ from adminkit import ALICE, BOB, refusal
 
 from rig.mounts import MIB, settle, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 SETS = {"bob": (6, 2 * MIB), "large": (15, 2 * MIB), "small": (300, 100 << 10)}
 
 

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 
-import pytest
 from adminkit import CLIP_SIZE, CLIPS, SHARD_SIZE, SIZES, TRAIN, check, on_terminal
 
 from rig.mounts import CACHEFS, MIB, disk_usage, wait_until
@@ -12,7 +11,6 @@ from rig.mounts import CACHEFS, MIB, disk_usage, wait_until
 TRAIN_SIZE = len(TRAIN) * SHARD_SIZE
 
 
-@pytest.mark.fast_only
 def test_warm_takes_trees_and_lists_spelled_under_the_mount_or_the_source(mount, slow, tree, work):
     nas = slow(tree)
     mounted = mount(source=nas.path)
@@ -39,7 +37,6 @@ def test_warm_takes_trees_and_lists_spelled_under_the_mount_or_the_source(mount,
     assert nas.counters().read_bytes == TRAIN_SIZE + len(CLIPS) * CLIP_SIZE
 
 
-@pytest.mark.fast_only
 def test_warm_fails_with_the_shortfall_when_the_data_does_not_fit(mount, tree):
     mounted = mount("--cache-size", "5M", source=tree)
     done = mounted.run("warm", mounted / "train", "--json", check=False)
@@ -50,7 +47,6 @@ def test_warm_fails_with_the_shortfall_when_the_data_does_not_fit(mount, tree):
     assert disk_usage(mounted.cache) <= 5 * MIB * 1.05
 
 
-@pytest.mark.fast_only
 def test_warm_shows_progress_stops_at_ctrl_c_and_resumes(mount, slow, tree):
     nas = slow(tree, bandwidth=4e6)
     mounted = mount(source=nas.path)
@@ -67,7 +63,6 @@ def test_warm_shows_progress_stops_at_ctrl_c_and_resumes(mount, slow, tree):
     assert nas.counters().read_bytes == everything - cached
 
 
-@pytest.mark.fast_only
 def test_a_job_reads_while_warm_is_held_up(mount, slow, tree, spawn):
     nas = slow(tree)
     mounted = mount(source=nas.path, expect="(?i)source")
@@ -82,7 +77,6 @@ def test_a_job_reads_while_warm_is_held_up(mount, slow, tree, spawn):
     assert warm.wait(timeout=30) == 0
 
 
-@pytest.mark.fast_only
 def test_a_pin_outlasts_flushes_pressure_and_remounts_until_unpin(mount, slow, tree):
     nas = slow(tree)
     mounted = mount("--cache-size", "12M", source=nas.path)
@@ -105,7 +99,6 @@ def test_a_pin_outlasts_flushes_pressure_and_remounts_until_unpin(mount, slow, t
     assert not mounted.status()["pins"]
 
 
-@pytest.mark.fast_only
 def test_a_pin_that_cannot_fit_beside_the_others_is_refused(mount, tree):
     mounted = mount("--cache-size", "16M", source=tree)
     mounted.run("pin", mounted / "train")

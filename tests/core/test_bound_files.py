@@ -9,8 +9,6 @@ from core import states
 from core.states import EXPIRING, outwait_ttl, warm_up
 from reading.probes import opened, read_all
 
-pytestmark = pytest.mark.fast_only
-
 
 @pytest.fixture
 def at(site, kit):

@@ -12,7 +12,6 @@ from reading.sites import Site
 from rig.mounts import MIB, drop_pages, make_kernel_forget, wait_until
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("use", ["written", "read"])
 def test_a_rename_onto_the_old_path_of_an_open_file_leaves_other_files_cached(mount, kit, use):
     mounted = mount("--ttl", "inf", source=kit)
@@ -35,7 +34,6 @@ def test_a_rename_onto_the_old_path_of_an_open_file_leaves_other_files_cached(mo
     assert mounted.status()["source_bytes"] == 0
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("noticed", ["by a lookup", "by a listing", "after a remount"])
 def test_the_room_of_a_pinned_folder_that_is_deleted_elsewhere_is_given_back(mount, kit, noticed):
     mounted = mount(*EXPIRING, source=kit)
@@ -57,7 +55,6 @@ def test_the_room_of_a_pinned_folder_that_is_deleted_elsewhere_is_given_back(mou
     wait_until(lambda: cache_usage(mounted) < left + MIB, "the cache files to go")
 
 
-@pytest.mark.fast_only
 def test_the_mount_goes_on_when_the_kernel_forgets_70_000_files_at_once(
     attach, source, mount, start_job
 ):
@@ -79,7 +76,6 @@ def test_the_mount_goes_on_when_the_kernel_forgets_70_000_files_at_once(
     assert (source / "new39").read_text() == "alive"
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize(
     "flags", [(), ("--no-passthrough",), ("--no-fast-path",)], ids=["default", "fast", "python"]
 )

@@ -349,7 +349,6 @@ def test_an_open_for_writing_outlasts_renames_over_its_name_in_a_folder_that_mov
     assert seen == {None}
 
 
-@pytest.mark.fast_only
 def test_a_writers_second_try_outlasts_a_rewrite_during_it(site, kit, start_job):
     """A file with two names is sent back once, so it has no try to spare."""
     os.link(kit / "job/warm", kit / "job/other")

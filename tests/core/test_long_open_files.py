@@ -60,7 +60,6 @@ def test_a_reader_gets_a_logs_last_line_or_an_error(site, kit, name, fate, has_w
     assert got == LINE or (got in ("ESTALE", "EIO") and fate is not rotate and not has_waited)
 
 
-@pytest.mark.fast_only
 def test_thousands_of_passed_through_handles_are_not_checked_one_by_one(mount, slow, source):
     """One by one, a round over these would take 24 s."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -85,7 +84,6 @@ def test_thousands_of_passed_through_handles_are_not_checked_one_by_one(mount, s
         nas.set_link(latency=0)
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("is_here", [True, False])
 def test_a_passed_through_reader_that_cannot_be_shown_a_write_gets_an_error(site, kit, is_here):
     ttl = ("--ttl", "1h") if is_here else EXPIRING
@@ -102,7 +100,6 @@ def test_a_passed_through_reader_that_cannot_be_shown_a_write_gets_an_error(site
         assert next_bytes(fd) in (LINE, "EIO")
 
 
-@pytest.mark.fast_only
 def test_a_passed_through_reader_follows_writes_after_one_has_failed(site, kit):
     at = site(kit, "--ttl", "1h")
     with at_the_end_of(at, "log") as fd:

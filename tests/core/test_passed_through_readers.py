@@ -12,8 +12,6 @@ from core.states import BYPASSING, EXPIRING, outwait_ttl, warm_up
 from reading.probes import mapped_and_closed, noise, opened, read_all
 from rig.mounts import MIB, settle, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 
 @pytest.fixture
 def at(site, kit):
@@ -23,7 +21,7 @@ def at(site, kit):
 
 
 def outwait_closing():
-    """The daemon forgets an idle file at its next tick, or after a second if it made a twin."""
+    """The daemon forgets an idle file at its next tick, or after a second if it made an alias."""
     time.sleep(1.5)
 
 

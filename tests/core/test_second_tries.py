@@ -3,11 +3,7 @@
 import os
 import time
 
-import pytest
-
 from core.jobs import repeating, tally
-
-pytestmark = pytest.mark.fast_only
 
 
 def read_whole(path):

@@ -134,7 +134,6 @@ def test_a_writer_whose_folder_is_renamed_during_its_open_reads_its_own_bytes(
     at.check(f"moved/job/{name}")
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("offset", [0, 1_500_000], ids=["overwrite", "append"])
 def test_a_write_that_outgrows_the_cache_fails_or_shows_to_a_passed_through_reader(
     mount, kit, offset

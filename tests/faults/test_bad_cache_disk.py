@@ -22,7 +22,6 @@ from faultkit import (
 from rig.mounts import MIB, drop_pages, wait_until
 
 
-@pytest.mark.fast_only
 def test_a_disk_smaller_than_the_cache_size_never_fails_a_read(tmpfs, mount, nas, dataset):
     cache = tmpfs("size=8m") / "cache"
     mounted = mount("--cache-size", "1G", source=nas.path, cache=cache, expect="(?i)space|disk")
@@ -31,7 +30,6 @@ def test_a_disk_smaller_than_the_cache_size_never_fails_a_read(tmpfs, mount, nas
     assert BIG_SIZE <= mounted.status()["cached_bytes"] <= 8 * MIB
 
 
-@pytest.mark.fast_only
 def test_caching_resumes_after_the_disk_fills_up_from_outside(ext4, mount, nas, dataset):
     disk = ext4("48M")
     mounted = mount(source=nas.path, cache=disk / "cache", expect="(?i)space|full")
@@ -46,7 +44,6 @@ def test_caching_resumes_after_the_disk_fills_up_from_outside(ext4, mount, nas, 
     await_no_problem(mounted, "cache_problem")
 
 
-@pytest.mark.fast_only
 def test_a_write_reaches_the_source_and_reads_back_with_the_cache_disk_full(tmpfs, mount, source):
     disk = tmpfs("size=8m")
     mounted = mount(cache=disk / "cache", expect="(?i)space|full")
@@ -60,7 +57,6 @@ def test_a_write_reaches_the_source_and_reads_back_with_the_cache_disk_full(tmpf
     check(mounted, source, ["checkpoint"])
 
 
-@pytest.mark.fast_only
 def test_caching_resumes_after_the_disk_runs_out_of_inodes(tmpfs, mount, slow, crowded):
     nas = slow(crowded)
     disk = tmpfs("size=64m,nr_inodes=100")
@@ -119,7 +115,6 @@ def test_reads_go_on_from_the_source_while_the_cache_disk_fails(
     await_no_problem(mounted, "cache_problem")
 
 
-@pytest.mark.fast_only
 def test_a_passed_through_handle_gets_the_cache_disks_own_eio(mount, slow, nas, dataset, work):
     (work / "platter").mkdir()
     disk = slow(work / "platter")
@@ -138,7 +133,6 @@ def test_a_passed_through_handle_gets_the_cache_disks_own_eio(mount, slow, nas, 
     check(mounted, dataset, ["big0"])
 
 
-@pytest.mark.fast_only
 def test_min_free_holds_when_another_program_takes_the_space(tmpfs, mount, nas, dataset):
     disk = tmpfs("size=40m")
     flags = ("--cache-size", "30M", "--min-free", "12M")

@@ -4,7 +4,6 @@ import os
 import random
 import shutil
 
-import pytest
 from faultkit import (
     BIG,
     BIG_SIZE,
@@ -67,7 +66,6 @@ def garble_behind_the_header(ledger):
         file.write(random.Random(2).randbytes(ledger.stat().st_size - 4096))
 
 
-@pytest.mark.fast_only
 def test_a_garbled_or_missing_ledger_costs_only_the_cached_data(mount, nas, dataset):
     mounted = mount(source=nas.path, expect="(?i)ledger|pins")
     store = mounted.cache / "cachefs-store"
@@ -132,7 +130,6 @@ def test_reads_stay_right_and_caching_resumes_after_a_tmp_cleaner(mount, nas, da
     assert fetched(mounted, nas, dataset, BIG[2:]) == 0
 
 
-@pytest.mark.fast_only
 def test_status_and_unmount_work_with_the_cache_folder_gone(mount, dataset):
     mounted = mount(source=dataset, expect=CLEANED)
     check(mounted, dataset, NAMES)
@@ -142,7 +139,6 @@ def test_status_and_unmount_work_with_the_cache_folder_gone(mount, dataset):
     assert not os.path.ismount(mounted.path)
 
 
-@pytest.mark.fast_only
 def test_other_files_in_the_cache_folder_are_never_deleted(mount, dataset, work):
     cache = work / "scratch"
     theirs = ["thesis.tex", "ledger.db", "format", "data/00/00.chunks", "data/results.csv"]
@@ -164,7 +160,6 @@ def test_other_files_in_the_cache_folder_are_never_deleted(mount, dataset, work)
     assert cache.stat().st_mode == mode
 
 
-@pytest.mark.fast_only
 def test_a_cache_in_a_newer_format_is_refused_and_left_alone(mount, dataset):
     mounted = mount(source=dataset, expect="format")
     check(mounted, dataset, NAMES)
@@ -184,7 +179,6 @@ def test_a_cache_in_a_newer_format_is_refused_and_left_alone(mount, dataset):
     assert not os.path.ismount(mounted.path)
 
 
-@pytest.mark.fast_only
 def test_an_open_file_still_counts_when_a_cleaner_deletes_it_with_the_ledger(mount, nas, dataset):
     mounted = mount(source=nas.path, expect="the ledger was deleted$")
     await_cached(mounted, nas, dataset, ["big0"])
@@ -198,7 +192,6 @@ def test_an_open_file_still_counts_when_a_cleaner_deletes_it_with_the_ledger(mou
     wait_until(lambda: mounted.status()["used_bytes"] < BIG_SIZE, "its room to come back")
 
 
-@pytest.mark.fast_only
 def test_the_files_of_a_lost_ledger_go_before_any_is_added(mount, nas, dataset):
     mounted = mount("--cache-size", "20M", source=nas.path)
     mounted.stop()

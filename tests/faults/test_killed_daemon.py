@@ -20,7 +20,6 @@ def assert_no_space_leaks(mounted):
     wait_until(lambda: not list(mounted.cache_files()), "the flushed cache to hold no file")
 
 
-@pytest.mark.fast_only
 def test_a_kill_during_fills_and_evictions_leaves_no_wrong_byte_and_no_leak(mount, nas, dataset):
     mounted = mount("--cache-size", "8M", source=nas.path)
     # Of the readers' 18 MiB the cache holds at most 8, so the source must send each of these.
@@ -41,7 +40,6 @@ def test_a_kill_during_fills_and_evictions_leaves_no_wrong_byte_and_no_leak(moun
     assert_no_space_leaks(mounted)
 
 
-@pytest.mark.fast_only
 def test_what_was_cached_outlives_a_kill(mount, nas, dataset):
     mounted = mount(source=nas.path)
     await_cached(mounted, nas, dataset, BIG + SMALL)
@@ -65,7 +63,6 @@ def append_until_the_mount_dies(path):
     return acknowledged
 
 
-@pytest.mark.fast_only
 def test_no_acknowledged_write_is_lost_to_a_kill(mount, slow, source):
     mounted = mount("--cache-size", "8M", source=slow(bandwidth=30e6).path)
     for name, size in (("short", MIB), ("long", 10 * MIB)):
@@ -85,7 +82,6 @@ def test_no_acknowledged_write_is_lost_to_a_kill(mount, slow, source):
     assert_no_space_leaks(mounted)
 
 
-@pytest.mark.fast_only
 def test_an_overwrite_just_before_a_kill_is_not_undone_by_the_cache(mount, source):
     mounted = mount()
     (mounted / "weights").write_bytes(os.urandom(3 * MIB))

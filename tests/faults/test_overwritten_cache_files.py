@@ -49,7 +49,6 @@ def harm_each(mounted, dataset, names):
         harm(cache_file_of(mounted, dataset / name))
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("flags", [(), ("--no-passthrough",), ("--no-fast-path",)], ids=" ".join)
 def test_a_changed_cache_file_is_fetched_again(mount, nas, dataset, flags):
     mounted = mount(*flags, source=nas.path, expect=DAMAGE)
@@ -63,7 +62,6 @@ def test_a_changed_cache_file_is_fetched_again(mount, nas, dataset, flags):
     await_cached(mounted, nas, dataset, BIG + SMALL)
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("flags", [(), ("--no-passthrough",), ("--no-fast-path",)], ids=" ".join)
 def test_a_file_that_is_open_already_opens_with_the_right_bytes(mount, nas, dataset, flags):
     mounted = mount(*flags, source=nas.path, expect=DAMAGE)
@@ -98,7 +96,6 @@ def test_a_partly_cached_file_is_not_mended_in_name_by_our_next_write(mount, sou
         assert os.pread(file.fileno(), 100, 0) == data[:100]
 
 
-@pytest.mark.fast_only
 def test_small_files_that_came_in_batches_are_fetched_again(mount, slow, crowded):
     nas = slow(crowded)
     mounted = mount(source=nas.path, expect=DAMAGE)
@@ -111,7 +108,6 @@ def test_small_files_that_came_in_batches_are_fetched_again(mount, slow, crowded
         check(mounted, crowded, CROWD)
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("how", ["crash", "restart"])
 def test_the_next_daemon_notices_too(mount, nas, dataset, how):
     mounted = mount("--no-passthrough", source=nas.path, expect=f"{DAMAGE}|took over")

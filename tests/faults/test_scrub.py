@@ -10,13 +10,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 from faultkit import BIG, SMALL, await_cached, cache_file_of, check, fetched
 
 from cachefs.control import client
 from rig.mounts import MIB, drop_pages, settle, wait_until
-
-pytestmark = pytest.mark.fast_only
 
 WEEK = 7 * 86400
 

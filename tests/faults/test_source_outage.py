@@ -70,7 +70,6 @@ def test_unmount_force_answers_with_150_readers_stuck_on_file_data(mount, slow, 
     wait_until(lambda: not is_running(mounted.pid), "the daemon to exit")
 
 
-@pytest.mark.fast_only
 def test_a_call_that_ends_while_the_daemon_stops_logs_no_error(mount, slow, dataset, work):
     (work / "platter").mkdir()
     nas, disk = slow(dataset), slow(work / "platter")
@@ -90,7 +89,6 @@ def holds_fuse_device(pid):
     return "/dev/fuse" in map(os.path.realpath, glob.glob(f"/proc/{pid}/fd/*"))
 
 
-@pytest.mark.fast_only
 def test_a_reader_outlives_a_source_that_fails_for_a_while(mount, nas, dataset):
     mounted = mount("--ttl", TTL, source=nas.path, expect="(?i)source")
     await_cached(mounted, nas, dataset, WARM)
@@ -120,7 +118,6 @@ def test_source_timeout_fails_a_waiting_read_and_the_mount_recovers(mount, nas, 
         check(mounted, dataset, [name])
 
 
-@pytest.mark.fast_only
 def test_a_reader_waiting_for_the_source_can_be_killed(mount, nas, dataset):
     mounted = mount(source=nas.path, expect="(?i)source")
     for name, ops in (("big0", "lookup"), ("big1", "open"), ("big2", "read")):
@@ -136,7 +133,6 @@ def test_a_reader_waiting_for_the_source_can_be_killed(mount, nas, dataset):
     wait_until(lambda: mounted.status()["open_handles"] == 0, "the dead readers' handles to go")
 
 
-@pytest.mark.fast_only
 def test_passing_errors_of_the_source_are_retried(mount, slow, crowded):
     nas = slow(crowded)
     mounted = mount(source=nas.path, expect="(?i)source|big|crowd")
@@ -156,7 +152,6 @@ def test_passing_errors_of_the_source_are_retried(mount, slow, crowded):
         read_despite(code, "read", big, times=5, offset=2 * MIB)
 
 
-@pytest.mark.fast_only
 def test_a_change_whose_answer_is_an_error_is_never_applied_twice(mount, slow, source):
     nas = slow()
     mounted = mount(source=nas.path, expect="(?i)source|journal")
@@ -170,7 +165,6 @@ def test_a_change_whose_answer_is_an_error_is_never_applied_twice(mount, slow, s
     assert nas.counters().writes == 2
 
 
-@pytest.mark.fast_only
 def test_a_source_that_is_unmounted_and_mounted_again_never_looks_empty(mount, nas, dataset):
     mounted = mount("--ttl", TTL, source=nas.path, expect="(?i)source")
     await_cached(mounted, nas, dataset, WARM)
@@ -197,7 +191,6 @@ def test_a_source_that_is_unmounted_and_mounted_again_never_looks_empty(mount, n
     assert fetched(mounted, nas, dataset, WARM) == 0
 
 
-@pytest.mark.fast_only
 def test_a_handle_in_mid_file_outlives_the_remount_of_the_source(mount, nas, dataset):
     mounted = mount(source=nas.path, expect="(?i)source")
     nas.set_link(latency=0, bandwidth=2e6)
@@ -210,7 +203,6 @@ def test_a_handle_in_mid_file_outlives_the_remount_of_the_source(mount, nas, dat
     assert reader.outcomes() == ["right"]
 
 
-@pytest.mark.fast_only
 def test_mounting_an_unmounted_source_is_refused_and_keeps_the_cache(mount, nas, dataset):
     mounted = mount("--ttl", TTL, source=nas.path, expect="(?i)source")
     await_cached(mounted, nas, dataset, WARM)

@@ -11,11 +11,10 @@ from rig.mounts import MIB, disk_usage, settle
 
 
 @again_if_late
-def test_four_nodes_that_read_the_same_cold_data_fetch_it_once(cluster, slow, dataset, read_path):
+def test_four_nodes_that_read_the_same_cold_data_fetch_it_once(cluster, slow, dataset):
     # One client would read a page again if another node's open dropped it.
     group, clients = cluster(4), [slow(dataset, latency=0.001) for _ in range(4)]
-    flags = ["--no-fast-path"] * (read_path == "python")
-    nodes = start_together([group.node(n, nas.path, *flags) for n, nas in enumerate(clients)])
+    nodes = start_together([group.node(n, nas.path) for n, nas in enumerate(clients)])
     for names in LARGE + ODD, SMALL:
         for nas in clients:
             nas.reset()

@@ -128,11 +128,9 @@ def site_on(stock, module_mounts):
     """Call for a Site on a shared mount. A logged line that `expect` does not match fails."""
     used = []
 
-    def visit(read_path, folder, *flags, slow=True, expect=None):
-        if read_path == "plain":
+    def visit(is_plain, folder, *flags, slow=True, expect=None):
+        if is_plain:
             return Site(folder, folder)
-        if read_path == "python":
-            flags = (*flags, "--no-fast-path")
         mount, nas = module_mounts(flags, slow)
         site = Site(folder, mount.path / folder.relative_to(stock.root), mount, nas)
         used.append((site, len(mount.warnings()), expect))
@@ -154,13 +152,13 @@ def site_on(stock, module_mounts):
 
 
 @pytest.fixture
-def site(site_on, read_path):
-    return lambda *args, **options: site_on(read_path, *args, **options)
+def site(site_on, is_plain):
+    return lambda *args, **options: site_on(is_plain, *args, **options)
 
 
-@pytest.fixture(params=["plain", "fast", "python"])
+@pytest.fixture(params=[True, False], ids=["plain", "cachefs"])
 def anywhere(request, site_on):
-    """Call for a Site on each read path, and on the plain disk, which proves the test right.
+    """Call for a Site on a mount, and on the plain disk, which proves the test right.
 
     Names and attributes never expire here, so nothing that the mount missed is put right later.
     """

@@ -8,7 +8,6 @@ import pytest
 
 from rig.mounts import make_kernel_forget, settle, wait_until
 
-pytestmark = pytest.mark.fast_only
 COUNT, SIZE = 300, 5000
 
 

@@ -17,7 +17,6 @@ from rig.mounts import wait_until
 FIRST_COMMITS = {2: "cd4a119"}
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("ending", ["restart", "kill"])
 @pytest.mark.parametrize("handover", range(OLDEST_HANDOVER, HANDOVER + 1))
 def test_jobs_go_on_through_an_upgrade(mount, source, work, handover, ending):

@@ -90,7 +90,7 @@ def test_the_c_code_is_clean_under_load(work, source, sanitizer):
                 for job in jobs:
                     job.result()
             name, data = files[0]
-            for _ in range(2000):  # a lone reader, which gets an escort
+            for _ in range(2000):  # a lone reader, whose CPU a thread follows
                 assert (mounted / name).read_bytes() == data
             status = mounted.status()
             mounted.stop()

@@ -114,7 +114,6 @@ def test_a_cache_pins_and_protected_files_of_an_earlier_version_open_whole_and_w
         Path(entry["path"]).rename(new / entry["reason"])
 
 
-@pytest.mark.fast_only
 def test_the_list_of_caches_of_the_last_release_is_read(last, local_disk, source, mount):
     local_disk("/var/cache", mode=0o755)
     (source / "file").write_bytes(noise("file", 3 * MIB))
@@ -135,7 +134,6 @@ def test_the_list_of_caches_of_the_last_release_is_read(last, local_disk, source
     assert new.status()["source_bytes"] == 0
 
 
-@pytest.mark.fast_only
 def test_a_mount_of_the_last_release_refuses_a_restart_and_serves_on(last, work, source, mount):
     installed = shutil.copytree(last, work / "installed")
     old = mount(cwd=installed)

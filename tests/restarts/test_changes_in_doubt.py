@@ -9,8 +9,6 @@ import pytest
 from rig.jobs import Job, outcome
 from rig.mounts import settle, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 
 def append(path):
     with open(path, "ab", buffering=0) as file:

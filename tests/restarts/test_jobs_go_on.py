@@ -78,7 +78,6 @@ def test_open_files_stay_pinned_and_are_not_fetched_again(mount, slow, source, s
     assert mounted.status()["pinned_bytes"] == 2 * MIB + 9000
 
 
-@pytest.mark.fast_only
 def test_a_passed_through_reader_sees_writes_from_before_and_after(mount, source):
     data = bytearray(noise("shard", 3 * MIB))
     (source / "shard").write_bytes(data)
@@ -111,7 +110,6 @@ def test_a_handle_keeps_a_version_that_another_machine_has_replaced(mount, sourc
         assert same
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("lock", locks.KINDS)
 def test_a_lock_stays_on_the_source_and_its_waiter_gets_it(mount, source, lock, stack):
     (source / "guard").touch()
@@ -149,7 +147,7 @@ def test_an_hdf5_readers_lock_goes_on(mount, source, stack):
     mounted.run("warm", mounted / "table.h5")
     stack.callback((reader := Helper()).close)
     reader(open_table, mounted / "table.h5")
-    for _ in range(2):  # the front keeps it at first, and Python once there is a rival
+    for _ in range(2):  # the fast path keeps it at first, and Python once there is a rival
         mounted.crash()
         assert is_locked(mounted / "table.h5")
     reader.close()
@@ -178,7 +176,6 @@ def test_an_lmdb_writer_and_its_local_lock_file_go_on(mount, source, stack):
     assert count_records(source / "db") == 4
 
 
-@pytest.mark.fast_only
 def test_flush_and_a_shorter_ttl_reach_names_that_only_the_last_daemon_gave(mount, source):
     for name in ("flushed", "expired"):
         (source / name).write_text("old")
@@ -194,7 +191,6 @@ def test_flush_and_a_shorter_ttl_reach_names_that_only_the_last_daemon_gave(moun
     wait_until(lambda: (mounted / "expired").read_text() == "newer", "the change to show")
 
 
-@pytest.mark.fast_only
 def test_a_mount_that_covers_its_source_is_taken_over_during_an_outage(mount, slow, source):
     (source / "warm").write_bytes(noise("warm", 9000))
     (source / "cold").write_text("cold")

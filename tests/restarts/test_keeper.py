@@ -12,8 +12,6 @@ import pytest
 from rig.jobs import Job, apart, outcome
 from rig.mounts import CACHEFS, MIB, Mount, is_running, settle, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 
 def keepers_of(mounted):
     return set(mounted.processes()) - {mounted.status()["pid"]}

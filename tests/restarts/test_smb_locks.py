@@ -12,8 +12,6 @@ from rig import locks
 from rig.jobs import Job, apart, outcome
 from rig.mounts import is_running, wait_until
 
-pytestmark = pytest.mark.fast_only
-
 
 @pytest.fixture
 def mounted(mount, slow, source):

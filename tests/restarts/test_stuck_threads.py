@@ -5,12 +5,8 @@ import os
 import signal
 from pathlib import Path
 
-import pytest
-
 from rig.jobs import Job
 from rig.mounts import is_running, wait_until
-
-pytestmark = pytest.mark.fast_only
 
 
 def is_dropping_pages(pid):

@@ -14,8 +14,6 @@ from rig.jobs import Job, apart, together
 from rig.mounts import settle, wait_until
 from rig.plain_user import OPEN_PYTHON
 
-pytestmark = pytest.mark.fast_only
-
 
 @pytest.mark.parametrize("variable", ["PYTHONPATH", "LD_LIBRARY_PATH"])
 def test_a_search_path_that_leads_into_the_mount_holds_up_no_daemon(mount, source, work, variable):

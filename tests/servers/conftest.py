@@ -13,12 +13,12 @@ from rig.slow import SlowSource
 
 
 @pytest.fixture
-def machine(kit, slow, mount, read_path):  # noqa: F811
+def machine(kit, slow, mount, is_plain):  # noqa: F811
     """Call with flags, and SlowSource's options, for the kit on a client and mount of its own."""
 
     def start(*flags, expect=None, **options):
         nas = slow(kit, **options)
-        made = None if read_path == "plain" else mount(*flags, source=nas.path, expect=expect)
+        made = None if is_plain else mount(*flags, source=nas.path, expect=expect)
         nas.reset()
         return Site(kit, made.path if made else nas.path, made, nas)
 
@@ -27,24 +27,23 @@ def machine(kit, slow, mount, read_path):  # noqa: F811
 
 @pytest.fixture(scope="session")
 def cluster(stock):  # noqa: F811
-    """Call with a read path and a number for that machine's client of the stock, and its mount."""
+    """Call with `is_plain` and a number for that machine's client of the stock, and its mount."""
     made = {}
     with contextlib.ExitStack() as stack:
 
-        def start(read_path):
+        def start(is_plain):
             work = Path(stack.enter_context(tempfile.TemporaryDirectory("", "cachefs-test-")))
             nas = stack.enter_context(SlowSource(stock.root, work / "nas", server_locks=True))
-            if read_path == "plain":
+            if is_plain:
                 return nas, None
-            flags = ["--cache-size=1G", "--ttl=1h", *["--no-fast-path"] * (read_path == "python")]
-            mount = Mount(nas.path, work / "mount", work / "cache", *flags)
+            mount = Mount(nas.path, work / "mount", work / "cache", "--cache-size=1G", "--ttl=1h")
             stack.callback(mount.destroy)
             return nas, mount.start()
 
-        def get(read_path, number):
-            if (read_path, number) not in made:
-                made[read_path, number] = start(read_path)
-            return made[read_path, number]
+        def get(is_plain, number):
+            if (is_plain, number) not in made:
+                made[is_plain, number] = start(is_plain)
+            return made[is_plain, number]
 
         yield get
 
@@ -57,12 +56,12 @@ def _visit(nas, mount, folder):
 
 
 @pytest.fixture
-def here(cluster, read_path, kit):  # noqa: F811
+def here(cluster, is_plain, kit):  # noqa: F811
     """The kit on a machine whose server has locks. No TTL runs out, so only a lock refreshes it."""
-    yield from _visit(*cluster(read_path, 1), kit)
+    yield from _visit(*cluster(is_plain, 1), kit)
 
 
 @pytest.fixture
-def there(cluster, read_path, kit):  # noqa: F811
+def there(cluster, is_plain, kit):  # noqa: F811
     """The same, on a second machine."""
-    yield from _visit(*cluster(read_path, 2), kit)
+    yield from _visit(*cluster(is_plain, 2), kit)

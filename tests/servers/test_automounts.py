@@ -9,7 +9,6 @@ import pytest
 from reading.probes import opened, read_afresh
 from rig.mounts import wait_until
 
-pytestmark = pytest.mark.fast_only
 TTL = 0.2
 
 

@@ -8,7 +8,6 @@ import pytest
 from reading.probes import noise
 from rig.mounts import MIB, settle
 
-pytestmark = pytest.mark.fast_only
 CLIPS = {f"clips{number % 2}/{number}": noise(number, 5000) for number in range(400)}
 STREAM_MIB = 256
 

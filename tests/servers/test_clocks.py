@@ -9,10 +9,7 @@ import pytest
 from reading.probes import noise, opened, read_afresh
 from rig.mounts import MIB, SETTLE_SECONDS
 
-pytestmark = [
-    pytest.mark.fast_only,
-    pytest.mark.parametrize("skew", [0, 300, -300], ids=["equal", "ahead", "behind"]),
-]
+pytestmark = pytest.mark.parametrize("skew", [0, 300, -300], ids=["equal", "ahead", "behind"])
 DATA = noise("data", MIB)
 
 

@@ -105,7 +105,6 @@ def test_doctor_warns_of_an_updatedb_with_no_settings_before_any_mount(examine, 
     assert len(warnings(examine([], "--json"), "updatedb")) == 1
 
 
-@pytest.mark.fast_only
 def test_doctor_finds_the_source_beneath_a_running_mount(slow, mount):
     nas = slow()
     mount(source=nas.path, path=nas.path)

@@ -9,7 +9,6 @@ import pytest
 from rig.jobs import outcome
 from rig.mounts import SETTLE_SECONDS, cachefs
 
-pytestmark = pytest.mark.fast_only
 NAMES = [f"f{number}" for number in range(40)]
 CACHING_CLIENT = {"attr_timeout": 3600, "no_readdirplus": True}
 

@@ -98,7 +98,6 @@ def test_a_writer_finds_its_own_holes(anywhere, kit):
 
 
 @pytest.mark.also_plain
-@pytest.mark.fast_only
 def test_a_copy_inside_the_mount_is_the_servers_own(machine):
     site = machine(server_copy=True)
     data = (site.real / "big").read_bytes()

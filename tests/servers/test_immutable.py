@@ -65,7 +65,6 @@ def test_a_warm_immutable_tree_costs_the_source_nothing(tree, slow, mount):
     assert nas.counters().calls == 0
 
 
-@pytest.mark.fast_only
 def test_a_lock_elsewhere_in_the_mount_leaves_an_immutable_tree_warm(tree, slow, mount):
     nas = slow(tree)
     made = mount("--immutable=env/", "--ttl=1h", source=nas.path)
@@ -118,7 +117,6 @@ def test_a_flush_of_a_new_path_makes_it_show_in_an_immutable_tree(tree, mount):
     assert "absent" in os.listdir(made / "env/lib")
 
 
-@pytest.mark.fast_only
 def test_a_missing_name_is_remembered_in_an_immutable_folder_that_is_not_scanned(tree, slow, mount):
     nas = slow(tree / "env", kind="lustre")
     made = mount(f"--ttl={TTL}", "--immutable=*", source=nas.path)
@@ -171,7 +169,6 @@ def test_bypass_wins_over_immutable(tree, mount):
         assert (env / name).read_bytes() == b"changed"
 
 
-@pytest.mark.fast_only
 def test_a_right_to_an_immutable_tree_ends_within_the_ttl(tree, slow, mount):
     nas = slow(tree)
     made = mount(*FLAGS, "--shared", source=nas.path)

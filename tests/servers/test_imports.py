@@ -12,7 +12,6 @@ from admin.adminkit import ALICE, BOB, attempt
 from reading.probes import noise
 from rig.mounts import MIB, SETTLE_SECONDS, settle, wait_until
 
-pytestmark = pytest.mark.fast_only
 PACKAGES = [f"env/p{number}" for number in range(10)]
 MODULES = [f"m{number}.py" for number in range(5)]
 

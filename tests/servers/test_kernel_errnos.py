@@ -43,5 +43,5 @@ def test_the_caller_gets_an_ordinary_error(kit, mount, leaked, seen):
 
 
 @BOTH
-def test_replies_that_skip_the_front_are_mended_too(leaked, seen):
+def test_replies_that_skip_the_fast_path_are_mended_too(leaked, seen):
     assert translate(os_error(leaked)).errno == seen

@@ -8,7 +8,7 @@ import pytest
 from reading.probes import noise, opened, read_all
 from rig.mounts import wait_until
 
-pytestmark = [pytest.mark.also_plain, pytest.mark.fast_only]
+pytestmark = pytest.mark.also_plain
 RECORD = noise("record", 600_000)
 
 

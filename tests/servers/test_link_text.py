@@ -6,7 +6,6 @@ import pytest
 
 from reading.probes import run
 
-pytestmark = pytest.mark.fast_only
 GIT = ("git", "-c", "user.name=a", "-c", "user.email=a@example.org", "-c", "safe.directory=*")
 
 

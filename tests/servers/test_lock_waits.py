@@ -79,7 +79,6 @@ def test_150_waiters_hold_up_nobody_else(here):
             assert len(waiters.result()) == 150
 
 
-@pytest.mark.fast_only
 def test_no_signal_fails_a_call_that_does_not_wait_for_a_lock(machine):
     """Through libc, as HDF5 and SQLite call it: Python would try again by itself."""
 

@@ -3,11 +3,8 @@
 import os
 import time
 
-import pytest
-
 from rig.mounts import settle
 
-pytestmark = pytest.mark.fast_only
 TTL = LIMIT = 0.3
 
 

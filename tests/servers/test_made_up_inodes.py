@@ -8,7 +8,6 @@ import pytest
 from reading.probes import noise, read_afresh
 from rig.mounts import make_kernel_forget, wait_until
 
-pytestmark = pytest.mark.fast_only
 NAMES = ("big", "small", "sub/inner")
 TTL = 0.2
 

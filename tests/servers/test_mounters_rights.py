@@ -13,7 +13,6 @@ from reading.probes import opened
 from rig.jobs import Job, apart, outcome
 from rig.mounts import settle, wait_until
 
-pytestmark = pytest.mark.fast_only
 TTL = 0.3
 TRIES = [("read",), ("access",), ("open_rw",), ("append",), ("truncate", 3), ("read",)]
 

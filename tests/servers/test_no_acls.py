@@ -19,7 +19,6 @@ STEPS = [
 ]
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("acls", [True, False], ids=["acls", "no_acls"])
 def test_a_plain_user_has_the_sources_rights_to_a_colleagues_files(
     kit, slow, mount, work, fuse_device, as_user, acls
@@ -39,7 +38,6 @@ def test_a_plain_user_has_the_sources_rights_to_a_colleagues_files(
     assert attempt(NOBODY, made.path, *STEPS) == wanted
 
 
-@pytest.mark.fast_only
 def test_the_top_folders_acl_holds_and_ends_within_the_ttl(kit, mount, work, fuse_device, as_user):
     def grant(rights):
         subprocess.run(["setfacl", "-m", f"u:{NOBODY.uid}:{rights}", kit], check=True)

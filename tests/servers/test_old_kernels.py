@@ -12,7 +12,6 @@ from reading.probes import describe, opened, read_afresh, run
 from rig.jobs import outcome
 from rig.seccomp import FIRST_AFTER_4_18, failing
 
-pytestmark = pytest.mark.fast_only
 FILTERS = {
     "new": None,
     "4.18": failing(errno.ENOSYS, from_number=FIRST_AFTER_4_18),

@@ -48,7 +48,6 @@ def test_a_fifos_mode_holds_on_a_shared_mount(anywhere, kit):
     assert (opens(ALICE), opens(CAROL)) == (False, True)
 
 
-@pytest.mark.fast_only
 def test_a_fifo_or_socket_shows_to_all_and_opens_for_nobody_whom_the_source_refuses(mount, source):
     """Any descriptor of a FIFO can be opened again through /proc, so each takes both rights."""
     steps = []
@@ -72,7 +71,6 @@ def test_a_fifo_or_socket_shows_to_all_and_opens_for_nobody_whom_the_source_refu
     assert attempt(ALICE, made.path, ("openat2", "pipe600")) == [None]
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("command", ["warm", "pin"])
 def test_a_folder_that_cannot_be_read_is_named(machine, as_user, command):
     site = machine("--shared")

@@ -8,7 +8,7 @@ import pytest
 from reading.probes import read_afresh
 from rig.jobs import outcome
 
-pytestmark = [pytest.mark.also_plain, pytest.mark.fast_only]
+pytestmark = pytest.mark.also_plain
 
 
 @pytest.fixture

@@ -10,7 +10,6 @@ from reading.probes import run
 
 
 @pytest.mark.stacks
-@pytest.mark.fast_only
 def test_two_nodes_load_the_checkpoint_that_they_have_just_saved(mount, slow, source, work):
     nodes = [mount(source=slow(kind="nfs").path).path for _ in range(2)]
     job = Path(__file__).with_name("distributed_checkpoint_job.py")

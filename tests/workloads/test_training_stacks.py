@@ -35,7 +35,6 @@ def hdf_pairs(stock):
     return folder, readings
 
 
-@pytest.mark.fast_only
 def test_four_returnn_trainers_share_a_cache_smaller_than_their_data(hdf_pairs, mount):
     folder, direct = hdf_pairs
     assert sum(path.stat().st_size for path in folder.iterdir()) > 12 * MIB
@@ -45,7 +44,6 @@ def test_four_returnn_trainers_share_a_cache_smaller_than_their_data(hdf_pairs, 
     assert mounted.status()["hits"] > 0
 
 
-@pytest.mark.fast_only
 def test_lhotse_features_pass_through_dataloader_workers(site, stock):
     at = site(stock.folder())
     env = os.environ | {"SETTLE_SECONDS": str(SETTLE_SECONDS)}
@@ -64,7 +62,6 @@ def test_torch_and_safetensors_checkpoints_save_and_load_mapped(site, stock, wor
         assert (at.real / name).read_bytes() == (work / name).read_bytes()
 
 
-@pytest.mark.fast_only
 def test_a_trainer_gives_the_same_results_through_kills_and_a_restart(mount, source, work):
     for kind in HDF5, LMDB:
         kind.write(source / kind.name, records(256, 16_384))

@@ -12,7 +12,6 @@ import pytest
 from reading.probes import opened
 from rig.jobs import outcome
 
-pytestmark = pytest.mark.fast_only
 PROGRAM = Path(shutil.which("true")).read_bytes()
 
 

@@ -47,7 +47,6 @@ def test_a_file_renamed_to_a_bypassed_name_is_bypassed(at):
     assert (at.seen / "small.log").read_text() == "written elsewhere"
 
 
-@pytest.mark.fast_only
 def test_a_passed_through_file_opens_after_a_rename_to_a_bypassed_name(mount, kit):
     mounted = mount(*FLAGS, source=kit)
     data = (mounted / "big").read_bytes()

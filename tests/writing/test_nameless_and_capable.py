@@ -10,7 +10,6 @@ from admin.adminkit import ALICE, attempt
 from reading.probes import opened, read_all, run
 from rig.jobs import outcome
 
-pytestmark = pytest.mark.fast_only
 CAPABILITY = "security.capability"
 NET_RAW = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
 needs_tmpfile = pytest.mark.skipif(

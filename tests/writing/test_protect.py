@@ -135,7 +135,6 @@ DAMAGES = {
 }
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_file_that_is_overwritten_in_place_comes_back_and_nothing_is_lost(at, damage):
     path, real = at.seen / "model.ckpt", at.real / "model.ckpt"
@@ -163,7 +162,6 @@ def test_a_file_that_is_overwritten_in_place_comes_back_and_nothing_is_lost(at, 
     assert path.read_bytes() == half
 
 
-@pytest.mark.fast_only
 def test_appends_and_a_writers_changes_to_its_own_bytes_keep_nothing(at):
     with open(path := at.seen / "model.ckpt", "wb", buffering=0) as file:
         file.write(b"header, body")
@@ -176,7 +174,6 @@ def test_appends_and_a_writers_changes_to_its_own_bytes_keep_nothing(at):
     assert kept(at.mount, path) == []
 
 
-@pytest.mark.fast_only
 def test_a_restore_of_a_folder_rolls_back_no_file_that_is_there(at):
     for text in ("old", "new"):
         (at.seen / "a.ckpt").write_text(text)
@@ -186,7 +183,6 @@ def test_a_restore_of_a_folder_rolls_back_no_file_that_is_there(at):
     assert [(at.seen / name).read_text() for name in ("a.ckpt", "b.ckpt")] == ["new", "new"]
 
 
-@pytest.mark.fast_only
 @pytest.mark.parametrize("server_copy", [True, False])
 def test_a_daemon_that_dies_as_it_keeps_a_file_keeps_it_whole_and_once(
     mount, slow, source, server_copy
@@ -216,7 +212,6 @@ def test_a_daemon_that_dies_as_it_keeps_a_file_keeps_it_whole_and_once(
     assert path.read_bytes() == OLD
 
 
-@pytest.mark.fast_only
 def test_a_file_that_cannot_be_kept_is_not_overwritten(mount, attach, work):
     small = attach("-t", "tmpfs", "-o", "size=3M", "small", work / "small")
     (small / "model.ckpt").write_bytes(OLD)

@@ -173,7 +173,7 @@ def test_a_stream_waits_for_a_hung_source_and_holds_up_no_reader(at):
     at.check("log")
 
 
-def test_more_streams_than_the_front_takes_all_arrive(at):
+def test_more_streams_than_the_fast_path_takes_all_arrive(at):
     def write(number):
         with opened(at.seen / f"log{number}", NEW) as fd:
             stream(fd, number, count=40)
