@@ -163,7 +163,11 @@ class Mutations:
                 yield is_there, stamps
             if loss.watch and before:
                 with tolerate(SOURCE_FAULTS):
-                    stamps.append((before, self._paths.stat(fd, sync=True)))
+                    after = self._paths.stat(fd, sync=True)
+                    # NFS gives a file that we hold a hidden name, until the last close.
+                    if self._paths.devices.is_nfs(after.dev) and not loss.protect_as:
+                        after = after._replace(nlink=0) if before.nlink == 1 else after
+                    stamps.append((before, after))
 
     def _try_stat(self, folder: int, name: bytes) -> Attrs | None:
         with tolerate(SOURCE_FAULTS):
