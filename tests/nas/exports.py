@@ -62,12 +62,14 @@ def make_clients_forget():
 class Traffic:
     calls: int = 0
     read_bytes: int = 0
+    # SMB looks a name up with an open, a query and a close, which travel as one request.
+    opens_and_closes: int = 0
 
 
 def _totals(protocol):
     if protocol == "smb":
         text = ROOT.call(Path("/proc/fs/cifs/Stats").read_text)
-        patterns = r"^SMBs: (\d+)", r"^Bytes read: (\d+)"
+        patterns = r"^SMBs: (\d+)", r"^Bytes read: (\d+)", r"^(?:Creates|Closes): (\d+)"
     else:
         text = Path("/proc/net/rpc/nfsd").read_text()  # what nfsstat shows
         patterns = r"^rpc (\d+)", r"^io (\d+)"
@@ -79,8 +81,10 @@ def counted(protocol):
     """Yield the Traffic of all clients during the block, which is filled in at its end."""
     traffic, before = Traffic(), _totals(protocol)
     yield traffic
-    after = _totals(protocol)
-    traffic.calls, traffic.read_bytes = after[0] - before[0], after[1] - before[1]
+    for field, old, new in zip(
+        dataclasses.fields(Traffic), before, _totals(protocol), strict=False
+    ):
+        setattr(traffic, field.name, new - old)
 
 
 def reconnect():

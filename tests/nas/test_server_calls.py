@@ -55,15 +55,18 @@ def test_a_cold_stream_costs_a_tenth_more(site, calls):
         with open(folder / "stream", "rb", buffering=0) as file:
             assert sum(map(len, iter(lambda: file.read(MIB), b""))) == 64 * MIB
 
+    def requests(name, folder):
+        with counted(site.protocol) as traffic:
+            count = calls(name, stream, folder)
+        assert traffic.read_bytes == 64 * MIB
+        return count - traffic.opens_and_closes
+
     site.put({"stream": noise("stream", MIB) * 64})
     # All read 256 KiB a call, as this NFS server makes them. At SMB's default of 4 MiB a direct
     # reader makes 16 reads, and we ask for a chunk at a time.
     read_size = f"rsize={MIB // 4}"
     bare, cached = on_a_new_client(site, read_size), site.anew(options=[read_size]).seen
-    direct = calls("bare", stream, bare)
-    with counted(site.protocol) as traffic:
-        assert calls("cachefs", stream, cached) <= 1.1 * direct
-    assert traffic.read_bytes == 64 * MIB
+    assert requests("cachefs", cached) <= 1.1 * requests("bare", bare)
 
 
 def test_a_cold_listing_costs_about_as_much(site, calls):
