@@ -69,9 +69,10 @@ def _smb(options: dict[str, str]) -> Iterator[Weakness]:
 
 
 def _lustre(options: dict[str, str]) -> Iterator[Weakness]:
-    if "flock" not in options:
-        name = "localflock" if "localflock" in options else "noflock"
-        yield Weakness(name, _LOCAL_LOCKS, "mount it with flock")
+    if "localflock" in options:
+        yield Weakness("localflock", _LOCAL_LOCKS, "mount it with flock")
+    elif "flock" not in options:
+        yield Weakness("noflock", "locks fail with ENOSYS", "mount it with flock")
 
 
 def _attribute_cache(options: dict[str, str]) -> Iterator[Weakness]:

@@ -1,11 +1,14 @@
 """The requests that pyfuse3 has no handlers for. The fast path sends them here, in order."""
 
+import contextlib
 import errno
 import fcntl
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import trio
 from cachetools import FIFOCache
+from pyfuse3 import FUSEError
 
 from cachefs.errors import os_error
 from cachefs.file.handles import Handle
@@ -23,6 +26,17 @@ class _Request(NamedTuple):
     node: int
     pid: int
     body: bytes
+
+
+@contextlib.contextmanager
+def _keeping_enosys() -> Iterator[None]:
+    """It turns no kind of lock off in the kernel, and HDF5 goes on after this errno alone."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
+        raise FUSEError(errno.ENOSYS) from None
 
 
 class Extras:
@@ -94,9 +108,10 @@ class Extras:
         wanted = Lock(owner, kind, start, end, bool(flags & wire.IS_FLOCK), pid, fh)
         node = self._table.get(request.node)
         if request.opcode == wire.SETLKW:
-            await self._locks.set(node, wanted, waits=True)
+            with _keeping_enosys():
+                await self._locks.set(node, wanted, waits=True)
             return b""
-        with self._guard.question(request.pid):
+        with self._guard.question(request.pid), _keeping_enosys():
             if request.opcode == wire.SETLK:
                 await self._locks.set(node, wanted, waits=False)
                 return b""

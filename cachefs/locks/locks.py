@@ -136,7 +136,7 @@ class Locks:
         return opened.attrs.size <= _LOCK_FILE_BYTES and self._only_reads(wanted.fh)
 
     async def _stays_here(self, opened: OpenFile, wanted: Lock) -> bool:
-        if opened.memory.is_used or not self._on_source.takes_locks(opened):
+        if opened.memory.is_used:
             return True
         if not (wanted.is_flock and wanted.kind == fcntl.F_RDLCK and self._only_reads(wanted.fh)):
             return False
@@ -209,16 +209,14 @@ class Locks:
         ):
             return False
         with contextlib.ExitStack() as guard:
-            if reached_source := self._on_source.takes_locks(opened):
-                await refresh.after_lock(self._files, opened)
+            await refresh.after_lock(self._files, opened)
             # First, or an old listing could tell the kernel again what it has just forgotten.
-            if is_guard := reached_source and _guards_other_files(wanted, opened):
+            if is_guard := _guards_other_files(wanted, opened):
                 guard.enter_context(self._inodes.expiry.under_lock())
-            if reached_source:
-                await self._inodes.invalidator.expire_neighbours(opened.node)
+            await self._inodes.invalidator.expire_neighbours(opened.node)
             if not attempt.is_wanted or file.table.rival(wanted):
                 return False
-            file.set(wanted._replace(is_local=not reached_source))
+            file.set(wanted)
             if is_guard:
                 file.guard.close()
                 file.guard.enter_context(guard.pop_all())

@@ -1,7 +1,6 @@
 """The locks that this node holds on the source. To the source, the whole node is one owner."""
 
 import contextlib
-import errno
 import fcntl
 import functools
 import os
@@ -39,9 +38,6 @@ class SourceLocks:
     def __init__(self, source: Source, log: LockLog) -> None:
         self._devices, self._closer, self._log = source.devices, source.closer, log
 
-    def takes_locks(self, file: OpenFile) -> bool:
-        return self._devices.takes_locks(file.attrs.dev)
-
     async def widen(
         self, locked: LockedFile, more: Lock, file: OpenFile, handle: Handle | None
     ) -> bool:
@@ -50,14 +46,11 @@ class SourceLocks:
         stronger, _ = steps(holding.table.held, locked.for_source(more.is_flock, more))
         if self._devices.has_mandatory_locks(file.attrs.dev):
             self._closer.rely_on()
-        try:
-            if stronger and not await self._connect(locked, file, handle, stronger):
+        if stronger and not await self._connect(locked, file, handle, stronger):
+            return False
+        for step in stronger:
+            if not await self._take(holding, step):
                 return False
-            for step in stronger:
-                if not await self._take(holding, step):
-                    return False
-        except OSError as error:
-            self._go_without(file, error)
         return True
 
     async def narrow(self, holding: Holding, wanted: list[Lock]) -> None:
@@ -103,20 +96,9 @@ class SourceLocks:
         descriptor = holding.descriptor or await file.source.connected()
         span = _span(wanted)
         assert span
-        try:
-            kind, start, length = await descriptor.find_rival(wanted.kind, span)
-        except OSError as error:
-            self._go_without(file, error)
-            return None
+        kind, start, length = await descriptor.find_rival(wanted.kind, span)
         end = start + length - 1 if length else END
         return None if kind == fcntl.F_UNLCK else Lock(0, kind, start, end, False, 0, 0)
-
-    def _go_without(self, file: OpenFile, error: OSError) -> None:
-        """Raises any error but that of a source which has no locks at all."""
-        if error.errno not in (errno.ENOSYS, errno.EOPNOTSUPP):
-            raise error
-        self._devices.note_no_locks(file.attrs.dev)
-        logs.log.warning("the source has no locks, so they hold among this mount's users only")
 
     async def _take(self, holding: Holding, step: Lock) -> bool:
         assert holding.descriptor

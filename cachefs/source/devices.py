@@ -65,7 +65,6 @@ class Devices:
         self._cache_seconds: dict[int, float] = {}
         self.longest_cache_seconds = 0.0  # of the clients for which it is known
         self._copiers: set[int] = set()
-        self._lockless: set[int] = set()
         self._local_locks: set[int] = set()
         self._learn(0, mount)
         # Nodes that an earlier daemon made have its numbers.
@@ -117,15 +116,9 @@ class Devices:
         """NFS lists from its pages, and then asks for each entry's attributes by itself."""
         return self._types.get(number) in ("nfs", "nfs4")
 
-    def takes_locks(self, number: int) -> bool:
-        return number not in self._lockless
-
-    def note_no_locks(self, number: int) -> None:
-        self._lockless.add(number)
-
     def all_locks_reach_a_server(self) -> bool:
         """As far as is known of the file systems met so far."""
-        return not (self._lockless or self._local_locks)
+        return not self._local_locks
 
     def is_smb(self, number: int) -> bool:
         return self._types.get(number, "").removeprefix("fuse.") in _SMB

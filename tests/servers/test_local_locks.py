@@ -1,4 +1,4 @@
-"""The locks that stay on the node: HDF5's readers', LMDB's, and all where the source has none."""
+"""The locks that stay on the node: those of HDF5's and LMDB's readers."""
 
 import errno
 import fcntl
@@ -11,7 +11,7 @@ import pytest
 from reading.probes import opened
 from reading.sites import ARRAY, RECORDS
 from rig.jobs import apart, outcome
-from rig.locks import KINDS, flock, held, is_free
+from rig.locks import KINDS, flock, held, is_free, take
 from rig.mounts import settle, wait_until
 
 
@@ -75,15 +75,13 @@ def test_status_says_that_locks_reach_the_source(here):
     assert here.mount.status()["locks"] == "source"
 
 
-def test_on_a_source_with_no_locks_they_hold_on_the_node_and_status_says_so(machine):
-    site = machine(server_locks=True, expect="lock")
+@pytest.mark.also_plain
+def test_a_source_with_no_locks_refuses_them_and_hdf5_does_without(machine):
+    site = machine(server_locks=True)
     site.nas.fail(errno.ENOSYS, "lock")
     for lock in KINDS:
-        with held(lock, site.seen / "small"):
-            assert not is_free(lock, site.seen / "small")
-        wait_until(lambda lock=lock: is_free(lock, site.seen / "small"), "the lock to end")
-    assert last_row(site, "r+") == ARRAY[-1]
-    assert site.mount.status()["locks"] == "local"
+        assert outcome(take, lock, site.seen / "small") == "ENOSYS"
+    assert [last_row(site, mode) for mode in ("r", "r", "r+")] == [ARRAY[-1]] * 3
 
 
 def test_another_machine_opens_an_hdf5_file_as_soon_as_its_writer_has_closed_it(here):
