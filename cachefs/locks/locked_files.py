@@ -78,8 +78,16 @@ class LockedFile:
         return self._waiters > 0 or any(not lock.is_local for lock in self.table.held)
 
     def for_source(self, is_flock: bool, *more: Lock) -> list[Lock]:
-        locks = (*self.table.held, *more)
-        return [lock for lock in locks if lock.is_flock == is_flock and not lock.is_local]
+        return [
+            lock._replace(kind=fcntl.F_WRLCK) if lock.is_sole else lock
+            for lock in (*self.table.held, *more)
+            if lock.is_flock == is_flock and not lock.is_local
+        ]
+
+    def on_range(self, start: int, end: int) -> list[Lock]:
+        """The fcntl locks on exactly these bytes."""
+        locks = (lock for lock in self.table.held if not lock.is_flock)
+        return [lock for lock in locks if (lock.start, lock.end) == (start, end)]
 
     def set(self, lock: Lock) -> None:
         self.table.set(lock)

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import fcntl
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import trio
 
@@ -68,6 +68,8 @@ class Locks:
         """Take, change or give up a lock."""
         with self._locked.using(node) as file, self._files.holding(node) as opened:
             self._locked.watch(file, node.id, not wanted.is_flock or wanted.kind == fcntl.F_WRLCK)
+            if any(lock.is_sole for lock in file.on_range(wanted.start, wanted.end)):
+                wanted = wanted._replace(is_sole=True)
             own = [lock for lock in file.table.held if lock.owner == wanted.owner]
             own = [lock for lock in own if lock.overlaps(wanted)]
             if not steps(own, [wanted])[0]:
@@ -105,6 +107,30 @@ class Locks:
             if lock in file.table.held:
                 file.set(lock._replace(is_local=True))
                 await self._link.unless_lost(self._tell_source(file).wait)
+
+    def on_range(self, node: Node, start: int, end: int) -> list[Lock]:
+        return file.on_range(start, end) if (file := self._locked.get(node)) else []
+
+    async def make_sole(
+        self, handle: Handle, lock: Lock, prepare: Callable[[], Awaitable[bool]]
+    ) -> bool:
+        """Keep all but this mount out of a lock's range, until its last holder here has left.
+
+        `prepare` runs once they are out, and may call it off.
+        """
+        with self._locked.using(handle.file.node) as file, handle.file.holding() as opened:
+            async with file.turn:
+                try:
+                    if not any(each.is_sole for each in file.on_range(lock.start, lock.end)):
+                        sole = lock._replace(is_local=False, is_sole=True)
+                        is_out = await self._on_source.widen(file, sole, opened, handle)
+                        if not (is_out and await prepare()):
+                            return False
+                    for each in file.on_range(lock.start, lock.end):
+                        file.set(each._replace(is_local=False, is_sole=True))
+                    return True
+                finally:
+                    await self._narrow(file)
 
     def adopt(
         self, number: int, locks: list[Lock], holders: Mapping[bool, SourceFile], nodes: list[int]

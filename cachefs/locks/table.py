@@ -17,6 +17,7 @@ class Lock(NamedTuple):
     pid: int
     fh: int  # of the handle that took it
     is_local: bool = False  # the source does not know of it
+    is_sole: bool = False  # on the source it is exclusive, however many share it here
 
     def overlaps(self, other: "Lock") -> bool:
         same_family = self.is_flock == other.is_flock

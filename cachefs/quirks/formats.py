@@ -38,3 +38,8 @@ def locked_by(name: bytes) -> bytes | None:
     if name == b"lock.mdb":
         return b"data.mdb"
     return name.removesuffix(b"-lock") or None if name.endswith(b"-lock") else None
+
+
+def lock_names(name: bytes) -> tuple[bytes, ...]:
+    """The reverse of `locked_by`."""
+    return (b"lock.mdb", b"data.mdb-lock") if name == b"data.mdb" else (name + b"-lock",)

@@ -3,7 +3,7 @@
 from cachefs.file.handles import Handle
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.node import Name, Node
-from cachefs.model import Caller, Who
+from cachefs.model import Bytes, Caller, Who
 
 
 class Quirk:
@@ -22,6 +22,9 @@ class Quirk:
 
     async def before_write(self, handle: Handle) -> None:
         """Also before fsync, but not before the kernel writes mapped pages back."""
+
+    async def before_store(self, handle: Handle, data: Bytes) -> None:
+        """Before any write reaches the source, also one of mapped pages. It may refuse it."""
 
     async def before_close(self, handle: Handle) -> None:
         pass

@@ -6,7 +6,7 @@ from cachefs.file.handles import Handle
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.node import Name, Node
 from cachefs.locks.locks import Locks
-from cachefs.model import Caller, Who
+from cachefs.model import Bytes, Caller, Who
 from cachefs.namespace.namespace import Namespace
 from cachefs.quirks.hdf5 import Hdf5
 from cachefs.quirks.lmdb import Lmdb
@@ -20,7 +20,7 @@ class Quirks(Quirk):
     def __init__(
         self, files: Files, namespace: Namespace, access: Access, locks: Locks, source: Source
     ) -> None:
-        self._all: list[Quirk] = [Lmdb(files, namespace, access, source), Hdf5(locks)]
+        self._all: list[Quirk] = [Lmdb(files, namespace, access, locks, source), Hdf5(locks)]
 
     async def before_create(self, at: Name, flags: int, caller: Caller) -> Node | None:
         for quirk in self._all:
@@ -38,6 +38,10 @@ class Quirks(Quirk):
     async def before_write(self, handle: Handle) -> None:
         for quirk in self._all:
             await quirk.before_write(handle)
+
+    async def before_store(self, handle: Handle, data: Bytes) -> None:
+        for quirk in self._all:
+            await quirk.before_store(handle, data)
 
     async def before_close(self, handle: Handle) -> None:
         for quirk in self._all:

@@ -55,6 +55,7 @@ class Io:
         if file.memory.is_used:
             file.memory.write(offset, data)
             return len(data)
+        await self._quirks.before_store(handle, data)
         writer = await handle.writer(bool(flags & os.O_APPEND) and not from_mapping)
         if not writer.flags & os.O_APPEND:
             await file.overwrites.before_change(writer, offset)

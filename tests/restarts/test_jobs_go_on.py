@@ -12,6 +12,7 @@ import pytest
 from core.jobs import Job as Helper
 from rig import locks, survivors
 from rig.jobs import Job, apart
+from rig.locks import is_free, posix
 from rig.mounts import MIB, settle, wait_until
 from rig.survivors import noise, read_afresh
 
@@ -172,7 +173,8 @@ def test_an_lmdb_writer_and_its_local_lock_file_go_on(mount, source, stack):
                 change.put(b"%d" % number, noise(number, 50_000))
                 mounted.crash()
             assert reader(count_records, mounted / "db") == number + 2
-    assert os.listdir(source / "db") == ["data.mdb"]
+            assert not is_free(posix, source / "db/lock.mdb")
+    assert is_free(posix, source / "db/lock.mdb")
     assert count_records(source / "db") == 4
 
 
