@@ -10,7 +10,7 @@ import stat
 import struct
 from collections.abc import Iterator
 
-from cachefs.errors import os_error
+from cachefs.errors import UNSUPPORTED, os_error, tolerate
 from cachefs.model import Attrs, Identity
 
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
@@ -34,6 +34,7 @@ _MAX_TRANSFER = 0x7FFFF000
 _LONGEST_PATH = 4000
 _FLOCK = struct.Struct("hhqqi4x")
 _CLONE_FS = 0x200
+_ACL_USER, _ACL_OWN_GROUP, _ACL_GROUP = 2, 4, 8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 # setgroups, setresgid and setresuid. glibc's wrappers would change every thread.
 _IDENTITY_CALLS = {
@@ -104,7 +105,10 @@ def check_access(fd: int, mask: int) -> None:
 
 
 def _try_access(fd: int, mask: int) -> None:
-    """access(2) takes the real identity. So try what can be tried, and judge the rest by mode."""
+    """access(2) takes the real identity, and a thread with a user's could be killed by that user.
+
+    So try what can be tried, and judge the rest by the ACL or the mode.
+    """
     found, path = os.fstat(fd), descriptor_path(fd)
     trials = {
         stat.S_IFREG: {os.R_OK: (path, os.O_RDONLY), os.W_OK: (path, os.O_WRONLY)},
@@ -114,9 +118,31 @@ def _try_access(fd: int, mask: int) -> None:
         if mask & right:
             os.close(os.open(tried, flags | os.O_NONBLOCK))
             mask &= ~right
-    in_group = found.st_gid in (os.getegid(), *os.getgroups())
-    if mask & ~(found.st_mode >> (6 if found.st_uid == os.geteuid() else 3 * in_group)):
+    if mask and not any(mask & rights == mask for rights in _given_rights(path, found)):
         raise os_error(errno.EACCES)
+    if not trials:
+        # Opening a FIFO would disturb it. The kernel checks the same rights, by the server's own
+        # rules, before it finds that an attribute is of no known kind.
+        for right, call in (os.R_OK, os.getxattr), (os.W_OK, os.removexattr):
+            with tolerate(UNSUPPORTED | {errno.ENODATA, errno.EROFS}):
+                if mask & right:
+                    call(path, "cachefs.none")
+
+
+def _given_rights(path: str, found: os.stat_result) -> list[int]:
+    """Those of each entry of its POSIX ACL, or else of its mode, that applies to this thread."""
+    mode, uid, groups = found.st_mode, os.geteuid(), {os.getegid(), *os.getgroups()}
+    if found.st_uid == uid:
+        return [mode >> 6]
+    acl = [(_ACL_OWN_GROUP, mode >> 3, 0)]
+    with tolerate(UNSUPPORTED | {errno.ENODATA}):
+        acl = list(struct.iter_unpack("<HHI", os.getxattr(path, "system.posix_acl_access")[4:]))
+    ours = [rights for tag, rights, number in acl if (tag, number) == (_ACL_USER, uid)] or [
+        rights
+        for tag, rights, number in acl
+        if {_ACL_OWN_GROUP: found.st_gid, _ACL_GROUP: number}.get(tag) in groups
+    ]
+    return [rights & mode >> 3 for rights in ours] or [mode]
 
 
 def stat_at(fd: int, name: bytes = b"", freshness: int = AS_CACHED) -> Attrs:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from admin.adminkit import CAROL, attempt
+from admin.adminkit import ALICE, CAROL, NOBODY, TEAM, attempt
 from reading.probes import describe, opened, read_afresh, run
 from rig.jobs import outcome
 from rig.seccomp import FIRST_AFTER_4_18, failing
@@ -99,3 +99,18 @@ def test_what_the_kernel_cannot_do_is_refused_with_the_reason(mount, code, call,
 def test_a_private_read_only_mount_needs_neither_unshare_nor_setgroups(mount, kit):
     made = mount("--read-only", source=kit, preexec_fn=failing(errno.EPERM, "unshare", "setgroups"))
     assert read_afresh(made / "big") == (kit / "big").read_bytes()
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o700], ids=["takes", "gives"])
+def test_a_shared_mount_follows_an_acl_on_a_program_a_fifo_and_a_folder(old_mount, source, mode):
+    (source / "program").touch()
+    (source / "folder").mkdir()
+    os.mkfifo(source / "fifo")
+    rights = "r" if mode == 0o777 else "rwx"
+    for path in source.iterdir():
+        path.chmod(mode)
+        run("setfacl", "-m", f"u:{CAROL.uid}:{rights},g:{TEAM}:{rights}", path)
+    steps = [("access", "program"), ("access", "folder"), ("open", "fifo", os.O_RDWR)]
+    made = old_mount("--shared")
+    for user in CAROL, ALICE, NOBODY:
+        assert attempt(user, made.path, *steps) == attempt(user, source, *steps)
