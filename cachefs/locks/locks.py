@@ -51,10 +51,11 @@ class Locks:
     ) -> None:
         self._locked, self._files, self._inodes = locked, files, files.inodes
         self._on_source, self._link = SourceLocks(source, log), source.link
-        self._timeout, self._spawn = config.source_timeout, spawn
+        self._devices, self._timeout, self._spawn = source.devices, config.source_timeout, spawn
         self._waits_for: dict[int, int] = {}  # by owner
 
     async def find_rival(self, node: Node, wanted: Lock) -> Lock | None:
+        wanted = wanted._replace(meets_both=self._devices.mixes_lock_kinds(node.attrs.dev))
         with self._locked.using(node) as file, self._files.holding(node) as opened:
             if file.table.rival(wanted):
                 await self._locked.fast_path.catch_up()
@@ -66,6 +67,7 @@ class Locks:
 
     async def set(self, node: Node, wanted: Lock, waits: bool) -> None:
         """Take, change or give up a lock."""
+        wanted = wanted._replace(meets_both=self._devices.mixes_lock_kinds(node.attrs.dev))
         with self._locked.using(node) as file, self._files.holding(node) as opened:
             self._locked.watch(file, node.id, not wanted.is_flock or wanted.kind == fcntl.F_WRLCK)
             if any(lock.is_sole for lock in file.on_range(wanted.start, wanted.end)):

@@ -18,6 +18,7 @@ class Lock(NamedTuple):
     fh: int  # of the handle that took it
     is_local: bool = False  # the source does not know of it
     is_sole: bool = False  # on the source it is exclusive, however many share it here
+    meets_both: bool = False  # NFS: a flock is a range lock, so each kind is in the other's way
 
     def overlaps(self, other: "Lock") -> bool:
         same_family = self.is_flock == other.is_flock
@@ -34,7 +35,10 @@ class LockTable:
         """A lock of another owner that is in the way."""
         for lock in self.held if wanted.kind != fcntl.F_UNLCK else ():
             excludes = fcntl.F_WRLCK in (lock.kind, wanted.kind)
-            if excludes and lock.owner != wanted.owner and lock.overlaps(wanted):
+            meets = lock.overlaps(wanted) or (
+                wanted.meets_both and lock.is_flock != wanted.is_flock
+            )
+            if excludes and lock.owner != wanted.owner and meets:
                 return lock
         return None
 

@@ -126,6 +126,10 @@ class Devices:
     def is_nfs(self, number: int) -> bool:
         return self._types.get(number, "").removeprefix("fuse.") in ("nfs", "nfs4")
 
+    def mixes_lock_kinds(self, number: int) -> bool:
+        """An NFS server knows only range locks, so its client sends a flock as one."""
+        return self.is_nfs(number) and number not in self._local_locks
+
     def checks_rights_on_client(self, number: int) -> bool:
         """NFSv3 has no open, so access(2) tells all that one would, without its trip."""
         return self._types.get(number) == "nfs"

@@ -11,7 +11,7 @@ import pytest
 from reading.probes import opened
 from reading.sites import ARRAY, RECORDS
 from rig.jobs import apart, outcome
-from rig.locks import KINDS, flock, held, is_free, take
+from rig.locks import KINDS, flock, held, is_free, posix, take
 from rig.mounts import settle, wait_until
 
 
@@ -108,3 +108,14 @@ def test_a_small_hdf5_file_from_an_earlier_mount_opens_with_no_lock_on_the_sourc
     with h5py.File(site.seen / "tiny.h5") as table:
         assert table["rows"][0] == 7
     assert site.nas.counters().locks == 0
+
+
+def test_on_nfs_flock_and_fcntl_locks_exclude_each_other(machine):
+    site = machine(server_locks=True, kind="nfs")
+    site.warm("table.h5")
+    with opened(site.seen / "table.h5") as reader:
+        fcntl.flock(reader, fcntl.LOCK_SH)
+        assert not is_free(posix, site.seen / "table.h5")
+    for name, one, other in (("small", flock, posix), ("big", posix, flock)):
+        with held(one, site.seen / name):
+            assert not is_free(other, site.seen / name)
