@@ -1,18 +1,75 @@
-"""One scan of a folder in place of a stat for each of its names."""
+"""One scan of a folder in place of a stat for each of its names.
+
+An epoch outlasts the TTL, so a busy folder is scanned again before its names expire. A job that
+comes back after the TTL, as each start of Python does, asks little in each of many small folders.
+So the first of them is scanned, and ahead of the job those below it that it used last time.
+"""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import trio
 
 from cachefs.config import Config
 from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Name
-from cachefs.model import Spawn, Who
+from cachefs.logs import chore
+from cachefs.model import NEVER, Spawn, Who
+from cachefs.namespace.negatives import has_whole_listing
 from cachefs.namespace.refresher import Refresher
-from cachefs.namespace.rescans import Rescans
-from cachefs.namespace.revisits import Revisits
-from cachefs.namespace.scanner import Scanner
+from cachefs.namespace.scanner import BYTES_A_NAME, Scanner
 from cachefs.source.source import Source
+
+_MOST_SCANS = 8  # that nobody waits for
+_LONGEST_ROUND_SECONDS = 60.0
+
+_BUSY_LOOKUPS = 8
+_MIN_NAMES_TO_TIME = 512
+# A lookup keeps a reader waiting and a scan does not. And a slow reader makes few lookups, so
+# without this weight it would never earn the scans that make it fast.
+_LOOKUP_WEIGHT = 4
+
+_SMALL_FOLDER = 2048
+_LOOKUPS_A_SCAN = 3  # what a scan of a small folder costs the source
+_NAMES_A_LOOKUP = 64
+_A_LISTING = _SMALL_FOLDER  # counts as this many lookups: a job that lists needs the scan anyway
+_MOST_FOLDERS_AHEAD = 512
+_PATIENCE_SECONDS = 0.25
+_SHORTEST_TTL_SECONDS = 1.0  # with less, what is scanned ahead expires before its use
+# Python looks for several such names in a package, and then lists it.
+_PACKAGE_PROBE = b"__init__."
+
+
+@dataclass(slots=True)
+class _Usage:
+    """What jobs ask of one folder, and what its scans cost."""
+
+    unscanned_lookups: int = 0  # that a scan would have saved, `since` then
+    since: float = NEVER
+    lookups: int = 0  # in the visit that `began` then
+    began: float = NEVER
+    earlier_lookups: int = 0  # in the visit before
+    visited: float = NEVER
+    led: float = NEVER  # when a job last came back to this folder first
+    scanned: float = NEVER
+    busy_at: float = NEVER  # when it was last scanned for being busy
+    is_kept_fresh: bool = False  # the scan that is running is such a one
+    scan_seconds: float = 0.0
+    length: int = 0
+    running: trio.Event | None = None
+
+
+@dataclass
+class _Return:
+    """Of a job to a tree."""
+
+    who: Who
+    since: float  # when it last came
+    folders_left: int = _MOST_FOLDERS_AHEAD
 
 
 class ScanAhead:
-    """Decides when a scan pays: for a busy folder, and for a job that comes back."""
+    """Owns each folder's usage, and decides from it when a scan pays."""
 
     def __init__(
         self,
@@ -23,23 +80,171 @@ class ScanAhead:
         source: Source,
         spawn: Spawn,
     ) -> None:
-        self._rescans = Rescans(config, inodes, scanner, refresher, source.link, spawn)
-        self._revisits = Revisits(config, inodes.expiry, scanner, source, spawn)
+        self._table, self._expiry, self._shared = inodes.table, inodes.expiry, config.shared
+        self._scanner, self._refresher, self._source = scanner, refresher, source
+        self._spawn, self._ttl = spawn, config.ttl
+        self._round = min(config.ttl, _LONGEST_ROUND_SECONDS)
+        self._visit_seconds = max(self._round, _SHORTEST_TTL_SECONDS) / 2
+        self._usages = WeakKeyDictionary[Directory, _Usage]()
+        self._entry_seconds = 30e-6  # what scanning one entry has cost lately
+        self._turns = trio.CapacityLimiter(_MOST_SCANS)
+        self._ahead: dict[Directory, _Return] = {}
+        self._workers = 0
 
     def is_busy(self, folder: Directory) -> bool:
-        return self._rescans.is_busy(folder)
+        """Whether scans keep its names fresh."""
+        return trio.current_time() - self._usage(folder).busy_at < self._round
 
     def note_lookups(self, folder: Directory, who: Who, count: int = 1) -> None:
-        self._revisits.note_lookups(folder, count)
-        self._rescans.note_lookups(folder, who, count)
+        self._note_visit(folder, count)
+        if self._shared or not self._expiry.covers(folder):
+            self._keep_fresh(folder, who, count)
 
     async def before_asking(self, at: Name, who: Who) -> None:
         """The source would have to be asked about this name."""
-        self._rescans.note_asking(at[0], who)
-        await self._revisits.before_lookup(at, who)
+        folder, name = at
+        # In an immutable folder only these lookups count.
+        if self._expiry.covers(folder) and not (self._shared or self._expiry.is_listed(folder)):
+            self._keep_fresh(folder, who, 1)
+        await self._come_back(folder, who, name.startswith(_PACKAGE_PROBE))
 
     async def before_listing(self, folder: Directory, who: Who) -> None:
-        await self._revisits.before_listing(folder, who)
+        self._note_visit(folder, _A_LISTING)
+        await self._come_back(folder, who, False)
 
     async def after_miss(self, folder: Directory, who: Who) -> None:
-        await self._revisits.after_miss(folder, who)
+        """One scan of a small immutable folder answers for all the names that it lacks."""
+        if self._expiry.covers(folder) and not has_whole_listing(folder, self._expiry):
+            if self._may_try(folder) and self._is_small(folder, _A_LISTING):
+                self._start(folder, who, None)
+            await self._join(folder)
+
+    def _usage(self, folder: Directory) -> _Usage:
+        return self._usages.get(folder) or self._usages.setdefault(folder, _Usage())
+
+    def _note_visit(self, folder: Directory, lookups: int) -> None:
+        usage = self._usage(folder)
+        usage.visited = now = trio.current_time()
+        if now - usage.began > self._visit_seconds:
+            usage.began, usage.earlier_lookups, usage.lookups = now, usage.lookups, 0
+        usage.lookups += lookups
+
+    # A busy folder
+
+    def _keep_fresh(self, folder: Directory, who: Who, lookups: int) -> None:
+        usage, now = self._usage(folder), trio.current_time()
+        self._table.note_busy(folder)
+        if now - usage.since > self._round:
+            usage.unscanned_lookups, usage.since = 0, now
+        usage.unscanned_lookups += lookups
+        if usage.unscanned_lookups < _BUSY_LOOKUPS or usage.running is not None:
+            return
+        # Starting early keeps the names fresh throughout.
+        due = self._round - min(usage.scan_seconds + 0.1 * self._round, 0.5 * self._round)
+        listed = NEVER if folder.listed is None or self._shared else folder.listed
+        if now - usage.scanned < due or now - listed < due + (self._ttl - self._round):
+            return
+        length = max(usage.length or folder.attrs.size // BYTES_A_NAME, len(folder.children))
+        saved = _LOOKUP_WEIGHT * usage.unscanned_lookups * self._refresher.stat_seconds
+        if saved > length * self._entry_seconds:
+            usage.running, usage.is_kept_fresh = trio.Event(), True
+            self._spawn(self._scan, folder, who, None)
+
+    # A job that comes back
+
+    async def _come_back(self, folder: Directory, who: Who, will_list: bool) -> None:
+        if self._ttl < _SHORTEST_TTL_SECONDS or self._expiry.is_listed(folder):
+            return
+        usage = self._usage(folder)
+        if visit := self._ahead.pop(folder, None):
+            self._start(folder, who, visit)
+        elif self._may_try(folder):
+            lookups = _A_LISTING if will_list else usage.earlier_lookups
+            if lookups >= _LOOKUPS_A_SCAN and self._is_small(folder, lookups):
+                visit, usage.led = _Return(who, usage.led), trio.current_time()
+                self._start(folder, who, visit)
+        await self._join(folder)
+
+    def _may_try(self, folder: Directory) -> bool:
+        usage = self._usage(folder)
+        is_due = trio.current_time() - usage.scanned > self._visit_seconds
+        return is_due and usage.running is None and not self._source.link.problem
+
+    def _is_small(self, folder: Directory, lookups: int) -> bool:
+        """Enough for a job to wait for its scan, rather than make so many lookups."""
+        if self._source.devices.lists_names_only(folder.attrs.dev):
+            return False
+        guess = folder.attrs.size // BYTES_A_NAME if folder.listed is None else 0
+        most = min(_SMALL_FOLDER, (lookups + 1) * _NAMES_A_LOOKUP)
+        return max(len(folder.children), guess) <= most
+
+    def _look_below(self, folder: Directory, visit: _Return) -> None:
+        for child in folder.children.values():
+            if isinstance(child, Directory) and (usage := self._usages.get(child)):
+                lookups = max(usage.lookups, usage.earlier_lookups)
+                was_used = lookups and usage.visited >= visit.since
+                if was_used and visit.folders_left and self._is_small(child, lookups):
+                    visit.folders_left -= 1
+                    self._ahead[child] = visit
+        for _ in range(min(len(self._ahead), _MOST_SCANS - self._workers)):
+            self._workers += 1
+            self._spawn(self._work_ahead)
+
+    async def _work_ahead(self) -> None:
+        try:
+            while self._ahead:
+                visit = self._ahead.pop(folder := next(iter(self._ahead)))
+                if self._will_last(folder):
+                    self._look_below(folder, visit)
+                elif self._may_try(folder):
+                    await self._start(folder, visit.who, visit).wait()
+        finally:
+            self._workers -= 1
+
+    def _will_last(self, folder: Directory) -> bool:
+        if folder.listed is None or not self._expiry.is_listed(folder):
+            return False
+        return trio.current_time() - folder.listed < self._ttl / 2 or self._expiry.covers(folder)
+
+    # The scans
+
+    def _start(self, folder: Directory, who: Who, visit: _Return | None) -> trio.Event:
+        """One that a job may wait for."""
+        if (usage := self._usage(folder)).running is None:
+            usage.running, usage.is_kept_fresh = trio.Event(), False
+            self._spawn(self._scan, folder, who, visit)
+        return usage.running
+
+    async def _join(self, folder: Directory) -> None:
+        usage = self._usage(folder)
+        if usage.running is not None and not usage.is_kept_fresh:
+            with trio.move_on_after(_PATIENCE_SECONDS):
+                await usage.running.wait()
+
+    async def _scan(self, folder: Directory, who: Who, visit: _Return | None) -> None:
+        usage = self._usage(folder)
+        try:
+            with chore("a scan"):
+                if usage.is_kept_fresh:
+                    async with self._turns:
+                        await self._time_scan(folder, usage, who)
+                else:
+                    await self._time_scan(folder, usage, who)
+                if visit:
+                    self._look_below(folder, visit)
+        finally:
+            done, usage.running = usage.running, None
+            assert done is not None
+            done.set()
+
+    async def _time_scan(self, folder: Directory, usage: _Usage, who: Who) -> None:
+        usage.unscanned_lookups = 0
+        usage.since = usage.scanned = trio.current_time()
+        usage.busy_at = usage.scanned if usage.is_kept_fresh else usage.busy_at
+        if self._source.link.problem:
+            return
+        usage.length = len((await self._scanner.scan(folder, who, usage.is_kept_fresh)).names)
+        usage.scan_seconds = trio.current_time() - usage.scanned
+        if usage.length >= _MIN_NAMES_TO_TIME:
+            each = usage.scan_seconds / usage.length / max(1, self._turns.borrowed_tokens)
+            self._entry_seconds += (each - self._entry_seconds) / 4

@@ -123,8 +123,9 @@ def test_the_next_daemon_notices_too(mount, nas, dataset, how):
 
 
 def test_our_own_writes_and_a_touch_cost_no_fetch(mount, slow, source):
+    """With a TTL, what a stream of writes leaves would expire, and be fetched for that reason."""
     nas = slow()
-    mounted = mount(source=nas.path)
+    mounted = mount("--ttl=inf", source=nas.path)
     with (mounted / "log").open("w+b", buffering=0) as file, (mounted / "log").open("rb") as reader:
         for _ in range(20):
             file.write(record := os.urandom(200_000))
