@@ -17,5 +17,5 @@ ledger.py and use it in `Evictor._victims`. `scripts/simulate` gives its hit rat
 
 A second cache disk goes in `Store`. The fast path and nginx open `data/SHARD/ID.chunks` and follow
 a symlink at SHARD, so a shard can lie on any disk. `Store.make_shards` and `remove_shard` place
-shards, and `Store.space` measures their room. Only the C's `batch_read` refuses that symlink.
+shards, and `Store.space` measures their room.
 """

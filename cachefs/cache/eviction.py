@@ -117,3 +117,8 @@ def after_use(
     if now - last_use <= USE_GAP_SECONDS and not is_new:
         return priority, prior_use, max(now, last_use)
     return priority + (REPLICA < priority < PROVEN), last_use, now
+
+
+def is_unread(entry: Entry) -> bool:
+    """Whether no job on this node has shown a need for it."""
+    return entry.priority < NEW

@@ -1,4 +1,4 @@
-"""The threads that read /dev/fuse, and the calls that move many small files at once."""
+"""The threads that read /dev/fuse."""
 
 import itertools
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import trio
 
 from cachefs.journal import FdStore
-from cachefs.model import Page, Read
+from cachefs.model import Page
 from cachefs.native import _native
 from cachefs.system.users import Users
 
@@ -65,16 +65,6 @@ class FastPath:
     def note_barrier(self, token: int) -> None:
         if (passed := self._barriers.get(token)) is not None:
             passed.set()
-
-
-class NativeWholeFiles:
-    """Reads or writes a batch of small files, without the interpreter's lock. Both block."""
-
-    def read_files(self, folder: int, files: list[tuple[bytes, int]]) -> list[Read | None]:
-        return _native.read_files(folder, tuple(files))
-
-    def write_files(self, folder: int, files: list[tuple[bytes, bytes]]) -> list[bool]:
-        return _native.write_files(folder, tuple(files))
 
 
 def list_folder(folder: int, device: int, number: int) -> Iterator[Page]:

@@ -13,10 +13,9 @@ from cachefs.cache.cache import Cache
 from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import HEAD_BYTES, READY, STORED, Entry, hash_of
 from cachefs.cache.eviction import Claim
-from cachefs.cache.store import file_name
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.model import Attrs, Who
-from cachefs.native.fast_path import NativeWholeFiles
+from cachefs.native import whole_files
 from cachefs.source.source import Source
 
 MAX_FILES = 16
@@ -41,7 +40,7 @@ class Batches:
 
     def __init__(self, source: Source, cache: Cache) -> None:
         self._source, self._catalog, self._records = source, cache.catalog, cache.records
-        self._group, self._replicas, self._files = cache.group, cache.replicas, NativeWholeFiles()
+        self._group, self._replicas = cache.group, cache.replicas
         # Checking stored files is mostly Python's work. More at once would only keep the job's
         # own requests waiting.
         self._checks = trio.CapacityLimiter(4)
@@ -89,7 +88,7 @@ class Batches:
     ) -> None:
         """`prepare` sees each new entry before it asks for room."""
         read = self._group.read_files if self._group else self._source.read_versions
-        reads = await read(who, self._files.read_files, [(item.path, item.attrs) for item in items])
+        reads = await read(who, whole_files.read, [(item.path, item.attrs) for item in items])
         placed: list[tuple[Item, Entry, bytes]] = []
         with self._catalog.reserving([item.key for item in items]), trio.CancelScope(shield=True):
             for item, data in zip(items, reads, strict=True):
@@ -104,14 +103,12 @@ class Batches:
                 await self._store(placed)
 
     async def _verify(self, entries: list[Entry]) -> None:
-        files = [(file_name(entry.id).encode(), entry.attrs.size) for entry in entries]
-        if not files:
+        if not (files := [(entry.id, entry.attrs.size) for entry in entries]):
             return
-        folder = self._records.store.data
 
         def read() -> list[tuple[int, bytes] | None]:
-            reads = self._files.read_files(folder, files)
-            return [read and (hash_of(read[0]), read[0][:HEAD_BYTES]) for read in reads]
+            reads = self._records.store.read_many(files)
+            return [(hash_of(data), data[:HEAD_BYTES]) if data else None for data in reads]
 
         for entry, found in zip(entries, await self._records.disk.run(read), strict=True):
             if found and found[0] == entry.hashes[0]:
@@ -120,11 +117,10 @@ class Batches:
 
     async def _store(self, placed: list[tuple[Item, Entry, bytes]]) -> None:
         store, digests = self._records.store, list[int | None]([None] * len(placed))
-        files = [(file_name(entry.id).encode(), data) for _, entry, data in placed]
+        files = [(entry.id, data) for _, entry, data in placed]
 
         def write() -> list[int | None]:
-            store.make_shards([entry.id for _, entry, _ in placed])
-            written = zip(files, self._files.write_files(store.data, files), strict=True)
+            written = zip(files, store.put_many(files), strict=True)
             return [hash_of(data) if done else None for (_, data), done in written]
 
         with tolerate(CACHE_DISK_FAULTS):

@@ -183,7 +183,7 @@ class CopyUpdater:
             return None
         await self._verify_edges(entry, size, offset, length)
         old_size = entry.attrs.size
-        only_written = entry.priority < eviction.NEW and not file.handles.are_passed_through()
+        only_written = eviction.is_unread(entry) and not file.handles.are_passed_through()
         claim = Claim.MODEST if only_written else Claim.OPEN
         is_complete = await self._resize_entry(entry, size, claim)
         spans, has_all = await self._plan(entry, offset, length, claim)

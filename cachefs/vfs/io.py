@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from cachefs.cache.entry import HEAD_BYTES
 from cachefs.errors import SourceChanged
 from cachefs.file.files import Files
 from cachefs.file.handles import Handle
@@ -60,7 +61,7 @@ class Io:
         if not writer.flags & os.O_APPEND:
             await file.overwrites.before_change(writer, offset)
         if not offset:
-            handle.note_first_bytes(formats.of(bytes(data[:4])).is_program)
+            handle.note_first_bytes(formats.of(bytes(data[:HEAD_BYTES])).is_program)
         # After a write through its page cache, the kernel asks for the fsync itself.
         sync = handle.is_direct and not from_mapping and bool(flags & os.O_DSYNC)
         pause = trio.current_time() - file.writes.latest
