@@ -97,4 +97,4 @@ class Flusher:
         await self._inodes.table.until_restored()
         self._inodes.expiry.note_flush()
         if (top := self._inodes.table.find(path)) and not self._link.problem:
-            await self._inodes.invalidator.flush(top, self._namespace.negatives.take_lent())
+            await self._inodes.invalidator.flush(top, self._namespace.negatives.take_lent)

@@ -45,7 +45,7 @@ class Catalog:
         self._busy_paths: dict[bytes, trio.Event] = {}
         # Each run starts a shard of its own, so it never meets a crashed run's leftovers.
         last_shard = max([records.ledger.last_id() >> SHARD_BITS, *records.store.shards()])
-        self._next_id = last_shard + 1 << SHARD_BITS
+        self.next_id = last_shard + 1 << SHARD_BITS
 
     @property
     def charged(self) -> int:
@@ -127,8 +127,8 @@ class Catalog:
         self, path: bytes, attrs: Attrs, history: Use = NO_HISTORY, written: bool = False
     ) -> Entry:
         """An empty entry, with no file yet."""
-        entry = Entry(self._next_id, path, attrs, eviction.WRITTEN if written else eviction.NEW)
-        self._next_id += 1
+        entry = Entry(self.next_id, path, attrs, eviction.WRITTEN if written else eviction.NEW)
+        self.next_id += 1
         if not written:
             priority, entry.third_last_use, entry.prior_use = history
             # A file that was only displaced comes back with the priority it had.
@@ -274,10 +274,10 @@ class Catalog:
         self._records.index.withdraw(file)
         self._records.post(functools.partial(self._records.discard_file, file))
 
-    def move(self, old: bytes, new: bytes) -> None:
-        """Follow a rename of a file or a folder."""
+    def move(self, old: bytes, new: bytes, below: int | None = None) -> None:
+        """Follow a rename of a file or a folder. `below` is what `next_id` was at that time."""
         if old and new and old != new:
-            self._hint(self._records.move, old, new)
+            self._hint(self._records.move, old, new, below)
 
     def move_to_link(self, old: bytes, other: bytes) -> None:
         """A file has lost one of its names. Its row may be under either."""

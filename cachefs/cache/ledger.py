@@ -246,9 +246,10 @@ class Ledger:
     def delete(self, file: int) -> None:
         self.write("DELETE FROM files WHERE id = ?", file)
 
-    def move(self, old: bytes, new: bytes) -> None:
+    def move(self, old: bytes, new: bytes, below: int | None) -> None:
+        """With `below`, only the rows of a lower id."""
         query = f"UPDATE files SET path = CAST(?4 || substr(path, ?5) AS BLOB) WHERE {_UNDER}"
-        self.write(query, *_under(old), new, len(old) + 1)
+        self.write(query + " AND (?6 IS NULL OR +id < ?6)", *_under(old), new, len(old) + 1, below)
 
     def set_priority(self, path: bytes, priority: int, only_from: int | None = None) -> None:
         query = f"UPDATE files SET standing = ?4 WHERE {_UNDER} AND (?5 IS NULL OR +standing = ?5)"

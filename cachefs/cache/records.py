@@ -295,10 +295,10 @@ class Records:
         for file in known:
             self.scans.note_closed(file)
 
-    def move(self, old: bytes, new: bytes) -> None:
+    def move(self, old: bytes, new: bytes, below: int | None = None) -> None:
         for row in self.ledger.under(new):
             self.discard(row)
-        self.ledger.move(old, new)
+        self.ledger.move(old, new, below)
         if self.pins.paths:
             self.apply_pins(new)
 

@@ -71,6 +71,9 @@ class Check:
     def note_stamped(self, asked: float) -> None:
         self.stamped_at = asked
 
+    def note_cut_off(self) -> None:
+        self.was_cut_off = True
+
     def note_writer_closed(self) -> None:
         self._revalidator.note_writer_closed(self._file.node)
 
@@ -83,6 +86,8 @@ class Check:
 
     async def notice(self, found: Attrs) -> None:
         """The same for a caller who has kept our own changes out. It waits for the outcome."""
+        if self._file.is_closed:  # a load that was cancelled at the close may still get here
+            return
         asked = trio.current_time()
         self._take(found, asked)
         await self.wait()
@@ -177,7 +182,7 @@ class Check:
             with chore("a comparison with the source"):
                 await decide()
             if file.state is State.CHECKING:
-                self.was_cut_off = True
+                self.note_cut_off()
                 self._end_version(None)
         finally:
             running, self._running = self._running, None

@@ -153,7 +153,7 @@ class Closer:
                 file.fetcher.read_ahead()
 
     async def _close_after_loads(self, file: "OpenFile") -> None:
-        await file.fetcher.until_idle()
+        await file.fetcher.until_loaded(file.fetcher.loading)
         if _use_is_over(file):
             self.close(file)
 

@@ -1,6 +1,6 @@
 """What a file in use needs from the packages above: moving bytes, locks, and the checkpoint."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Protocol
 
 from cachefs.cache.eviction import Claim
@@ -50,7 +50,8 @@ class Fetcher(Protocol):
 
     def cancel(self) -> None: ...
 
-    async def until_idle(self) -> None: ...
+    async def until_loaded(self, chunks: Iterable[int]) -> None:
+        """Wait for those of them that are on their way now."""
 
 
 class Writer(Protocol):

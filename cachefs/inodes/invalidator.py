@@ -1,7 +1,7 @@
 """Ending the life of names early, in the table and in the kernel's cache alike."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import trio
 
@@ -35,7 +35,7 @@ class Invalidator:
             if scope.cancelled_caught:
                 return
 
-    async def flush(self, top: Node, negatives: list[Name]) -> None:
+    async def flush(self, top: Node, take_negatives: Callable[[], list[Name]]) -> None:
         """All under `top`. That is how changes show under --ttl inf or --immutable."""
         table, names = self._table, []
         self._expiry.void_rights()
@@ -51,7 +51,7 @@ class Invalidator:
                     table.note_unclaimed(node.parent)
             if count % _NAMES_A_BATCH == 0:
                 await trio.lowlevel.checkpoint()
-        await self.expire_in_kernel(names + _without_folders(negatives))
+        await self.expire_in_kernel(names + _without_folders(take_negatives()))
 
     async def expire_name(self, node: Node) -> None:
         self._expiry.expire(node)

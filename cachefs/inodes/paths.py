@@ -51,8 +51,8 @@ class PathResolver:
         self._kernel, self._ttl, self._spawn = kernel, config.ttl, spawn
         # Until when the kernel may still reach a node by a name that it has lost.
         self._doubted: dict[Node, float] = {}
-        # Lost nodes whose last path we have given to another, so that its copies are not theirs.
-        self._displaced: set[Node] = set()
+        # For each lost node, the id of the first copy at its last path that cannot be its own.
+        self._lost_at: dict[Node, int] = {}
         self._moving: dict[Node, trio.Event] = {}
         self._leaving: dict[int, trio.Event] = {}  # retired nodes that the kernel has names for
         self._searching = trio.Lock()
@@ -148,6 +148,7 @@ class PathResolver:
             if not node.parent:
                 table.note_last_seen(node, path)
                 table.note_move(node)
+                self._lost_at[node] = self._catalog.next_id
                 self._catalog.note_nameless(self._index.recall(node.id).file)
                 if node.lookups > 1 and node.attrs.identity in self._source.anchors:
                     self._spawn(self._announce, node)
@@ -159,12 +160,13 @@ class PathResolver:
         table.clear_last_seen(node)
         table.add_name(*at, node)
         table.note_move(node)
-        if last_seen and node not in self._displaced:
-            self._catalog.move(self.key_of(last_seen), self.key(node))
-        self._displaced.discard(node)
+        if (below := self._lost_at.pop(node, 0)) and last_seen:
+            self._catalog.move(self.key_of(last_seen), self.key(node), below)
 
     def note_moved_onto(self, at: Name) -> None:
-        self._displaced.update(self._table.last_seen_under(self._table.path(*at)))
+        """By us, with older copies, which a node that was lost there must not take for its own."""
+        for node in self._table.last_seen_under(self._table.path(*at)):
+            self._lost_at.pop(node, None)
 
     def remember_path(self, node: Node) -> None:
         """It is about to lose its names, but its handles may need the source later."""
@@ -188,7 +190,7 @@ class PathResolver:
         now, nodes = trio.current_time(), self._table.nodes
         doubted = self._doubted.items()
         self._doubted = {n: until for n, until in doubted if until > now and nodes.get(n.id) is n}
-        self._displaced = {node for node in self._displaced if nodes.get(node.id) is node}
+        self._lost_at = {n: below for n, below in self._lost_at.items() if nodes.get(n.id) is n}
 
     async def _tell_kernel(
         self, node: Node, names: list[tuple[int, bytes]], told: trio.Event

@@ -6,6 +6,7 @@ import trio
 
 from cachefs.access.cache import AccessCache
 from cachefs.config import Config
+from cachefs.errors import SourceChanged
 from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Node
 from cachefs.inodes.states import State
@@ -58,6 +59,8 @@ class Scanner:
         return version if listed == folder.listed else None
 
     async def scan(self, folder: Directory, who: Who, insists: bool = True) -> Scan:
+        if self._inodes.table.nodes.get(folder.id) is not folder:  # dropped since it was queued
+            raise SourceChanged
         scan = Scan(folder, who, insists=insists)
         with self._inodes.table.holding(folder):
             while not scan.done:

@@ -206,7 +206,7 @@ class Stock:
     async def _load(self, file: OpenFile, entry: Entry, who: Who, want: Want) -> bool:
         """Returns whether another try could help."""
         if want.chunk in file.fetcher.loading:
-            await file.fetcher.load(want.chunk, Claim.MODEST)
+            await file.fetcher.until_loaded([want.chunk])
             return True
         if who and not file.source.reader:  # or a refusal would also hit this node's own readers
             await self._vfs.access.permissions.check_open(file.node, os.O_RDONLY, Caller(who))

@@ -26,6 +26,7 @@ class FileRecord(NamedTuple):
     was_written: bool
     has_stale_pages: bool
     is_loaded: bool
+    was_cut_off: bool
     cache_file: int  # 0 for none
     chunks: bytes
     is_outdated: bool
@@ -58,7 +59,7 @@ class Checkpoint:
         node, entry, who = file.node, file.cached, file.source.who and tuple(file.source.who)
         record = (
             *(node.state.name, node.packed, [alias.id for alias in file.aliases], who),
-            *(file.writes.any, file.pages.are_stale, file.copy.is_loaded),
+            *(file.writes.any, file.pages.are_stale, file.copy.is_loaded, file.check.was_cut_off),
         )
         copy: tuple[object, ...] = (0, b"", False, False, False, False)
         if entry:

@@ -121,6 +121,8 @@ class FileRestorer:
             file.source.act_as(Identity(*record.who))
         if record and record.was_written:
             file.writes.note_now()
+        if record and record.was_cut_off:
+            file.check.note_cut_off()
         if aliases or (reader and node.id in self._left.opening):  # a second try needs both
             file.retries.expect()
         if file.memory.is_used:

@@ -1,7 +1,7 @@
 """The `Fetcher` of file/ports.py: reads that the fast path could not answer, and whole files."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import trio
 
@@ -127,8 +127,8 @@ class Fetcher:
         for load in self._ahead.loads.values():
             load.scope.cancel()
 
-    async def until_idle(self) -> None:
-        for load in list(self._ahead.loads.values()):
+    async def until_loaded(self, chunks: Iterable[int]) -> None:
+        for load in list(filter(None, map(self._ahead.loads.get, chunks))):
             await load.finished.wait()
 
     async def _read_as_it_is(self, offset: int, size: int) -> bytes:

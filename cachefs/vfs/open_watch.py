@@ -24,7 +24,7 @@ from cachefs.file.files import Files
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import ROOT, Node
-from cachefs.inodes.states import State
+from cachefs.inodes.states import RETIRED, State
 from cachefs.logs import chore
 from cachefs.model import Attrs, Who
 from cachefs.namespace.refresher import Refresher
@@ -184,7 +184,8 @@ class OpenWatch:
         node = self._files.current(node)
         is_placed = node.route()[0].id == ROOT
         file = self._files.get(node)
-        is_current = node.state is State.STABLE or (file is not None and file.check.was_cut_off)
+        is_cut_off = node.state in RETIRED and file is not None and file.check.was_cut_off
+        is_current = node.state is State.STABLE or is_cut_off
         return not is_placed and is_current and node.attrs.nlink > 0
 
     async def _follow(self, nodes: list[Node]) -> None:

@@ -123,3 +123,17 @@ def test_jobs_are_served_from_the_source_while_the_cache_disk_hangs(
 
     wait_until(all_cached, "caching to resume", 60)
     wait_until(lambda: not problem(), "the cache_problem to clear")
+
+
+def test_a_folder_that_turns_up_elsewhere_takes_only_its_own_copies(mount, kit):
+    """Or, in an outage, the old folder's name would lead to the new one's bytes."""
+    mounted = mount("--ttl=0", source=kit)  # so that no scan finds both folders at once
+    at = Site(kit, mounted.path, mounted)
+    warm_up(at, "out/a")
+    (kit / "out").rename(kit / "away")
+    (kit / "staging").rename(kit / "out")
+    warm_up(at, "out/a")
+    (at.seen / "away").stat()
+    mounted.remount()
+    at.warm("out/a")
+    assert mounted.status()["source_bytes"] == 0

@@ -116,21 +116,20 @@ def test_the_folders_of_the_last_visit_are_scanned_ahead_and_no_others(tree, slo
     assert nas.counters().readdirs == 7 * each
 
 
-def test_a_folders_acl_is_asked_for_again_only_when_its_ctime_moves(tree, slow, mount):
+def test_a_folders_acl_is_remembered_for_the_ttl(tree, slow, mount):
     def acl(root):
         return os.getxattr(root / "env/p0", "system.posix_acl_access")
 
     subprocess.run(["setfacl", "-m", f"u:{BOB.uid}:rx", tree / "env/p0"], check=True)
     time.sleep(SETTLE_SECONDS)
     nas = slow(tree, kind="nfs")
-    made = mount("--ttl=0.5", source=nas.path)
+    made = mount("--ttl=2", source=nas.path)
     first = acl(made.path)
     nas.fail(errno.EPERM, "xattr")
-    time.sleep(0.6)
     assert acl(made.path) == first
     nas.heal()
     subprocess.run(["setfacl", "-m", f"u:{BOB.uid}:-", tree / "env/p0"], check=True)
-    time.sleep(0.6)
+    time.sleep(2.1)
     assert acl(made.path) == acl(tree) != first
 
 
