@@ -2,6 +2,7 @@
 
 import enum
 import math
+import stat
 
 import trio
 from cachetools import LRUCache, TTLCache
@@ -51,8 +52,10 @@ class Revalidator:
         self._lifecycle.offer(node, event, found)
 
     def first_seen(self, node: Node) -> None:
-        if node.state is State.STABLE and self._start_settling(node, node.attrs):
-            self._lifecycle.apply(node, Event.LOOKED_RECENT, node.attrs)
+        attrs = node.attrs
+        if stat.S_ISREG(attrs.mode) and node.state is State.STABLE:
+            if self._start_settling(node, attrs):
+                self._lifecycle.apply(node, Event.LOOKED_RECENT, attrs)
 
     def note_seen_again(self, node: Node, found: Attrs) -> None:
         """A write between two looks at a file shows what time it is on the server."""
