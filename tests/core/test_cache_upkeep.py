@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -133,7 +134,7 @@ def test_a_folder_that_turns_up_elsewhere_takes_only_its_own_copies(mount, kit):
     (kit / "out").rename(kit / "away")
     (kit / "staging").rename(kit / "out")
     warm_up(at, "out/a")
-    wait_until(lambda: not mounted.status()["open_handles"], "its copy to be saved")
+    time.sleep(0.8)  # while the daemon has the file in use, it would save its copy again
     (at.seen / "away").stat()
     mounted.remount()
     at.warm("out/a")
