@@ -36,6 +36,8 @@ class Latencies:
 
 
 class Errors:
+    """Owns the counts of the errors that jobs got, and the last one that cachefs caused."""
+
     def __init__(self) -> None:
         self._counts: collections.Counter[int] = collections.Counter()
         self.own = 0  # those that the source would not have given

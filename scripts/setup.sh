@@ -48,7 +48,8 @@ install_packages() {
     done
     if [ ${#missing[@]} -gt 0 ]; then
         echo "Installing ${missing[*]}" >&2
-        as_root apt-get update -qq
+        [ -n "${has_package_lists:-}" ] || as_root apt-get update -qq
+        has_package_lists=1
         as_root env DEBIAN_FRONTEND=noninteractive \
             apt-get install -y -qq --no-install-recommends "${missing[@]}" > /dev/null
         python=$(find_python)
@@ -65,6 +66,13 @@ unpack_program() (
     dpkg-deb --fsys-tarfile "$1"_*.deb | tar -x -C "$3" --strip-components=3 "./usr/bin/$2"
 )
 
+make_venv() {
+    local venv=$checkout/.venv
+    if [ ! -x "$venv/bin/pip" ] || ! is_new_enough "$venv/bin/python"; then
+        "$python" -m venv --clear "$venv"
+    fi
+}
+
 # use_venv [EXTRAS [PIP OPTION]...]
 # Install the checkout into .venv unless it is up to date, and put it on PATH.
 use_venv() {
@@ -73,9 +81,7 @@ use_venv() {
     digest=$(cat "$checkout"/pyproject.toml "$checkout"/cachefs/native/src/{,*/}*.[ch] | cksum)
     if [ "$(cat "$stamp" 2> /dev/null)" != "$digest" ]; then
         echo "Installing cachefs into $venv" >&2
-        if [ ! -x "$venv/bin/pip" ] || ! is_new_enough "$venv/bin/python"; then
-            "$python" -m venv --clear "$venv"
-        fi
+        make_venv
         "$venv/bin/pip" install --quiet "${@:2}" --editable "$checkout${extras:+[$extras]}"
         echo "$digest" > "$stamp"
     fi

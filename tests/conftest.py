@@ -14,11 +14,15 @@ import pytest
 from rig.mounts import Mount, private_namespace
 from rig.slow import SlowSource
 
+pytest_plugins = ["privileges", "longest_first"]
+
 # Threads cannot change namespace, so this comes before anything starts one.
 private_namespace()
 # A shell starts background jobs with SIGINT ignored, and what the tests run would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["CACHEFS_CHECK_INVARIANTS"] = "1"
+# The idle threads of NumPy and PyTorch spin, on processors that the other workers need.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_generate_tests(metafunc):
@@ -42,7 +46,7 @@ def work():
 
 
 @pytest.fixture
-def attach(work):
+def attach(privileges, work):
     """Call with mount(8)'s arguments to mount something for this test only. Returns the place."""
     with contextlib.ExitStack() as stack:
 
@@ -80,7 +84,7 @@ def source(work):
 
 
 @pytest.fixture
-def slow(work, source):
+def slow(privileges, work, source):
     """Call with SlowSource's options to serve `source` as a NAS would, at `.path`."""
     with contextlib.ExitStack() as stack:
 

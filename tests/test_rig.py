@@ -182,7 +182,7 @@ def test_a_killed_server_leaves_an_empty_folder_and_can_start_again(nas):
     assert (nas.path / "data").read_bytes() == DATA
 
 
-def test_it_serves_more_files_than_it_has_descriptors(source):
+def test_it_serves_more_files_than_it_has_descriptors(privileges, source):
     names = [str(number) for number in range(600)]
     for name in names:
         (source / name).write_text(name)

@@ -111,7 +111,7 @@ def test_a_listing_can_leave_cached_attributes_stale(slow, data, no_readdirplus)
     assert (share / "data").stat().st_size == (4 if no_readdirplus else 6)
 
 
-def test_a_filter_fails_its_calls_with_any_errno(source):
+def test_a_filter_fails_its_calls_with_any_errno(privileges, source):
     link = ["ln", "-s", "data", source / "link"]
     done = subprocess.run(link, preexec_fn=failing(524, "symlinkat"), capture_output=True)
     assert b"error 524" in done.stderr

@@ -22,6 +22,8 @@ _LINGER_SECONDS = 2.0  # a script that we do not wait for may have an exit trap
 
 
 class Leaving:
+    """Owns the decision that a mount has no users left, and ends it then."""
+
     def __init__(
         self,
         config: Config,

@@ -7,6 +7,8 @@ Key = TypeVar("Key")
 
 
 class Rounds(Generic[Key]):
+    """Owns the keys that have not had their turn in this round."""
+
     def __init__(self, table: Collection[Key]) -> None:
         self._table = table
         self._left: list[Key] = []

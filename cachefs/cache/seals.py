@@ -21,6 +21,8 @@ _LOCKS = 64
 
 
 class SealBroken(OSError):
+    """A cache file no longer has the times that cachefs sealed it with."""
+
     def __init__(self) -> None:
         super().__init__(errno.EIO, "another program changed the cache file")
 

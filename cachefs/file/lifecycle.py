@@ -34,7 +34,8 @@ class Lifecycle:
         """Take the step that the table has for this event, and with it new attributes."""
         if ends_caching(node.state, event) and self._index.recall(node.id).passthrough:
             event, attrs = Event.LEFT_BEHIND, None
-        node.state, effects = TRANSITIONS[node.state][event]
+        state, effects = TRANSITIONS[node.state][event]
+        node.set_state(state)
         if attrs:
             node.set_attrs(attrs)
         if (file := self._files.get(node)) is None:
@@ -51,7 +52,7 @@ class Lifecycle:
             self.apply(node, event, attrs)
 
     def restore(self, node: Node, state: State) -> None:
-        node.state = state
+        node.set_state(state)
 
     def revive(self, node: Node) -> None:
         """A retired node that has no handles left has no old version to keep."""
@@ -70,7 +71,7 @@ class Lifecycle:
     def pass_on(self, file: "OpenFile", successor: Node) -> None:
         """Move a file to a new node, because the old one must stay passed through."""
         old = file.node
-        successor.state = old.state
+        successor.set_state(old.state)
         successor.note_checked(old.checked)
         self._attach(file, successor)
         file.aliases.append(old)
@@ -79,7 +80,7 @@ class Lifecycle:
         self._log.forget_file(old.id)
 
     def restore_alias(self, file: "OpenFile", alias: Node) -> None:
-        alias.state = State.ALIAS
+        alias.set_state(State.ALIAS)
         self._attach(file, alias)
         file.aliases.append(alias)
         self._inodes.paths.take_names(alias)

@@ -21,7 +21,7 @@ class PageState(enum.Enum):
 class Node:
     """Owns an inode's attributes, and the times at which the source showed them.
 
-    `InodeTable` alone writes its name and its lookup count, and `Lifecycle` its state.
+    `InodeTable` alone writes its name and its lookup count, and `Lifecycle` alone sets its state.
     """
 
     __slots__ = (
@@ -62,6 +62,9 @@ class Node:
 
     def set_attrs(self, attrs: Attrs) -> None:
         self.packed = attrs.pack()
+
+    def set_state(self, state: State) -> None:
+        self.state = state
 
     def note_checked(self, asked: float) -> None:
         self.checked = asked

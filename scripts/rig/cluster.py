@@ -71,6 +71,14 @@ class Node(Mount):
         with self.network.entered():
             return super().report(*args, **options)
 
+    def status(self) -> dict[str, Any]:
+        with self.network.entered():
+            return super().status()
+
+    def destroy(self) -> None:
+        with self.network.entered():
+            super().destroy()
+
     def problems(self) -> dict[str, str]:
         """What is wrong with each peer that is not up, by its host."""
         peers = [peer for peer in self.status()["peers"] if peer["health"] != "up"]
@@ -141,7 +149,8 @@ def start_together(nodes: list[Node]) -> list[Node]:
     """Returns once each takes all the others for up."""
     with ThreadPoolExecutor(len(nodes)) as threads:
         list(threads.map(Node.start, nodes))
-        list(threads.map(lambda node: await_peers(node, nodes), nodes))
+    for node in nodes:
+        await_peers(node, nodes)
     return nodes
 
 

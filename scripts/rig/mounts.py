@@ -7,15 +7,22 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from cachefs.cli.status import fetch_status
+from cachefs.cli.unmount import unmount
+from cachefs.control.client import Locator
+from cachefs.errors import UserError
+
 CACHEFS = [sys.executable, "-m", "cachefs"]
 MIB = 1 << 20
 SETTLE_SECONDS = 2.1
 
+_COMMAND_START_SECONDS = 0.1
 _CLONE_NEWNS = 0x20000
 _MS_REMOUNT_NOSUID_NODEV = 32 | 2 | 4
 _MS_REC_PRIVATE = 0x4000 | 0x40000
@@ -135,7 +142,11 @@ def _state_file_of(pid: int) -> int:
 
 
 class Mount:
-    """One mount. `options` go to every command that it runs, such as user= or env=."""
+    """One mount. `options` go to every command that it runs, such as user= or env=.
+
+    Without options, `status` and `destroy` run the commands' code in this process, because
+    starting Python for them costs more than most tests do.
+    """
 
     def __init__(self, source: Path, path: Path, cache: Path, *flags: object, **options: Any):
         self.source, self.path, self.cache = source, path, cache
@@ -162,7 +173,14 @@ class Mount:
         return report(*args, **self.options | options)
 
     def status(self) -> dict[str, Any]:
-        return self.report("status", self.path)
+        if not self._asks_directly():
+            return self.report("status", self.path)
+        # As for the command: the kernel tells the daemon of a close only after it has returned.
+        time.sleep(_COMMAND_START_SECONDS)
+        try:
+            return fetch_status(Locator().locate(self.path)[0])
+        except UserError as error:
+            raise AssertionError(f"no status of {self.path}: {error}") from None
 
     def start(self) -> "Mount":
         with contextlib.suppress(FileExistsError):
@@ -216,7 +234,11 @@ class Mount:
 
     def destroy(self) -> None:
         """Leave no mount and no daemon, whatever state they are in."""
-        self.run("unmount", "--force", self.path, check=False)
+        if self._asks_directly():
+            with contextlib.suppress(UserError, OSError):  # the command would exit 1
+                unmount.callback(str(self.path), force=True)
+        else:
+            self.run("unmount", "--force", self.path, check=False)
         self.kill()
 
     def logged(self) -> list[str]:
@@ -227,6 +249,10 @@ class Mount:
 
     def cache_files(self) -> Iterator[Path]:
         return self.cache.rglob("*.chunks")
+
+    def _asks_directly(self) -> bool:
+        # /proc/self and /proc/net show the namespaces of the main thread.
+        return not self.options and threading.current_thread() is threading.main_thread()
 
     def _await_exit(self) -> None:
         if pid := self.pid:

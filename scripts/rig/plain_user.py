@@ -2,6 +2,7 @@
 
 import compileall
 import contextlib
+import ctypes
 import importlib.util
 import os
 import shutil
@@ -16,6 +17,9 @@ OPEN_PYTHON = os.path.realpath(sys.executable)
 # fusermount3 wants a user with an account.
 NOBODY = 65534
 AS_NOBODY = {"user": NOBODY, "group": NOBODY, "extra_groups": []}  # options for a subprocess
+
+_CAPABILITY_VERSION_3 = 0x20080522
+_PR_GET_SECUREBITS, _PR_SET_SECUREBITS, _SECBIT_NOROOT = 27, 28, 1
 
 
 @contextlib.contextmanager
@@ -49,6 +53,30 @@ def fuse_device(folder: Path, mode: int = 0o666) -> Iterator[None]:
         (folder / "fuse").chmod(mode)
         with _mounted("--bind", folder / "fuse", "/dev/fuse"):
             yield
+
+
+@contextlib.contextmanager
+def no_capabilities() -> Iterator[None]:
+    """Root keeps its uid, but this thread and the programs that it starts can mount nothing."""
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def checked(result: int) -> int:
+        if result < 0:
+            raise OSError(ctypes.get_errno(), "cannot change capabilities")
+        return result
+
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    held = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable, of each half
+    checked(libc.capget(header, held))
+    dormant = (ctypes.c_uint32 * 6)(0, held[1], 0, 0, held[4], 0)
+    bits = checked(libc.prctl(_PR_GET_SECUREBITS, 0, 0, 0, 0))
+    checked(libc.prctl(_PR_SET_SECUREBITS, bits | _SECBIT_NOROOT, 0, 0, 0))
+    checked(libc.capset(header, dormant))
+    try:
+        yield
+    finally:
+        checked(libc.capset(header, held))
+        checked(libc.prctl(_PR_SET_SECUREBITS, bits, 0, 0, 0))
 
 
 def become(uid: int) -> None:

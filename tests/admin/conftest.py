@@ -34,7 +34,7 @@ def fresh_var(attach, local_disk):
 
 
 @pytest.fixture
-def point(work):
+def point(privileges, work):
     """An empty mount point. Whatever the test leaves mounted in its folder is unmounted."""
     (work / "point").mkdir()
     yield work / "point"

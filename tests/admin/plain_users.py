@@ -19,7 +19,7 @@ def public():
 
 
 @pytest.fixture(scope="session")
-def as_user(public):
+def as_user(privileges, public):
     """Call with a User to get subprocess options. The checkout may be closed to that user."""
     with plain_user.open_install(public) as open_options:
 
@@ -30,7 +30,7 @@ def as_user(public):
 
 
 @pytest.fixture
-def fuse_device(work):
+def fuse_device(privileges, work):
     """Call with a mode to give /dev/fuse a node of this test's own."""
     with contextlib.ExitStack() as stack:
         yield lambda mode: stack.enter_context(

@@ -19,7 +19,8 @@ from soak.run import plan
 STRESS = Path(__file__).parents[2] / "scripts/stress"
 
 
-def test_a_short_stress_run_passes():
+@pytest.mark.long
+def test_a_short_stress_run_passes(privileges):
     command = [sys.executable, STRESS, "--seconds", "15", "--seed", "1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -24,7 +24,7 @@ def dataset(public):  # noqa: F811
 
 
 @pytest.fixture(scope="session")
-def install(public):  # noqa: F811
+def install(privileges, public):  # noqa: F811
     (public / "jobs").mkdir()
     with plain_user.open_install(public / "jobs") as options:
         yield options

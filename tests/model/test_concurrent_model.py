@@ -8,7 +8,7 @@ from modeltest.run import Run
 @pytest.mark.parametrize(
     ("seed", "setting"), [(1, "plain"), (2, "local"), (3, "slow"), (4, "local")]
 )
-def test_concurrent_users_and_outside_changes_keep_the_promises(work, seed, setting):
+def test_concurrent_users_and_outside_changes_keep_the_promises(privileges, work, seed, setting):
     run = Run(work, seed, setting)
     run.go(seconds=5)
     if run.findings:

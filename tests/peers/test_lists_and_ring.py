@@ -115,7 +115,7 @@ def test_a_node_finds_itself_by_name_or_by_what_it_is_told(monkeypatch):
             hosts.find_self(listed, told)
 
 
-def test_the_ring_names_the_owner_and_the_stand_in_that_nginx_picks(tmp_path):
+def test_the_ring_names_the_owner_and_the_stand_in_that_nginx_picks(privileges, tmp_path):
     names = hosts.parse_list("127.0.0.[1-9]:7000,127.0.0.1:[7001-7003],[::1]:7000")
     members, ring = list(map(hosts.parse_address, names)), Ring(names)
     config = nginx_conf.render(members, [hosts.Address("127.0.0.1", 9)], Features(False, False))

@@ -103,7 +103,7 @@ def kit(stock):
 
 
 @pytest.fixture(scope="module")
-def module_mounts(stock):
+def module_mounts(privileges, stock):
     """Call with flags for the module's one mount of the stock that has them."""
     made = {}
     with contextlib.ExitStack() as stack:

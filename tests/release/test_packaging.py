@@ -18,8 +18,8 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.timeout(400)
-def test_it_mounts_from_a_wheel_an_sdist_and_a_git_url(work, source):
+@pytest.mark.long
+def test_it_mounts_from_a_wheel_an_sdist_and_a_git_url(privileges, work, source):
     project, venv, mountpoint = work / "project", work / "venv", work / "mount"
     leftovers = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(CHECKOUT / "cachefs", project / "cachefs", ignore=leftovers)

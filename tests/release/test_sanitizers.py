@@ -50,8 +50,9 @@ def stream_to(path, seed):
     assert path.read_bytes() == written
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sanitizer", RUNTIMES)
-def test_the_c_code_is_clean_under_load(work, source, sanitizer):
+def test_the_c_code_is_clean_under_load(privileges, work, source, sanitizer):
     build(work / "build", sanitizer)
     rng = random.Random(1)
     sizes = [1000, 100_000, MIB, 3 * MIB] * 6

@@ -76,7 +76,7 @@ def check_mount(work, source, python, data, *flags):
 
 @pytest.mark.stacks
 @pytest.mark.timeout(900)
-def test_a_wheel_needs_no_compiler_and_works_on_condas_python(work, source):
+def test_a_wheel_needs_no_compiler_and_works_on_condas_python(privileges, work, source):
     data = os.urandom(3 * MIB)
     (source / "file").write_bytes(data)
     wheel = Path(run(CHECKOUT / "scripts/wheel", "--out", work, "3.12").strip())

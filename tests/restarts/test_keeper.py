@@ -112,7 +112,9 @@ def test_a_second_keeper_takes_over_when_the_first_dies_with_the_daemon(mount, s
 
 
 @pytest.mark.parametrize("ending", ["unmount", "keeper", "daemon"])
-def test_a_foreground_mount_outlives_a_kill_and_leaves_no_process(work, source, stack, ending):
+def test_a_foreground_mount_outlives_a_kill_and_leaves_no_process(
+    privileges, work, source, stack, ending
+):
     mounted = Mount(source, work / "mount", work / "cache")
     places = "--cache-dir", mounted.cache, "--log-file", mounted.log
     command = [*CACHEFS, "mount", source, mounted.path, "--foreground", *places]

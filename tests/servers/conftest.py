@@ -26,7 +26,7 @@ def machine(kit, slow, mount, is_plain):  # noqa: F811
 
 
 @pytest.fixture(scope="session")
-def cluster(stock):  # noqa: F811
+def cluster(privileges, stock):  # noqa: F811
     """Call with `is_plain` and a number for that machine's client of the stock, and its mount."""
     made = {}
     with contextlib.ExitStack() as stack:

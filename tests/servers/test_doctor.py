@@ -112,7 +112,7 @@ def test_doctor_finds_the_source_beneath_a_running_mount(slow, mount):
     assert [each["ok"] for each in found if str(nas.path) in each["detail"]] == [True]
 
 
-def test_doctor_refuses_a_missing_source_and_a_kernel_with_no_statx(work):
+def test_doctor_refuses_a_missing_source_and_a_kernel_with_no_statx(privileges, work):
     assert "does not exist" in cachefs("doctor", work / "absent", check=False).stderr
     found = report("doctor", check=False, preexec_fn=failing(errno.EPERM, "statx"))
     assert [each["ok"] for each in found if "statx" in each["detail"]] == [False]

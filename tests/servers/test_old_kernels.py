@@ -69,7 +69,9 @@ def test_no_call_follows_a_symlink_that_took_a_folders_place(old_mount, kit, wor
 
 
 @pytest.mark.parametrize("kernel", FILTERS)
-def test_batches_of_small_files_are_read_and_stay_beneath_their_folder(kernel, source, work):
+def test_batches_of_small_files_are_read_and_stay_beneath_their_folder(
+    privileges, kernel, source, work
+):
     (source / "a/b").mkdir(parents=True)
     for path in (source / "top", source / "a/b/deep", work / "outside"):
         path.write_bytes(b"data")

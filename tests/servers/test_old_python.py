@@ -35,14 +35,14 @@ def shell(script, **variables):
     )
 
 
-def test_the_scripts_find_a_newer_python(old):
+def test_the_scripts_find_a_newer_python(privileges, old):
     if not list(Path("/usr/bin").glob("python3.1[0-9]")):
         pytest.skip("the system has no newer Python")
     done = shell(f"mount -t overlay -o lowerdir={old}:/usr/bin overlay /usr/bin; {SHOW_CHOICE}")
     assert done.stdout == "True\n", done.stderr
 
 
-def test_an_old_python_is_refused_with_the_way_to_name_another(old):
+def test_an_old_python_is_refused_with_the_way_to_name_another(privileges, old):
     done = shell(SHOW_CHOICE, PYTHON=str(old / "python3"))
     assert done.returncode != 0
     assert "3.10" in done.stderr
