@@ -95,7 +95,7 @@ _FLAGS: list[Callable[[Any], Any]] = [
     option(
         "ttl",
         "TIME",
-        "A change made elsewhere shows within this time; inf for never.",
+        "A change made elsewhere shows within this time; with inf, at a flush or a new job.",
         type=units.parse_seconds,
         default="5s",
     ),
@@ -111,7 +111,7 @@ _FLAGS: list[Callable[[Any], Any]] = [
     option(
         "protect",
         "GLOB",
-        "Keep these files when they are deleted or replaced. Repeatable.",
+        "Keep these files when they are deleted, replaced or overwritten. Repeatable.",
         multiple=True,
         type=_glob,
     ),
