@@ -73,6 +73,8 @@ class Records:
         self._detached: list[tuple[int, Row]] = []
         self._freeing: dict[int, int] = {}  # the charges of those that are not closed yet
         self._seen_mapped: set[int] = set()
+        # Unlisted files whose path another has taken, by inode number. Their own may turn up.
+        self._displaced: dict[int, int] = {}
         self._unlisted_rounds = Rounds(self.unlisted)
 
     @property
@@ -163,13 +165,14 @@ class Records:
         """The entry for this version. `delegated` is the cache file that its node has now."""
         row = (self.unlisted.get(delegated) or self.ledger.by_id(delegated)) if delegated else None
         is_ours = row is not None
+        row = row or self.unlisted.get(self._displaced.pop(attrs.ino, 0))
         row = row or next(filter(None, map(self.ledger.by_path, paths)), None)
         if row is None or row.id in self.claimed:
             return None
         # A file that another node still uses is of no use: a write would reach that node too.
         entry = self.entry_of(row, attrs) if is_ours or self.index.revoke(row.id) else None
         if entry is None or not self._matches_disk(entry, row):
-            self.discard(row)
+            self._displace(row, attrs)
             return None
         if self.owners:
             entry.owner = self.owners.of(row.id)
@@ -199,7 +202,7 @@ class Records:
             rivals = self.ledger.by_paths([row.path for row in rows])
             for row in rows:
                 if (rival := rivals.get(row.path)) and rival.id != row.id:
-                    self.discard(rival)
+                    self._displace(rival, stored_attrs(row))
             self.ledger.save(*rows)
             if self.owners:
                 by_owner = collections.defaultdict(list)
@@ -234,7 +237,7 @@ class Records:
         if row := self.ledger.by_path(path):
             found = stored_attrs(row)
             if not (unless and found and self.same_version(found, unless)):
-                self.discard(row)
+                self._displace(row, unless)
 
     def discard_unmapped(self, path: bytes, unless: Attrs | None) -> None:
         if (row := self.ledger.by_path(path)) and (
@@ -335,6 +338,13 @@ class Records:
         idle = self.ledger.totals().charge - sum(row.charge for row in rows)
         charge = operator.attrgetter("charge")
         return idle + sum(map(charge, [*self.unlisted.values(), *self.claimed.values()]))
+
+    def _displace(self, row: Row, by: Attrs | None) -> None:
+        """If it is mapped, it must still get the writes to its file, which may have only moved."""
+        self.discard(row)
+        if row.id in self.unlisted and by and (own := stored_attrs(row)) and own.ino != by.ino:
+            self._displaced = {n: id for n, id in self._displaced.items() if id in self.unlisted}
+            self._displaced[own.ino] = row.id
 
     def _delete_unless_used(self, row: Row) -> None:
         if self.reason_to_stay(row):

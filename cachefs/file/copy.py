@@ -120,7 +120,7 @@ class CachedCopy:
 
     def start_empty(self) -> None:
         """For a file that we just made."""
-        self._catalog.discard_path(self.key())
+        self._catalog.discard_path(self.key(), self._file.attrs)
         self.take(None)
 
     def close(self) -> None:

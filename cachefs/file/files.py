@@ -18,6 +18,7 @@ from cachefs.file.table import FileTable
 from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Node
 from cachefs.inodes.states import Event, State
+from cachefs.logs import chore
 from cachefs.model import Attrs, Spawn
 from cachefs.source.source import Source
 from cachefs.source.targets import Target
@@ -101,7 +102,7 @@ class Files:
                 self.match_bypass(node)
             self._observe_file(node, found, asked)
 
-    def match_bypass(self, node: Node) -> None:
+    def match_bypass(self, node: Node, is_unmapped: bool = False) -> None:
         """After a file has got a name."""
         bypass, table = self.inodes.bypass, self.inodes.table
         if not (bypass and node.parent and stat.S_ISREG(node.attrs.mode)):
@@ -109,12 +110,26 @@ class Files:
         matches = any(bypass.match(table.path(*at)) for at in table.names(node))
         if matches != (node.state is State.BYPASSED):
             with self.holding(node) as file:
-                if matches and file.handles.are_passed_through():
+                is_read_directly = file.handles.are_passed_through() or (
+                    not is_unmapped and self.revalidator.may_be_mapped(node)
+                )
+                if matches and is_read_directly:
                     # Its readers need its cache file. Until they go, each use asks the source.
                     self.inodes.expiry.expire(node)
                     file.changed()
+                    if not is_unmapped:
+                        self.spawn(self._bypass_unless_mapped, file.hold())
                 else:
                     self.lifecycle.offer(node, Event.BYPASS if matches else Event.UNBYPASS)
+
+    async def _bypass_unless_mapped(self, file: OpenFile) -> None:
+        try:
+            with chore("a look for a mapping"):
+                await file.copy.load()
+                if not await file.copy.is_mapped():
+                    self.match_bypass(file.node, is_unmapped=True)
+        finally:
+            file.release()
 
     def _observe_file(self, node: Node, found: Attrs, asked: float) -> None:
         if file := self.get(node):

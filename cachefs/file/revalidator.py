@@ -10,7 +10,7 @@ from cachetools import LRUCache, TTLCache
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.table import FileTable
 from cachefs.inodes.node import Node, PageState
-from cachefs.inodes.states import FOLLOWS_SOURCE, Event, State
+from cachefs.inodes.states import CACHING, FOLLOWS_SOURCE, Event, State
 from cachefs.model import NEVER, PASSTHROUGH_MIN_SIZE, SETTLE_SECONDS, Attrs, agree
 from cachefs.native.index import Index
 from cachefs.source.clocks import Clocks
@@ -46,6 +46,11 @@ class Revalidator:
 
     def is_recent(self, attrs: Attrs) -> bool:
         return self._clocks.age(attrs) < SETTLE_SECONDS
+
+    def may_be_mapped(self, node: Node) -> bool:
+        """A passed-through mapping outlives its handle."""
+        was_read = node.state in CACHING and node.pages is not PageState.NONE
+        return self._index.passthrough and was_read and node.attrs.size >= PASSTHROUGH_MIN_SIZE
 
     def follow_source(self, node: Node, event: Event, found: Attrs) -> None:
         self._start_settling(node, found)
@@ -117,12 +122,10 @@ class Revalidator:
         return self._files.has_handles(node)
 
     def _spares_a_mapping(self, node: Node, found: Attrs) -> bool:
-        """A passed-through mapping outlives its handle, and a harmless change must not end it."""
+        """A harmless change must not end one."""
         known = node.attrs
-        if not self._index.passthrough or node.pages is PageState.NONE:
-            return False
         is_harmless = found.size > known.size or found.stamps[:2] == known.stamps[:2]
-        return is_harmless and known.size >= PASSTHROUGH_MIN_SIZE
+        return is_harmless and self.may_be_mapped(node)
 
     def _start_settling(self, node: Node, attrs: Attrs) -> bool:
         """Returns whether its ctime is recent."""

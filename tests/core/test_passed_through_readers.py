@@ -178,3 +178,50 @@ def test_a_reader_of_a_large_file_goes_on_when_it_is_opened_again_after_an_appen
             lines = b"one more record\n" * count
             with opened(mounted / "log"):
                 wait_until(lambda want=lines: os.pread(reader, 99, 65 * MIB) == want, "it", 10)
+
+
+@pytest.mark.parametrize("side", ["here", "elsewhere"])
+def test_a_mapping_with_no_descriptor_sees_a_write_under_a_bypassed_name(at, side):
+    root = at.seen if side == "here" else at.real
+    with mapped_and_closed(at.seen / "job/passed") as read:
+        time.sleep(0.05)
+        (root / "job/passed").rename(root / "bypassed-now")
+        with opened(at.seen / "bypassed-now", os.O_WRONLY) as writer:
+            os.write(writer, b"written!")
+        assert read()[:8] == b"written!"
+
+    def is_bypassed():
+        at.check("bypassed-now")
+        return not at.mount.report("ls", at.seen / "bypassed-now")[0]["cached_bytes"]
+
+    wait_until(is_bypassed, "its copy to go with the mapping", 10)
+
+
+@pytest.mark.parametrize("old_name_is_missed", [False, True])
+def test_a_mapping_with_no_descriptor_sees_a_write_after_its_folder_moved(at, old_name_is_missed):
+    with mapped_and_closed(at.seen / "job/passed") as read:
+        time.sleep(0.05)
+        (at.real / "job").rename(at.real / "out/job")
+        outwait_closing()
+        assert not (old_name_is_missed and (at.seen / "job").exists())
+        with opened(at.seen / "out/job/passed", os.O_WRONLY) as writer:
+            os.write(writer, b"written!")
+        assert read()[:8] == b"written!"
+
+
+@pytest.mark.parametrize("side", ["seen", "real"])
+@pytest.mark.parametrize("moved", ["job", "job/passed"])
+def test_a_mapping_with_no_descriptor_sees_a_write_once_its_path_is_anothers(at, moved, side):
+    with mapped_and_closed(at.seen / "job/passed") as read:
+        time.sleep(0.05)
+        (at.real / "out" / moved).parent.mkdir(exist_ok=True)
+        (at.real / moved).rename(at.real / "out" / moved)
+        (at.real / "job").mkdir(exist_ok=True)
+        outwait_ttl()
+        (getattr(at, side) / "job/passed").write_bytes(noise("new", 600_000))
+        settle(at.real / "job")
+        at.check("job/passed")
+        with opened(at.seen / "out/job/passed", os.O_WRONLY) as writer:
+            os.write(writer, b"written!")
+        assert read()[:8] == b"written!"
+        at.check("job/passed")
