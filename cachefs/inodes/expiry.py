@@ -80,6 +80,15 @@ class Expiry:
             since = max(since, trio.current_time() - max(self._ttl, _MOST_CLIENT_SECONDS))
         return vouched > since or (vouched > NEVER and self.is_immutable(node))
 
+    def must_wait(self, node: Node) -> bool:
+        """Whether even an outage does not let its cached copy be opened.
+
+        A lock's holder and a new job rely on seeing all that was done before.
+        """
+        is_unseen = node.checked <= self._job_began
+        is_guarded = bool(self._locks) and node.vouched <= self._doubted_before
+        return (is_unseen or is_guarded) and not self.is_immutable(node)
+
     def true_at(self, device: int, asked: float, from_server: bool) -> float:
         """The latest time at which an answer is sure to have been the server's."""
         return asked if from_server else asked - self._devices.cache_seconds(device)

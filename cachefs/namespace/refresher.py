@@ -74,7 +74,10 @@ class Refresher:
         if (folder := node.parent) and not self._expiry.is_vouched(node):
             at = folder, node.name
             with self._table.holding(folder), contextlib.suppress(SourceChanged, PermissionError):
-                await self._source.link.unless_away(lambda: self.refresh_name(at, Caller(who)))
+                if self._expiry.must_wait(node):
+                    await self.refresh_name(at, Caller(who))
+                else:
+                    await self._source.link.unless_away(lambda: self.refresh_name(at, Caller(who)))
 
     async def refresh(self, node: Node, who: Who) -> None:
         """Ask the source for a node's attributes now."""

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from rig.jobs import outcome
+from rig.jobs import Job, outcome
 from rig.mounts import SETTLE_SECONDS, cachefs
 
 NAMES = [f"f{number}" for number in range(40)]
@@ -189,3 +189,18 @@ def test_a_jobs_start_leaves_an_immutable_tree_alone(tree, slow, mount):
     nas.reset()
     assert texts(made / "data") == {"old"}
     assert nas.counters().calls == 0
+
+
+@pytest.mark.parametrize("cause", ["a lock", "a new job"])
+def test_a_source_that_stalls_shows_no_old_bytes_after(tree, slow, mount, cause):
+    nas = slow(tree, server_locks=True)
+    made = mount("--ttl=1h", source=nas.path, expect="source")
+    assert texts(made / "data") == {"old"}
+    rewrite(tree / "data")
+    with open(made / "data/lock", "r+") as guard:
+        fcntl.flock(guard, fcntl.LOCK_EX) if cause == "a lock" else made.start()
+        nas.hang("lookup,getattr,open,read,readdir")
+        with Job((made / "data/f0").read_text) as reader:
+            reader.ends_within(4)
+            nas.heal()
+            assert reader.result(30) == "new"
