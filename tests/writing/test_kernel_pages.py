@@ -27,10 +27,14 @@ def test_a_mapping_shows_each_write_while_others_open_and_read(anywhere, kit, st
         (kit / "small").write_bytes(noise(1, 20_000))
     if start == "warm":
         at.warm("small")
+    assert lost_writes(at.seen / "small") == []
+
+
+def lost_writes(path):
     opens, lost = FORK.RawValue("q"), []
-    others = [FORK.Process(target=keep_opening, args=(at.seen / "small", opens)) for _ in range(2)]
+    others = [FORK.Process(target=keep_opening, args=(path, opens)) for _ in range(2)]
     with (
-        opened(at.seen / "small", os.O_RDWR) as fd,
+        opened(path, os.O_RDWR) as fd,
         mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as mapping,
     ):
         try:
@@ -45,7 +49,7 @@ def test_a_mapping_shows_each_write_while_others_open_and_read(anywhere, kit, st
             for other in others:
                 other.kill()
                 other.join()
-    assert lost == []
+    return lost
 
 
 def test_a_handle_on_a_still_changing_file_sees_an_overwrite_made_elsewhere(anywhere, kit):
@@ -66,3 +70,18 @@ def test_an_idle_writer_hides_no_overwrite_of_a_still_changing_file(anywhere, ki
         (at.real / "new").write_bytes(b"other")
         os.utime(at.real / "new", (1, 1))  # two writes within one clock tick share their stamps
         assert (at.seen / "new").read_bytes() == b"other"
+
+
+def test_before_linux_6_6_a_bypassed_file_keeps_each_write_while_others_open_it(mount, kit, work):
+    (work / "sitecustomize.py").write_text(
+        "from cachefs.fuse import session\nsession._DIRECT_IO_ALLOW_MMAP = 0"
+    )
+    made = mount("--bypass=small", source=kit, env=os.environ | {"PYTHONPATH": str(work)})
+    assert lost_writes(made / "small") == []
+    with opened(made / "small", os.O_RDWR) as fd:
+        os.pwrite(fd, b"first", 0)
+        assert (made / "small").read_bytes()[:5] == b"first"
+        with open(kit / "small", "r+b") as outside:
+            outside.write(b"other")
+        os.utime(kit / "small", (1, 1))  # two writes within one clock tick share their stamps
+        assert (made / "small").read_bytes()[:5] == b"other"
