@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from cachefs.cli import output, path_lists
+from cachefs.cli import output, path_lists, peer_report
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.system.mounts import MountInfo
@@ -176,6 +176,9 @@ def _call_each(op: str, paths: Iterable[str], **options: Any) -> Message:
             total = {key: total[key] + value if total else value for key, value in report.items()}
             if is_fetch:
                 del total["errors"][_MAX_ERRORS:]
+    for mount in after if options.get("share") else ():
+        others = peer_report.others(client.call(mount, "status"))
+        total |= {key: total.get(key, 0) + count for key, count in others.items()}
     return total
 
 

@@ -1,4 +1,4 @@
-"""A mount's group, in the words of `status`, `top`, `run` and `doctor`."""
+"""A mount's group, in the words of `status`, `top`, `run`, `warm` and `doctor`."""
 
 from cachefs.control.protocol import Message
 from cachefs.units import show_size
@@ -9,6 +9,12 @@ _SHOWN = 8
 def count_up(report: Message) -> str:
     up = sum(peer["health"] == "up" for peer in report["peers"])
     return f"{up} of {len(report['peers'])} up"
+
+
+def others(report: Message) -> Message:
+    """The nodes whose shares `warm --share` leaves to them."""
+    health = [peer["health"] for peer in report["peers"] if not peer["self"]]
+    return {"other_nodes": len(health), "other_nodes_up": health.count("up")}
 
 
 def problems(report: Message) -> list[str]:

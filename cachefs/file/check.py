@@ -48,10 +48,11 @@ class Check:
         self._locks, self._spawn = locks, spawn
         self.stamped_at = NEVER  # when the source was asked for the file's `attrs`
         self.has_unknown_size = False  # until the check ends: the last daemon was writing it
-        self.was_cut_off = False  # it changed, and was out of reach before we had seen how
+        self.was_cut_off = False  # it may have grown, and was out of reach before we had followed
         self.mixtures = 0  # counts the checks after which a chunk in memory may be out of date
         self._running: trio.Event | None = None
         self._seen_meanwhile: tuple[Attrs, float] | None = None
+        self._may_have_grown = False  # as far as that check knows yet
         self._is_unmapped = False  # as a check has just found
         self._confirming = trio.Lock()  # so that the reads of one doubted chunk compare it once
 
@@ -171,7 +172,7 @@ class Check:
         self.follow(verdict, found, asked)
 
     def _start(self, decide: Callable[[], Awaitable[None]]) -> None:
-        self._running = trio.Event()
+        self._running, self._may_have_grown = trio.Event(), True
         self._file.apply(Event.CHANGED_WHILE_OPEN)
         self._spawn(self._run, self._file.hold(), decide)
 
@@ -181,9 +182,9 @@ class Check:
             await file.updater.catch_up()
             with chore("a comparison with the source"):
                 await decide()
-            if file.state is State.CHECKING:
+            if file.state is State.CHECKING and self._may_have_grown:
                 self.note_cut_off()
-                self._end_version(None)
+            self._end_version(None)
         finally:
             running, self._running = self._running, None
             assert running is not None
@@ -203,6 +204,7 @@ class Check:
             found = file.attrs  # it has left its name, which changes no byte
         self.stamped_at = asked
         has_moved, has_grown = found.stamps != file.attrs.stamps, found.size > file.attrs.size
+        self._may_have_grown = has_grown
         if has_moved and not await self._may_go_on(found, is_mapped):
             return self._end_version(found)
         entry = file.cached

@@ -26,7 +26,7 @@ class Handle:
         self.is_direct = False  # it skips the page cache
         self.is_unflushed = False
         self.wrote_a_program = False
-        self.pending_error = 0
+        self.pending_error = self.closes = 0
         # By whether they append. The kernel's writes of mapped pages must not be appended, and
         # fcntl can turn O_APPEND on and off, so a writer may come to need both.
         self._descriptors: dict[bool, SourceFile] = {}
@@ -91,6 +91,10 @@ class Handle:
     def note_write(self, from_mapping: bool = False) -> None:
         self.is_unflushed = True
         self._carries_mapped_pages |= from_mapping
+
+    def count_close(self) -> int:
+        self.closes += 1
+        return self.closes
 
     def note_first_bytes(self, is_program: bool) -> None:
         self.wrote_a_program = is_program

@@ -22,7 +22,13 @@ def _set_inheritable(fd: int, inheritable: bool) -> None:
 
 # The numbers are the same on x86, Arm, POWER and RISC-V.
 _LACKED: dict[object, dict[str, object]] = {
-    os: {"O_PATH": 0o10000000, "SEEK_DATA": 3, "SEEK_HOLE": 4, "copy_file_range": _copy_file_range},
+    os: {
+        "O_PATH": 0o10000000,
+        "O_TMPFILE": 0o20000000 | os.O_DIRECTORY,
+        "SEEK_DATA": 3,
+        "SEEK_HOLE": 4,
+        "copy_file_range": _copy_file_range,
+    },
     fcntl: {"F_OFD_GETLK": 36, "F_OFD_SETLK": 37},
     time: {"CLOCK_BOOTTIME": 7},
 }

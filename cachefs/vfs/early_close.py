@@ -12,22 +12,24 @@ from cachefs.file.handles import Handle
 from cachefs.model import Spawn
 from cachefs.source.devices import Devices
 
-# Soon, since the right to open the file may not last.
-_TAKE_UP_SECONDS = 0.1
+# The right to open the file may not last. But on a busy machine the last close is reported late.
+_TAKE_UP_SECONDS = 1.0
 
 
 async def after_flush(handle: Handle, devices: Devices, spawn: Spawn) -> None:
     attrs = handle.file.attrs
     is_program = attrs.size > 0 and (handle.wrote_a_program or attrs.mode & 0o111)
     if (is_program or devices.is_smb(attrs.dev)) and handle.file.node.parent:
-        spawn(_take_up, handle)
-        for descriptor in handle.descriptors:
-            await descriptor.set_aside()
+        try:
+            for descriptor in handle.descriptors:
+                await descriptor.set_aside()
+        finally:
+            spawn(_take_up, handle, handle.count_close())
 
 
-async def _take_up(handle: Handle) -> None:
+async def _take_up(handle: Handle, closes: int) -> None:
     await trio.sleep(_TAKE_UP_SECONDS)
-    for descriptor in handle.descriptors:
+    for descriptor in handle.descriptors if handle.closes == closes else ():
         if descriptor in handle.descriptors:  # it may be released meanwhile
             with tolerate(SOURCE_FAULTS):  # its next write tries again, and gets the error
                 await descriptor.take_up()

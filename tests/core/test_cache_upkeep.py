@@ -64,8 +64,13 @@ def test_the_mount_goes_on_when_the_kernel_forgets_70_000_files_at_once(
     for number in range(70_000):
         os.mknod(f"{source}/{number}")
     mounted, job = mount("--ttl", "inf"), start_job()
-    assert len(os.listdir(mounted.path)) == 70_000
-    assert mounted.status()["nodes"] > 70_000
+
+    def is_known_whole():
+        """A machine that trims its caches may make the kernel forget some too early."""
+        assert len(os.listdir(mounted.path)) == 70_000
+        return mounted.status()["nodes"] > 70_000
+
+    wait_until(is_known_whole, "all nodes to be known at once", 120)
     os.kill(mounted.pid, signal.SIGSTOP)
     try:
         make_kernel_forget(mounted.path)

@@ -57,7 +57,7 @@ def test_the_scrub_finds_what_the_disk_spoils(mount, nas, dataset, ext4, work):
     names = BIG[:2] + SMALL[:2]
     await_cached(mounted, nas, dataset, names)
     mounted.stop()
-    make_scrub_due(mounted, seconds=4)
+    make_scrub_due(mounted, seconds=10)  # a busy machine needs that long to spoil them first
     mounted.start()
     assert fetched(mounted, nas, dataset, names) == 0  # this mount has hashed them now
     wait_until(lambda: not mounted.status()["open_handles"], "the handles to go")

@@ -1,6 +1,7 @@
 """The source changes or falters behind the mount's back."""
 
 import collections
+import contextlib
 import errno
 import itertools
 import os
@@ -11,6 +12,7 @@ import h5py
 import numpy as np
 import pytest
 
+from cachefs.errors import tolerate
 from reading.probes import fails_with, forget, noise, opened, read_afresh
 from reading.sites import ARRAY
 from rig.mounts import MIB, settle, wait_until
@@ -44,6 +46,17 @@ def truncate(path):
     os.truncate(path, MIB + 5)
 
 
+@contextlib.contextmanager
+def may_fail(path):
+    """A passed-through handle that has been given errors gets one at its close too."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        with tolerate({errno.EIO}):
+            os.close(fd)
+
+
 def check_old_bytes_or_error(fd, old):
     forget(fd)
     for offset in range(0, len(old), MIB // 2):
@@ -68,13 +81,13 @@ def test_a_rewrite_with_the_same_size_and_mtime_shows_after_the_ttl(at, rested):
 
 @pytest.mark.parametrize("change", [rewrite_in_place, truncate, replace, os.unlink])
 def test_a_handle_keeps_its_version_or_fails_and_a_new_open_sees_the_change(site, kit, change):
-    at = site(kit, *FLAGS, expect="changed")
+    at = site(kit, *FLAGS, expect="changed|it is gone from the source")
     names = ("array.npy", "big")
     old = [(kit / name).read_bytes() for name in names]
     at.warm("array.npy")
     # The narrow link keeps the fill from finishing `big` before the change.
     at.nas.set_link(latency=0, bandwidth=8 * MIB)
-    with opened(at.seen / "array.npy") as cached, opened(at.seen / "big") as partly_cached:
+    with may_fail(at.seen / "array.npy") as cached, opened(at.seen / "big") as partly_cached:
         assert os.pread(partly_cached, 100, 0) == old[1][:100]
         for name in reversed(names):
             change(kit / name)

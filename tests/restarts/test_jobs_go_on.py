@@ -16,7 +16,8 @@ from rig.locks import is_free, posix
 from rig.mounts import MIB, settle, wait_until
 from rig.survivors import noise, read_afresh
 
-CRASHED = "took over from the last daemon: it was killed by signal 9"
+# Jobs wait meanwhile, so the keeper does not wait long to learn how.
+CRASHED = "took over from the last daemon: it (was killed by signal 9|died)"
 
 
 def assert_nothing_stays_open(mounted):

@@ -38,8 +38,8 @@ def test_restart_runs_the_installed_code_with_new_settings(mount, slow, source, 
 @pytest.mark.parametrize(
     ("file", "line", "reason"),
     [
-        ("fs/vfs.py", "import a_missing_library", "a_missing_library"),
-        ("fs/vfs.py", "Vfs.__init__ = lambda *parts: 1 / 0", "division by zero"),
+        ("vfs/vfs.py", "import a_missing_library", "a_missing_library"),
+        ("vfs/vfs.py", "Vfs.__init__ = lambda *parts: 1 / 0", "division by zero"),
         ("journal.py", "HANDOVER = OLDEST_HANDOVER = 1000", "cannot read hand-over"),
     ],
 )
@@ -55,7 +55,7 @@ def test_code_that_cannot_start_leaves_the_old_daemon_serving(mount, installed, 
 
 def test_a_daemon_that_cannot_start_is_given_up_and_the_log_says_why(mount, installed):
     mounted = mount(cwd=installed.parent, expect="the mount is dead.*a_missing_library")
-    with open(installed / "fs/vfs.py", "a") as code:
+    with open(installed / "vfs/vfs.py", "a") as code:
         print("import a_missing_library", file=code)
     os.kill(mounted.pid, signal.SIGKILL)
     assert apart(outcome, os.listdir, mounted.path) in ("ENOTCONN", "ECONNABORTED")

@@ -25,6 +25,7 @@ _LOOK_SECONDS = 0.25
 _LOOKS_TO_HANG, _LOOKS_TO_START = 60, 240
 _MOST_DEATHS, _DEATHS_SECONDS = 30, 60
 # Before each next try of a daemon that could not start. An install may be under way.
+_EXIT_SECONDS = 0.1  # a thread that is stuck on the source keeps the status from us
 _PAUSES = (0, 0.25, 0.5, 1, 2, 4, 8)
 
 
@@ -109,7 +110,7 @@ class Keeper:
     def _how_it_ended(self, daemon: Process) -> str:
         if self._child and self._child.pid == daemon.pid:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                if (code := self._child.wait(0.1)) < 0:
+                if (code := self._child.wait(_EXIT_SECONDS)) < 0:
                     return f"it was killed by signal {-code}"
                 return f"it exited with status {code}"
         return "it died"
