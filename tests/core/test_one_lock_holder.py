@@ -1,6 +1,5 @@
 """A lock has one holder, whatever happens to the file and however each process reads it."""
 
-import errno
 import fcntl
 import os
 
@@ -92,12 +91,8 @@ def test_a_lock_outlasts_a_change_of_its_file(at, start_job, change, side):
     assert answers == {state: ["busy"] * len(attempts) for state in STATES}
 
 
-def test_a_lock_on_an_old_version_keeps_out_the_new_one_where_the_source_has_no_locks(
-    mount, slow, kit
-):
-    nas = slow(kit, server_locks=True)
-    nas.fail(errno.EOPNOTSUPP, ops="lock")
-    path = mount(*EXPIRING, source=nas.path, expect="lock") / "job/warm"
+def test_a_lock_on_an_old_version_keeps_out_the_new_one_where_no_server_has_locks(mount, slow, kit):
+    path = mount(*EXPIRING, source=slow(kit, kind="sshfs").path) / "job/warm"
     with opened(path) as old:
         read_all(old)
         assert take("flock", old) == "taken"
