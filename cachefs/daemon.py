@@ -53,7 +53,6 @@ def run(
 ) -> NoReturn:
     """Serve until unmounted, and end the process. `ready` gets the first status."""
     syscalls.tune_allocator()
-    gc.disable()  # jobs may be waiting, and start-up makes little garbage
     try:
         trio.run(_Daemon(config, state_file, Keepers(state_file, inherited), ready, failed).run)
     except BaseException as error:

@@ -6,6 +6,7 @@ both after an upgrade, so neither may change.
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import sys
@@ -53,6 +54,7 @@ class _Start:
         try:
             _require_known(self._state["handover"])
             config = stored_config.decode(self._terms["config"], self._state["settings"])
+            gc.disable()  # jobs may be waiting, and start-up makes little garbage
             from cachefs import daemon, logs
 
             try:
