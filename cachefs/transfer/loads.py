@@ -3,6 +3,8 @@
 import trio
 
 MAX_SHARING = 32
+# The kernel's reads ahead can overtake each other by this much.
+OVERTAKING_BYTES = 256 << 10
 _BATCH_SECONDS = 0.05
 
 

@@ -13,11 +13,9 @@ from cachefs.file.open_file import OpenFile
 from cachefs.inodes.states import State
 from cachefs.logs import chore
 from cachefs.model import CHUNK
-from cachefs.transfer.loads import MAX_SHARING, Load
+from cachefs.transfer.loads import MAX_SHARING, OVERTAKING_BYTES, Load
 
 _LONGEST_WAIT_SECONDS = 1.0
-# The kernel's reads ahead can overtake each other by this much.
-_NEAR_START_BYTES = CHUNK // 4
 # The size doubles with each chunk in order, so a reader with this one has read five.
 SIZE_OF_A_STREAM = 16
 
@@ -54,7 +52,7 @@ class Window:
         index, start = divmod(offset, CHUNK)
         if not 0 <= self._last_miss - index <= 1:
             follows = index > 0 and (entry.is_ready(index - 1) or index - 1 in loading)
-            in_order = follows and index > self._last_miss and start < _NEAR_START_BYTES
+            in_order = follows and index > self._last_miss and start < OVERTAKING_BYTES
             self.size = min(2 * self.size, MAX_SHARING) if in_order else 1
             self._last_miss = index
 

@@ -129,3 +129,30 @@ def test_epochs_hit_42_percent_of_twice_the_cache_and_a_new_dataset_takes_over(o
     moving_on.warm(*others)
     assert hit_share(moving_on, new) >= 0.8, "one pass over other files displaced the working set"
     assert hit_share(moving_on, new) >= 0.9
+
+
+@pytest.mark.parametrize("row", [150_000, 1_200_000])
+def test_shuffled_rows_of_a_file_that_does_not_fit_cost_little_more_than_themselves(own_site, row):
+    """The kernel splits a row into reads in order, which must not pass for a stream."""
+    at = own_site("--cache-size=8M")
+    data = (at.real / "large").read_bytes()
+    offsets = list(range(0, len(data), row))
+    for epoch in range(2):
+        random.Random(epoch).shuffle(offsets)
+        with opened(at.seen / "large") as fd:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            for offset in offsets:
+                assert os.pread(fd, row, offset) == data[offset : offset + row]
+        assert at.fetched() <= 1.2 * len(data)
+
+
+def test_a_stream_that_does_not_fit_is_fetched_in_whole_chunks(own_site):
+    """Each fetch costs a stat, and the kernel reads an eighth of a chunk at a time."""
+    at = own_site("--cache-size=8M", "--no-passthrough")
+    data = (at.real / "large").read_bytes()
+    for _ in range(2):
+        at.nas.reset()
+        with opened(at.seen / "large") as fd:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            assert b"".join(iter(lambda: os.read(fd, 64 << 10), b"")) == data
+        assert at.nas.counters().getattrs <= 2 * len(data) // MIB
