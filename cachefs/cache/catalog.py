@@ -192,9 +192,7 @@ class Catalog:
     def recharge(self, entry: Entry) -> None:
         """Count the room that an entry's chunks take now."""
         if not entry.gone:
-            footprint = entry.footprint()
-            self._records.charge(footprint - entry.charge)
-            entry.charge = footprint
+            self._records.charge(entry.recharge())
             if entry.count(RESERVED):
                 self._filling.add(entry)
 

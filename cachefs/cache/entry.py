@@ -10,7 +10,7 @@ import xxhash
 
 from cachefs.cache.ledger import Row
 from cachefs.cache.owners import UNKNOWN
-from cachefs.model import CHUNK, PACKING, Attrs, Bytes, Who, chunk_count
+from cachefs.model import CHUNK, PACKING, Attrs, Bytes, chunk_count
 
 # A chunk's state. The values are stored, and the fast path serves those with the READY bit.
 ABSENT = 0
@@ -53,7 +53,7 @@ def _blocks(size: int) -> int:
 
 
 class Entry:
-    """Owns the chunk map of one cache file. Only this package writes its fields."""
+    """Owns the chunk map of one cache file. Apart from itself, only `Catalog` writes it."""
 
     def __init__(self, file: int, path: bytes, attrs: Attrs, priority: int) -> None:
         self.id = file
@@ -146,8 +146,29 @@ class Entry:
     def set_head(self, data: Bytes) -> None:
         self.head = bytes(data[:HEAD_BYTES])
 
-    def set_owner(self, who: Who) -> None:
-        self.owner = who.uid if who else self.owner
+    def set_owner(self, uid: int) -> None:
+        self.owner = uid
+
+    def rank(self, priority: int) -> None:
+        self.priority = priority
+
+    def note_refused(self) -> None:
+        self.was_refused = True
+
+    def note_too_large(self) -> None:
+        self.is_too_large = True
+
+    def lose_row(self) -> None:
+        self.row, self.unsaved = None, True
+
+    def note_allocated(self, size: int) -> None:
+        """Its cache file may take more than its chunks account for."""
+        self.slack += max(0, size - self.footprint())
+
+    def recharge(self) -> int:
+        """Returns by how much its charge has grown."""
+        before, self.charge = self.charge, self.footprint()
+        return self.charge - before
 
     def end_writing(self) -> None:
         self.being_written = False

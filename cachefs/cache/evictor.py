@@ -210,7 +210,7 @@ class Evictor:
                 return self._evict(self._ledger.by_id(row.id) or row, keeps_priority=True)
             self._save_smaller(entry, row.checked_by)
         if not foreign:
-            entry.priority = eviction.PROVEN if entry.prior_use else eviction.NEW
+            entry.rank(eviction.PROVEN if entry.prior_use else eviction.NEW)
             self._save_smaller(entry, row.checked_by)
 
     def _trim(self, brief: Row, chunks: int) -> Row | None:
@@ -235,7 +235,7 @@ class Evictor:
 
     def _save_smaller(self, entry: Entry, checked_by: int) -> Row:
         self._records.refund(entry.charge - entry.footprint())
-        entry.charge = entry.footprint()
+        entry.recharge()
         # Holes from an earlier run are trusted only once a load has compared them with the disk.
         self._ledger.save(row := entry.to_row(checked_by))
         return row

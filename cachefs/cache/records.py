@@ -175,9 +175,9 @@ class Records:
             self._displace(row, attrs)
             return None
         if self.owners:
-            entry.owner = self.owners.of(row.id)
+            entry.set_owner(self.owners.of(row.id))
         if self.unlisted.pop(row.id, None):
-            entry.row, entry.unsaved = None, True
+            entry.lose_row()
         self.add_claim(entry)
         return entry
 
@@ -372,7 +372,7 @@ class Records:
             if row.checked_by != self.run or not is_sealed(stat):
                 self._account_for_strays(entry, stat)
             if entry.attrs.size >= PASSTHROUGH_MIN_SIZE and entry.states[0] >= STORED:
-                entry.head = self.store.read(entry.id, 0, HEAD_BYTES)
+                entry.set_head(self.store.read(entry.id, 0, HEAD_BYTES))
             return True
         return False
 
@@ -381,4 +381,4 @@ class Records:
         if entry.count(HOLE):
             for start, end in self.store.extents(entry.id, entry.attrs.size):
                 entry.replace(start // CHUNK, chunk_count(end), HOLE, RESERVED)
-        entry.slack += max(0, stat.st_blocks * 512 - entry.footprint())
+        entry.note_allocated(stat.st_blocks * 512)

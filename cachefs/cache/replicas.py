@@ -73,9 +73,9 @@ class Replicas:
         if is_exempt or self.owns(entry.path, index):
             return claim
         if entry.attrs.size > CHUNK and self._is_crowded() and self.is_remote(entry.path, index):
-            entry.was_refused = True
+            entry.note_refused()
             return None
-        entry.priority = eviction.REPLICA
+        entry.rank(eviction.REPLICA)
         return min(claim, Claim.REPLICA)
 
     def _is_crowded(self) -> bool:

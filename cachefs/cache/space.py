@@ -97,8 +97,9 @@ class Space:
                 )
                 entry.mark_created()
             except OSError as error:
-                entry.is_too_large = error.errno == errno.EFBIG and not data
-                if not entry.is_too_large:
+                if error.errno == errno.EFBIG and not data:
+                    entry.note_too_large()
+                else:
                     self._catalog.report(error)
                     self._catalog.remove(entry)
             finally:
@@ -112,7 +113,8 @@ class Space:
             and not self._catalog.problem
             and (not size or await self._find_room(entry, size, claim))
         )
-        entry.was_refused |= not made and not entry.gone
+        if not made and not entry.gone:
+            entry.note_refused()
         return made and not entry.gone
 
     def check_invariants(self) -> None:
@@ -162,8 +164,10 @@ class Space:
                     )
                 except DiskHung:
                     return False
-                entry.priority = eviction.priority_after_search(
-                    entry, self.quota.limit, search.outranked, search.displaced
+                entry.rank(
+                    eviction.priority_after_search(
+                        entry, self.quota.limit, search.outranked, search.displaced
+                    )
                 )
                 if not search.outranked:
                     self.sharing.note_displaced(entry, size, search.taken)

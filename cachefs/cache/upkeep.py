@@ -130,7 +130,7 @@ class Upkeep:
         if self._rows_are_lost:
             self._rows_are_lost = False
             for entry in catalog.active.values():
-                entry.row, entry.unsaved = None, True
+                entry.lose_row()
         if error := self._records.take_error():
             catalog.report(error)
 

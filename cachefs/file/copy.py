@@ -108,8 +108,8 @@ class CachedCopy:
             self.take(entry)
             if file.state is State.WRITING:
                 self._catalog.begin_writing(entry)
-        if entry and (is_new or not entry.is_complete):
-            entry.set_owner(file.source.who)
+        if entry and (who := file.source.who) and (is_new or not entry.is_complete):
+            entry.set_owner(who.uid)
         return self.entry
 
     def take(self, entry: Entry | None) -> None:

@@ -94,7 +94,8 @@ class Batches:
             for item, data in zip(items, reads, strict=True):
                 if data and item.is_untouched():
                     prepare(entry := self._catalog.create(item.key, item.attrs))
-                    entry.set_owner(who)
+                    if who:
+                        entry.set_owner(who.uid)
                     if await self._replicas.admit_whole(entry, claim):
                         placed.append((item, entry, data))
                     else:
