@@ -81,7 +81,8 @@ class Locator:
             for mount in sorted(self.mounts, key=lambda mount: -len(mount.source)):
                 if (inner := relative_to(resolved, mount.source)) is not None:
                     return mount, inner
-        raise UserError(f"{path} is not in a cachefs mount{' or its source' * or_source}")
+        hint = " or its source; between jobs, put `cachefs run SOURCE --` before the command"
+        raise UserError(f"{path} is not in a cachefs mount{hint * or_source}")
 
 
 def shown(mount: MountInfo, inner: str) -> str:

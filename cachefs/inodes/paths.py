@@ -53,6 +53,7 @@ class PathResolver:
         self._doubted: dict[Node, float] = {}
         # For each lost node, the id of the first copy at its last path that cannot be its own.
         self._lost_at: dict[Node, int] = {}
+        self._stale_in_kernel: dict[Node, Name] = {}  # the old names of lost folders
         self._moving: dict[Node, trio.Event] = {}
         self._leaving: dict[int, trio.Event] = {}  # retired nodes that the kernel has names for
         self._searching = trio.Lock()
@@ -94,7 +95,8 @@ class PathResolver:
         table = self._table
         for attempt in range(_ATTEMPTS):
             moves, (top, _) = table.folder_moves, node.route()
-            is_lost = top.id != ROOT
+            if is_lost := top.id != ROOT:
+                await self._expire_old_name(top)
             if not insist and is_lost and (not isinstance(top, Directory) or self.is_doubted(top)):
                 break
             place = self.place(node)
@@ -148,6 +150,8 @@ class PathResolver:
             if not node.parent:
                 table.note_last_seen(node, path)
                 table.note_move(node)
+                if isinstance(node, Directory) and node.lent > trio.current_time():
+                    self._stale_in_kernel[node] = at
                 self._lost_at[node] = self._catalog.next_id
                 self._catalog.note_nameless(self._index.recall(node.id).file)
                 if node.lookups > 1 and node.attrs.identity in self._source.anchors:
@@ -190,6 +194,7 @@ class PathResolver:
         now, nodes = trio.current_time(), self._table.nodes
         doubted = self._doubted.items()
         self._doubted = {n: until for n, until in doubted if until > now and nodes.get(n.id) is n}
+        self._stale_in_kernel = {n: at for n, at in self._stale_in_kernel.items() if n.lent > now}
         self._lost_at = {n: below for n, below in self._lost_at.items() if nodes.get(n.id) is n}
 
     async def _tell_kernel(
@@ -198,6 +203,14 @@ class PathResolver:
         await self._kernel.expire_names(names)
         self._leaving.pop(node.id, None)
         told.set()
+
+    async def _expire_old_name(self, folder: Node) -> None:
+        """After this, only a handle or a working directory can lead a call into a lost folder."""
+        if at := self._stale_in_kernel.pop(folder, None):
+            if not ((newer := at[0].children.get(at[1])) and newer.lent > NEVER):
+                self._leaving[folder.id] = told = trio.Event()
+                self._spawn(self._tell_kernel, folder, [(at[0].id, at[1])], told)
+        await self.until_names_are_taken(folder)
 
     async def _await_own_moves(self, node: Node) -> bool:
         moves = [self._moving[each] for each in node.lineage() if each in self._moving]

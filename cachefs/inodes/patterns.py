@@ -33,7 +33,9 @@ def check(glob: str) -> None:
         raise ValueError(f"'{glob}' is not a glob: {reason}") from None
     if re.search(r"\[:[a-z]+:]", glob):
         raise ValueError(f"'{glob}' has a named class; write a range such as [0-9]")
-    if glob and all(pattern.include is None for pattern in patterns):
+    if re.search(r"(?<!\\)\{.*,.*}", glob):
+        raise ValueError(f"'{glob}' has braces, which stand for themselves; give each glob apart")
+    if all(pattern.include is None for pattern in patterns):
         raise ValueError(f"'{glob}' can match nothing; close each [, and write * for all files")
 
 

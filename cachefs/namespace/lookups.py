@@ -76,16 +76,25 @@ class Lookups:
 
         So in a folder that has moved, a name that is missing both there and under the old path is
         called missing, which is right whichever the caller meant.
+
+        Nor is a name sent back that the kernel holds. It would only ask again, without resolving
+        the path anew, and a change would then pass for a second try and land in the moved folder.
         """
         path = self._table.path(*at)
         try:
             return await self.lookup(*at, caller, anew)
         except SourceChanged:
-            if caller.insists or await self._source.exists(caller.who, path):
+            if caller.insists:
                 raise
-            if await self.lookup(*at, caller._replace(insists=True), anew):
+            if known := at[0].children.get(at[1]):
+                self._table.take_back(known)  # which counts the fast path's references
+            is_held = known is not None and known.lookups > 0
+            if not is_held and await self._source.exists(caller.who, path):
                 raise
-            return None
+            node = await self.lookup(*at, caller._replace(insists=True), anew)
+            if node and not is_held:
+                raise
+            return node
 
     async def _learn(self, at: Name, caller: Caller, anew: bool) -> None:
         began = trio.current_time()

@@ -13,6 +13,9 @@ class Quirk:
         """A node to open in place of a new file on the source."""
         return None
 
+    def after_create(self, at: Name, node: Node, flags: int) -> None:
+        pass
+
     async def before_open(self, file: OpenFile, flags: int, caller: Caller) -> None:
         pass
 

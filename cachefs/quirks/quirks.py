@@ -10,6 +10,7 @@ from cachefs.model import Bytes, Caller, Who
 from cachefs.namespace.namespace import Namespace
 from cachefs.quirks.hdf5 import Hdf5
 from cachefs.quirks.lmdb import Lmdb
+from cachefs.quirks.lock_files import LockFiles
 from cachefs.quirks.quirk import Quirk
 from cachefs.source.source import Source
 
@@ -20,13 +21,21 @@ class Quirks(Quirk):
     def __init__(
         self, files: Files, namespace: Namespace, access: Access, locks: Locks, source: Source
     ) -> None:
-        self._all: list[Quirk] = [Lmdb(files, namespace, access, locks, source), Hdf5(locks)]
+        self._all: list[Quirk] = [
+            Lmdb(files, namespace, access, locks, source),
+            Hdf5(locks),
+            LockFiles(files.inodes.expiry, files.spawn),
+        ]
 
     async def before_create(self, at: Name, flags: int, caller: Caller) -> Node | None:
         for quirk in self._all:
             if node := await quirk.before_create(at, flags, caller):
                 return node
         return None
+
+    def after_create(self, at: Name, node: Node, flags: int) -> None:
+        for quirk in self._all:
+            quirk.after_create(at, node, flags)
 
     async def before_open(self, file: OpenFile, flags: int, caller: Caller) -> None:
         for quirk in self._all:

@@ -54,7 +54,7 @@ class Attributes:
     async def change(self, node: Node, change: Change, caller: Caller) -> None:
         moves_rights = change[:3] != (None, None, None)
         await self._modify(
-            node, lambda at: self._source.set_attrs(caller.who, at, change), moves_rights
+            node, caller, lambda at: self._source.set_attrs(caller.who, at, change), moves_rights
         )
 
     async def set_xattr(self, node: Node, name: bytes, value: bytes | None, caller: Caller) -> None:
@@ -64,7 +64,7 @@ class Attributes:
         is_for_a_write = (name, value) == (_CAPABILITY, None)
         with tolerate({errno.EPERM, errno.EACCES, errno.ENODATA} if is_for_a_write else ()):
             await self._modify(
-                node, lambda at: self._source.set_xattr(caller.who, at, name, value), True
+                node, caller, lambda at: self._source.set_xattr(caller.who, at, name, value), True
             )
         self._kernel.expire_attrs(node.id)  # an ACL changes the mode
 
@@ -93,15 +93,21 @@ class Attributes:
         )
 
     async def _modify(
-        self, node: Node, call: Callable[[Target], Awaitable[Stamps]], moves_rights: bool
+        self,
+        node: Node,
+        caller: Caller,
+        call: Callable[[Target], Awaitable[Stamps]],
+        moves_rights: bool,
     ) -> None:
-        """fchmod arrives as chmod does and gets no second try, so this insists."""
+        """fchmod arrives as chmod does and gets no second try, so this insists if it may be one."""
+        may_be_open = isinstance(node, Directory) or self._files.table.has_handles(node)
+        insists = caller.insists or may_be_open
         if node.state is State.VIRTUAL:
             return
         async with changing_status(self._files, node) as change:
             if moves_rights:
                 await change.prepare_for_loss()
-            await change.restamp(await self._files.reach(change.node, call, True))
+            await change.restamp(await self._files.reach(change.node, call, insists))
             if change.node is not node:  # the reply tells the kernel of the alias alone
                 self._kernel.expire_attrs(change.node.id)
         if moves_rights:

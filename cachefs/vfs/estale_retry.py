@@ -57,6 +57,11 @@ class EstaleRetry:
         if writes and (self._paths.is_doubted(node) or len(self._table.names(node)) > 1):
             self.send_back(node)
 
+    def check_fresh(self, node: Node) -> None:
+        """For a first try that must see all that was done before, also to the folders above."""
+        if not node.parent or node.state in RETIRED or self._paths.is_doubted(node.parent):
+            raise SourceChanged
+
     def send_back(self, node: Node) -> NoReturn:
         self._inodes.expiry.expire(node)
         raise SourceChanged

@@ -86,6 +86,7 @@ class Opener:
         self, at: Name, flags: int, mode: int, umask: int, caller: Caller
     ) -> tuple[Node, Opened]:
         node, descriptor = await self._namespace.mutations.create(at, flags, mode, umask, caller)
+        self._quirks.after_create(at, node, flags)
         with self._files.holding(node) as file:
             file.source.act_as(caller.who)
             file.check.note_stamped(trio.current_time())

@@ -115,7 +115,7 @@ class Preparer:
     async def _clear_doubt(self, file: OpenFile, caller: Caller) -> None:
         await self._refresher.clear_doubt(file.node, caller.who)
         if not caller.insists:
-            self._retry.check(file.node, False, caller)
+            self._retry.check_fresh(file.node)
 
     async def _settle_doubts(self, file: OpenFile) -> None:
         if file.check.is_running or (file.cached and file.cached.is_unconfirmed):

@@ -166,7 +166,9 @@ def test_a_bad_glob_is_named_however_it_arrives(tree, point, places, work, flag)
     assert not (work / "log").exists()
 
 
-@pytest.mark.parametrize("glob", ["ckpt[0-9.pt", "step[[:digit:]].pt", "./", "a\\"])
+@pytest.mark.parametrize(
+    "glob", ["ckpt[0-9.pt", "step[[:digit:]].pt", "./", "a\\", "", "*.{pt,ckpt}"]
+)
 def test_a_glob_that_would_protect_nothing_is_refused(tree, point, places, glob):
     said = refusal("mount", tree, point, *places, "--protect", glob, code=2)
     assert "--protect" in said and glob in said

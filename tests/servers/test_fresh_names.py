@@ -204,3 +204,60 @@ def test_a_source_that_stalls_shows_no_old_bytes_after(tree, slow, mount, cause)
             reader.ends_within(4)
             nas.heal()
             assert reader.result(30) == "new"
+
+
+def save_after_makedirs(folder):
+    os.makedirs(folder, exist_ok=True)
+    (folder / "model").write_text("new")
+
+
+def save_by_replace(folder):
+    os.replace(folder / "next", folder / "model")
+
+
+def chmod(folder):
+    (folder / "model").chmod(0o600)
+
+
+@pytest.mark.parametrize("is_made_again", [False, True])
+@pytest.mark.parametrize("moved", ["run", "run/saves"])
+@pytest.mark.parametrize("change", [save_after_makedirs, save_by_replace, chmod])
+def test_no_change_by_path_lands_in_a_folder_that_was_moved_away(
+    mount, source, change, moved, is_made_again
+):
+    def fill(text):
+        (source / "run/saves").mkdir(parents=True, exist_ok=True)
+        for name in ("model", "next"):
+            (source / "run/saves" / name).write_text(f"{text} {name}")
+
+    def archived():
+        files = (path for path in (source / "archive").rglob("*") if path.is_file())
+        return {path: (path.read_text(), path.stat().st_mode) for path in files}
+
+    fill("old")
+    seen = mount("--ttl=1h") / "run/saves"
+    assert [(seen / name).read_text() for name in ("model", "next")] == ["old model", "old next"]
+    (source / moved).rename(source / "archive")
+    before = archived()
+    if is_made_again:
+        fill("fresh")
+    first = outcome(change, seen)
+    assert archived() == before
+    if is_made_again:
+        assert first is None
+    if change is save_after_makedirs:
+        # Its `stat` of the folder above may have come from the cache, which one failure ends.
+        if first is not None:
+            change(seen)
+        assert (source / "run/saves/model").read_text() == "new"
+
+
+def test_a_counter_under_a_lock_file_made_with_o_excl_loses_no_update(tree, mount):
+    """That is how git guards its index and its branches."""
+    (tree / "data/count").write_text("0")
+    made = mount("--ttl=1h", source=tree)
+    for folder in [made / "data", tree / "data"] * 5:
+        with open(folder / "count.lock", "x") as lock:
+            lock.write(str(int((folder / "count").read_text()) + 1))
+        os.replace(folder / "count.lock", folder / "count")
+    assert (tree / "data/count").read_text() == "10"
