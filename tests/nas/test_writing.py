@@ -44,10 +44,16 @@ def test_a_file_is_on_the_server_after_fsync_and_after_close(site):
 
 @pytest.mark.on(protocols=NFS)
 def test_a_written_file_reads_back_from_the_cache(site):
-    """Samba stamps it again after our close, which cannot be told from a rewrite."""
-    (site.seen / "new").write_bytes(FRESH)
+    """Samba stamps it again after our close, which cannot be told from a rewrite.
+
+    Only a write with a stat on each side may outlast the TTL. A stream has no time for those, so it
+    could hide another machine's change, and must be fetched again.
+    """
+    (site.seen / "new").write_bytes(SMALL)
+    (site.seen / "stream").write_bytes(FRESH)
     site.outlast_caches()
-    assert site.is_warm("new", FRESH)
+    assert site.is_warm("new", SMALL)
+    assert same(read_afresh(site.seen / "stream"), FRESH)
 
 
 def test_a_synchronous_write_is_on_the_server_when_it_returns(site):
