@@ -23,10 +23,10 @@ mv sub made/moved; chmod 600 made/moved/inner; setfattr -n user.note -v x big; r
 """
 READ_BATCH = """
 import os, sys
-from cachefs.native.fast_path import NativeWholeFiles
+from cachefs.native import whole_files
 folder, names = os.open(sys.argv[1], os.O_PATH), sys.argv[2:]
 before = os.listdir("/proc/self/fd")
-reads = NativeWholeFiles().read_files(folder, [(name.encode(), 4) for name in names])
+reads = whole_files.read(folder, [(name.encode(), 4) for name in names])
 assert os.listdir("/proc/self/fd") == before
 print(*(name for name, read in zip(names, reads) if read))
 """
