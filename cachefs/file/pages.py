@@ -53,11 +53,12 @@ class PageCache:
         return not (self._drops or self.are_watched)
 
     def mark_stale(self) -> None:
-        """They go now if the file has handles, and otherwise before its next open returns."""
+        """They go now if a handle can read them, and otherwise before the next open returns."""
         file = self._file
         file.node.note_pages_stale()
         if file.node.pages is PageState.STALE and file.handles.any():
-            self._start_drop()
+            if file.handles.readers or file.handles.native():
+                self._start_drop()
 
     async def make_current(self) -> None:
         file = self._file
