@@ -83,18 +83,23 @@ class Protector:
         `folder` holds it. If it cannot be kept, this raises and the block does not run.
         """
         name = path.rpartition(b"/")[2]
-        with self._store_for(path, self._paths.stat(folder).dev) as (top, store):
+        device = self._paths.stat(folder).dev
+        # SMB can refuse to replace a file that was just linked, and its client then deletes it.
+        link = reason == "replaced" and not self._paths.devices.is_smb(device)
+        with self._store_for(path, device) as (top, store):
             stem, record = _new_record(path, top, reason)
             moved = False
             try:
                 _write_record(store, stem, record)
-                moved = _link_or_move(folder, name, store, stem, link=reason == "replaced")
+                moved = _link_or_move(folder, name, store, stem, link)
                 yield not moved
             except OSError:
-                if moved:
-                    os.rename(stem, name, src_dir_fd=store, dst_dir_fd=folder)
-                # A rename that reports an error may still have left ours as the only link.
-                if not _is_last_link(store, stem):
+                # A rename that reports an error may still have removed or replaced the name.
+                if not self._links(folder, name):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.rename(stem, name, src_dir_fd=store, dst_dir_fd=folder)
+                links = self._links(store, stem.encode())
+                if links == 0 or (links > 1 and not moved):
                     _remove(store, stem)
                 raise
             with tolerate(SOURCE_FAULTS):
@@ -165,6 +170,13 @@ class Protector:
         for path in self._stores_for(b""):
             with tolerate(SOURCE_FAULTS), self._paths.opened(path, _FOLDER) as store:
                 self._prune(store)
+
+    def _links(self, folder: int, name: bytes) -> int:
+        """The server's own count, never the client's memory of it. 0 if the name is free."""
+        try:
+            return max(1, self._paths.stat(folder, name, sync=True).nlink)
+        except FileNotFoundError:
+            return 0
 
     def _stores_for(self, path: bytes) -> set[bytes]:
         stores = set(self._used)
@@ -266,13 +278,6 @@ def _link_or_move(folder: int, name: bytes, store: int, stem: str, link: bool) -
                 raise
     os.rename(name, stem, src_dir_fd=folder, dst_dir_fd=store)
     return True
-
-
-def _is_last_link(store: int, stem: str) -> bool:
-    try:
-        return os.lstat(stem, dir_fd=store).st_nlink == 1
-    except FileNotFoundError:
-        return False
 
 
 def _remove(store: int, stem: str) -> None:

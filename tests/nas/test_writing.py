@@ -222,6 +222,18 @@ def test_a_protected_file_that_is_overwritten_in_place_comes_back(site):
     assert same((site.real / path.name).read_bytes(), BIG)
 
 
+@pytest.mark.on(mounters=CACHED)
+def test_a_protected_file_that_is_replaced_at_once_comes_back(site):
+    path, fresh = site.seen / "last.checkpoint", site.seen / "fresh"
+    path.write_bytes(BIG)
+    fresh.write_bytes(b"next")
+    fresh.replace(path)
+    assert (site.real / path.name).read_bytes() == b"next"
+    path.rename(site.seen / "aside")
+    site.mount.run("restore", path)
+    assert same((site.real / path.name).read_bytes(), BIG)
+
+
 @pytest.mark.on(protocols=NFS)
 def test_a_program_runs_by_the_sources_path_as_soon_as_it_is_closed(site):
     for number in range(16):
