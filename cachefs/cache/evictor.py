@@ -234,8 +234,7 @@ class Evictor:
         return False
 
     def _save_smaller(self, entry: Entry, checked_by: int) -> Row:
-        self._records.refund(entry.charge - entry.footprint())
-        entry.recharge()
+        self._records.refund(-entry.recharge())
         # Holes from an earlier run are trusted only once a load has compared them with the disk.
         self._ledger.save(row := entry.to_row(checked_by))
         return row
