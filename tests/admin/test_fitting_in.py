@@ -86,18 +86,6 @@ def test_the_systemd_unit_verifies(install, work):
     assert "cachefs" not in run("systemd-analyze", "verify", work / "cachefs@data.service")
 
 
-def test_readiness_is_signalled_once_the_mount_serves(tree, point, places, work, spawn):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-        manager.bind(str(work / "notify"))
-        manager.settimeout(30)
-        env = os.environ | {"NOTIFY_SOCKET": str(work / "notify")}
-        daemon = spawn([*CACHEFS, "mount", tree, point, "--foreground", *places], env=env)
-        assert b"READY=1" in manager.recv(4096).splitlines()
-        check(point, tree, ["readme"])
-        cachefs("unmount", point)
-        assert daemon.wait(timeout=30) == 0
-
-
 @pytest.fixture
 def service(tree, point, places, work, spawn):
     """The main process, as systemd starts it, and its mount. Before 250 the unit ends with it."""
@@ -108,6 +96,13 @@ def service(tree, point, places, work, spawn):
         main = spawn([*CACHEFS, "mount", tree, point, "--foreground", *places], env=env)
         assert b"READY=1" in manager.recv(4096).splitlines()
         yield main, Mount(tree, point, work / "cache").adopt()
+
+
+def test_readiness_is_signalled_once_the_mount_serves(service, tree, point):
+    main, _ = service
+    check(point, tree, ["readme"])
+    cachefs("unmount", point)
+    assert main.wait(timeout=30) == 0
 
 
 def test_a_services_main_process_outlives_keepers_and_daemons(service, tree):
