@@ -23,11 +23,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["CACHEFS_CHECK_INVARIANTS"] = "1"
 # The idle threads of NumPy and PyTorch spin, on processors that the other workers need.
 os.environ["OMP_NUM_THREADS"] = "1"
+UMASK = 0o022  # other users must be able to read what the tests make
+os.umask(UMASK)
 
 
 def pytest_generate_tests(metafunc):
     if "is_plain" in metafunc.fixturenames and metafunc.definition.get_closest_marker("also_plain"):
         metafunc.parametrize("is_plain", [True, False], ids=["plain", "cachefs"])
+
+
+@pytest.fixture(autouse=True)
+def same_umask():
+    """A test that changed it would fail whichever tests its worker runs next."""
+    yield
+    assert os.umask(UMASK) == UMASK
 
 
 @pytest.fixture

@@ -71,6 +71,7 @@ def test_a_lock_elsewhere_in_the_mount_leaves_an_immutable_tree_warm(tree, slow,
     use(made / "env")
     use(made / "env")
     with open(made / "work/c", "r+") as guard:
+        assert guard.read() == "c"  # or the open's read-ahead could be counted below
         fcntl.flock(guard, fcntl.LOCK_EX)
         nas.reset()
         use(made / "env")

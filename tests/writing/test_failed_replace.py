@@ -2,6 +2,7 @@
 
 import errno
 import os
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -32,7 +33,12 @@ def test_a_replace_that_fails_loses_no_version(tmp_path, protector, left):
             path.write_bytes(left)
         raise OSError(errno.EACCES, "refused")
 
-    with pytest.raises(PermissionError), protector.keeping(folder, b"model", "replaced"):
-        fail()
+    def replace():
+        with protector.keeping(folder, b"model", "replaced"):
+            fail()
+
+    # In a thread, as in the daemon, since it sets its thread's umask.
+    with ThreadPoolExecutor(1) as thread, pytest.raises(PermissionError):
+        thread.submit(replace).result()
     assert path.read_bytes() == (left or b"old")
     assert [kept.size for kept in protector.find(b"model")] == ([3] if left == b"new" else [])
