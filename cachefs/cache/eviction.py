@@ -16,6 +16,8 @@ from cachefs.model import CHUNK, USE_GAP_SECONDS
 WRITTEN, PROBATION, NEW, PROVEN = -2, -1, 0, 1
 # It holds chunks that another node of the group owns. No use raises it. See replicas.py.
 REPLICA = -3
+# It was fetched ahead of a job, into a cache that was full. No use raises it. See admin/ahead.py.
+PASSING = -4
 
 IDLE_SECONDS = 3600.0
 IDLE_INTERVALS = 3
@@ -33,22 +35,22 @@ class Claim(enum.IntEnum):
     """How far a file may go to get room. Each includes those before it."""
 
     FREE = 0  # only room that nobody uses
-    REPLICA = 1  # also that of files it outranks, of those only written, and of replicas
+    REPLICA = 1  # also that of files it outranks, passing ones, those only written, and replicas
     MODEST = 2  # also that of any file whose priority is below NEW
     OPEN = 3  # also that of any file that is not pinned
 
 
 # The priorities that each claim may displace, in order.
 VICTIM_PRIORITIES = {
-    Claim.REPLICA: (WRITTEN, REPLICA),
-    Claim.MODEST: (WRITTEN, REPLICA, PROBATION),
-    Claim.OPEN: (WRITTEN, REPLICA, PROBATION, NEW, PROVEN),
+    Claim.REPLICA: (PASSING, WRITTEN, REPLICA),
+    Claim.MODEST: (PASSING, WRITTEN, REPLICA, PROBATION),
+    Claim.OPEN: (PASSING, WRITTEN, REPLICA, PROBATION, NEW, PROVEN),
 }
 
 
 def is_newest_first(priority: int) -> bool:
     """The order in which the files of one priority are displaced."""
-    return priority not in (WRITTEN, PROBATION)
+    return priority not in (PASSING, WRITTEN, PROBATION)
 
 
 def is_large(size: int, limit: int) -> bool:
@@ -76,7 +78,7 @@ def chunks_to_trim(victim: Row, newcomer_size: int, limit: int) -> int:
 
 
 def priority_after_search(entry: Entry, limit: int, outranked: bool, displaced: bool) -> int:
-    if entry.priority == NEW and outranked:
+    if entry.priority in (NEW, PASSING) and outranked:
         return PROVEN
     # On probation, the large files that come back can take its room.
     is_first_use = entry.priority == NEW and not entry.prior_use
@@ -114,7 +116,8 @@ def after_use(
     priority: int, prior_use: float, last_use: float, now: float, is_new: bool = False
 ) -> tuple[int, float, float]:
     """The same three values after a use at `now`. `is_new` says that the last one is over."""
-    if now - last_use <= USE_GAP_SECONDS and not is_new:
+    # A passing file's fetch and its reading are one use, however far apart.
+    if priority == PASSING or (now - last_use <= USE_GAP_SECONDS and not is_new):
         return priority, prior_use, max(now, last_use)
     return priority + (REPLICA < priority < PROVEN), last_use, now
 

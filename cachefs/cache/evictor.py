@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cachefs.cache import eviction
+from cachefs.cache.awaited import Awaited
 from cachefs.cache.entry import ABSENT, HOLE, READY, RESERVED, STORED, Entry
 from cachefs.cache.eviction import Claim
 from cachefs.cache.ledger import PINNED, Row
@@ -47,7 +48,7 @@ class Evictor:
         """`owns` says whether the group gives this node a chunk of the file at a path."""
         self._records, self._ledger, self._clock = records, records.ledger, clock
         self.shares, self._owns = shares, owns
-        self.evictions = 0
+        self.awaited, self.evictions = Awaited(records), 0
         self._shrink_passed_over, self._shrunk_at = 0, 0.0  # of the last try in vain
 
     def make_room(
@@ -167,6 +168,8 @@ class Evictor:
     def _release(self, row: Row) -> Row | None:
         """Revoke a file's delegations unless it is in use. Its latest use would go with them."""
         records = self._records
+        if row.path in self.awaited:
+            return None
         if when := records.index.take_use(row.id):
             records.note_uses({row.id: when})
             row = self._ledger.by_id(row.id) or row

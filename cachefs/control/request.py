@@ -1,5 +1,6 @@
 """One request to the daemon: who sent it, and what it asks."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from cachefs.control.protocol import Message
@@ -13,6 +14,8 @@ class Request:
     paths: list[bytes]  # relative to the source
     who: Who
     is_admin: bool  # the mount's owner, or root
+    # For a client that goes on talking: its next line, and the paths in that.
+    next_line: Callable[[], Awaitable[tuple[Message, list[bytes]]]]
     # What a long command has done so far. The server sends it on now and then.
     progress: Message = field(default_factory=dict)
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import errno
+import functools
 import json
 import os
 import secrets
@@ -83,10 +84,13 @@ class Server:
             is_admin = peer.uid in (0, os.geteuid())
             if not is_admin and self._connections[peer.uid] > _CONNECTIONS_A_USER:
                 raise UserError(f"too many requests at once: at most {_CONNECTIONS_A_USER} a user")
+            buffer = bytearray()
             with trio.fail_after(_REQUEST_SECONDS):
-                command, options, paths = await self._receive(stream, is_admin)
+                command, options, paths = await self._receive(stream, buffer, is_admin)
             who = _identity(stream, peer) if self._shared else None
-            return await self._execute(stream, command, Request(options, paths, who, is_admin))
+            next_line = functools.partial(_next_line, stream, buffer)
+            request = Request(options, paths, who, is_admin, next_line)
+            return await self._execute(stream, command, request)
         except trio.TooSlowError:
             return {"error": "the request did not arrive in time"}
         except trio.BrokenResourceError:
@@ -95,9 +99,8 @@ class Server:
             return _describe(error)
 
     async def _receive(
-        self, stream: trio.SocketStream, is_admin: bool
+        self, stream: trio.SocketStream, buffer: bytearray, is_admin: bool
     ) -> tuple[Command, Message, list[bytes]]:
-        buffer = bytearray()
         options = line = await _read_message(stream, buffer)
         name = options.get("op")
         if not isinstance(name, str) or not (command := self._commands.get(name)):
@@ -182,6 +185,14 @@ async def _read_message(stream: trio.SocketStream, buffer: bytearray) -> Message
         raise UserError("the request is not a JSON object")
     del buffer[: end + 1]
     return message
+
+
+async def _next_line(stream: trio.SocketStream, buffer: bytearray) -> tuple[Message, list[bytes]]:
+    try:
+        line = await _read_message(stream, buffer)
+    except trio.BrokenResourceError:
+        raise UserError("the request is incomplete") from None
+    return line, _paths_in(line)
 
 
 def _paths_in(message: Message) -> list[bytes]:
