@@ -5,6 +5,7 @@ import collections
 import errno
 import os
 import time
+from collections.abc import Iterable
 from typing import Any
 
 BUCKET_SECONDS = (
@@ -29,6 +30,10 @@ class Latencies:
 
     def note(self, seconds: float) -> None:
         self._counts[bisect.bisect_left(BUCKET_SECONDS, seconds)] += 1
+        self._seconds += seconds
+
+    def add(self, counts: Iterable[int], seconds: float) -> None:
+        self._counts = [sum(pair) for pair in zip(self._counts, counts, strict=False)]
         self._seconds += seconds
 
     def report(self) -> dict[str, Any]:

@@ -38,11 +38,12 @@ as_root() {
 install_packages() {
     local package missing=() series=python3
     if ! command -v dpkg-query > /dev/null; then
-        echo "Not Debian or Ubuntu: this needs gcc, pkg-config, fuse3 and Python, with headers." >&2
+        echo "Not Debian or Ubuntu: this needs gcc, pkg-config, fuse3, xxHash and Python," \
+            "with headers." >&2
         return
     fi
     [[ $python != /usr/bin/python3.* ]] || series=${python##*/}
-    for package in fuse3 libfuse3-dev gcc libc6-dev pkg-config "$series"-{dev,venv} "$@"; do
+    for package in fuse3 lib{fuse3,xxhash,c6}-dev gcc pkg-config "$series"-{dev,venv} "$@"; do
         [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2> /dev/null)" = installed ] ||
             missing+=("$package")
     done

@@ -1,10 +1,12 @@
 """Calls on the cache disk. They run in threads, and fail at once while the disk hangs."""
 
-import errno
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 import trio
+
+from cachefs.native import engine
+from cachefs.native.engine import DiskHung as DiskHung
 
 T = TypeVar("T")
 
@@ -12,13 +14,6 @@ _WATCH_SECONDS = 0.5
 # A hang is counted in looks, not on the clock, so that a stopped daemon finds none when it goes on.
 _LOOKS_TO_HANG = 10
 _THREADS = 16
-
-
-class DiskHung(OSError):
-    """The call was not made, or is still under way. No later call runs until it has ended."""
-
-    def __init__(self) -> None:
-        super().__init__(errno.EIO, "the cache disk is not answering")
 
 
 class FastPath(Protocol):
@@ -69,10 +64,11 @@ class Disk:
             ages = list(self._ages.values())
             for age in ages:
                 age[0] += 1
-            oldest = max([self._fast_path.stall_age(), *(age[0] for age in ages)])
+            oldest = max(self._fast_path.stall_age(), engine.disk_age(), *(a[0] for a in ages))
             hangs = oldest > 0 if self.hangs else oldest >= _LOOKS_TO_HANG
             if hangs or self.hangs:
                 self.hangs = hangs
                 self._fast_path.keep_off_disk(hangs)
+                engine.keep_off_disk(hangs)
             for scope in self._waiting if hangs else ():
                 scope.cancel()

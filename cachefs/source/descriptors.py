@@ -1,4 +1,4 @@
-"""Open descriptors on the source. All but `share`, `close`, `hold` and `doubt_pages` block."""
+"""Open descriptors on the source. Calls on them block, unless they say otherwise."""
 
 import concurrent.futures
 import contextlib
@@ -21,6 +21,7 @@ from cachefs.system.syscalls import descriptor_path
 # What a descriptor keeps of the flags of an open.
 DESCRIPTOR_FLAGS = os.O_ACCMODE | os.O_APPEND
 _DEAD = (errno.ESTALE, errno.ENOTCONN)
+_DOUBTFUL = (*_DEAD, errno.EIO, errno.ECONNABORTED)
 
 
 class Descriptors:
@@ -194,7 +195,7 @@ class Descriptor:
             except SourceChanged:
                 raise
             except OSError as error:
-                self._suspect = error.errno in (*_DEAD, errno.EIO, errno.ECONNABORTED)
+                self._suspect = error.errno in _DOUBTFUL
                 if gone and error.errno in _DEAD:
                     raise SourceChanged from None
                 raise
@@ -202,6 +203,33 @@ class Descriptor:
             with self._lock:
                 self._transfers -= transfers
             self._leave()
+
+    def lend(self, access: int = os.O_RDONLY) -> int | None:
+        """`borrowed` for the loop, until `take_back`. None if only `borrowed` can make it fit."""
+        with self._lock:
+            if not self._users:
+                raise os_error(errno.EBADF)
+            only_reads = access == os.O_RDONLY and may_read(self.flags)
+            is_open = self._aside is None or (only_reads and self._aside == os.O_RDONLY)
+            if self._suspect or self._doubts != self._doubts_met or not is_open:
+                return None
+            self._users += 1
+            self._transfers += 1
+        return self.number
+
+    def take_back(self, error: OSError | None) -> None:
+        """This does not block."""
+        self._suspect |= bool(error and error.errno in _DOUBTFUL)
+        with self._lock:
+            self._transfers -= 1
+        self._leave()
+
+    def make_fit(self, access: int) -> None:
+        """Do what keeps `lend` from lending it. Raises what a call on it would."""
+        with self.borrowed(access) as fd:
+            if self._suspect:
+                self._paths.stat(fd, sync=True)
+                self._suspect = False
 
     def _take_up(self, access: int) -> None:
         with self._swap:

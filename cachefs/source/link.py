@@ -15,6 +15,7 @@ from cachefs.config import Config
 from cachefs.errors import SOURCE_FAULTS, UNREACHABLE, SourceChanged, cause, tolerate
 from cachefs.journal import Journal
 from cachefs.model import Who
+from cachefs.native import engine
 from cachefs.source.in_flight import InFlightChanges
 from cachefs.source.paths import Paths
 from cachefs.source.stopwatch import Stopwatch
@@ -63,6 +64,7 @@ class Link:
         self._answered = 0.0
         self._outage: str | None = None
         self._doubted = False
+        engine.start()
 
     @property
     def problem(self) -> str | None:
@@ -106,10 +108,21 @@ class Link:
     async def ask(self, who: Who, call: Callable[[], T], about: bytes) -> T:
         """Make a call that changes nothing. It is retried, and its caller may leave."""
         with self.busy:
-            return await self._retry(who, call, about, self._metadata)
+            return await self._retry(self._in_thread(who, call, self._metadata), about)
+
+    async def ask_engine(self, attempt: Callable[[], Awaitable[T]], about: bytes) -> T:
+        """Like `ask`. Each `attempt` submits an order, and waits for its `engine.outcome`."""
+        with self.busy:
+            return await self._retry(attempt, about)
 
     async def fetch(self, who: Who, call: Callable[[], T], about: bytes, size: int) -> T:
         """Like `ask`, for a call that moves `size` bytes of file data."""
+        return await self.fetch_by_engine(self._in_thread(who, call, self._data), about, size)
+
+    async def fetch_by_engine(
+        self, attempt: Callable[[], Awaitable[T]], about: bytes, size: int
+    ) -> T:
+        """Like `ask_engine`, for an order that moves `size` bytes of file data."""
         started = time.monotonic()
         if self._bandwidth:
             now = trio.current_time()
@@ -119,9 +132,9 @@ class Link:
                 await trio.sleep_until(start)
         try:
             with self.busy, self._fetching:
-                result = await self._retry(who, call, about, self._data)
+                result = await self._retry(attempt, about)
         except OSError as error:
-            if not isinstance(error, SourceChanged | PermissionError):
+            if not isinstance(error, SourceChanged | PermissionError | engine.DiskHung):
                 logs.fault(os.path.join(self._paths.path, about), f"source: {cause(error)}")
             raise
         self.bytes_read += size
@@ -154,6 +167,21 @@ class Link:
             self._doubted |= error.errno in PASSING
             raise
 
+    async def change_by_engine(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Like `change`, for an order in LANE_CHANGE."""
+        try:
+            with self.busy:
+                while self._outage:
+                    await trio.sleep(_WATCH_SECONDS)
+                self._paths.overmount.look(self._paths.mount)
+                self._paths.overmount.refuse()
+                with trio.CancelScope(shield=True):
+                    result = await attempt()
+                return result
+        except OSError as error:
+            self._doubted |= error.errno in PASSING
+            raise
+
     async def watch(self) -> None:
         """Probe the source's root whenever there is reason to doubt it."""
         outage = logs.Spell(self._paths.path, "source: ")
@@ -163,6 +191,7 @@ class Link:
             doubt = self._doubted or bool(self._outage) or self._has_slow_calls()
             doubt |= self.times_round_trips and self._fetching.seconds > fetched
             self._doubted = False
+            engine.meter_source_calls()
             with trio.move_on_after(GRACE_SECONDS):
                 await self._probe(doubt)
             outage.note(self.problem)
@@ -194,14 +223,17 @@ class Link:
             self._outage = cause(error) if error.errno in PASSING else None
 
     def _has_slow_calls(self) -> bool:
-        starts = list(self._running.values())
-        return bool(starts) and time.monotonic() - starts[0] > _WATCH_SECONDS
+        return time.monotonic() - self._call_times()[0] > _WATCH_SECONDS
 
     def _silence(self) -> float:
         """How long calls have been waiting with no answer to any."""
-        if not (starts := list(self._running.values())):
-            return 0
-        return time.monotonic() - max(self._answered, starts[0])
+        return max(0, time.monotonic() - max(self._call_times()))
+
+    def _call_times(self) -> tuple[float, float]:
+        """When the oldest call under way began, or infinity; and when the last one ended."""
+        oldest, answered = engine.source_times()
+        starts = [*list(self._running.values())[:1], oldest or math.inf]
+        return min(starts), max(answered, self._answered)
 
     def _run(self, who: Who, call: Callable[[], T]) -> T:
         token = object()
@@ -212,17 +244,20 @@ class Link:
             self._answered = time.monotonic()
             meters.source_calls.note(self._answered - self._running.pop(token))
 
-    async def _retry(
-        self, who: Who, call: Callable[[], T], about: bytes, limiter: trio.CapacityLimiter
-    ) -> T:
+    def _in_thread(
+        self, who: Who, call: Callable[[], T], limiter: trio.CapacityLimiter
+    ) -> Callable[[], Awaitable[T]]:
+        return lambda: trio.to_thread.run_sync(
+            self._run, who, call, limiter=limiter, abandon_on_cancel=True
+        )
+
+    async def _retry(self, attempt: Callable[[], Awaitable[T]], about: bytes) -> T:
         delay, seconds_left = _FIRST_DELAY, _FILE_ERROR_SECONDS
         while True:
             try:
-                return await trio.to_thread.run_sync(
-                    self._run, who, call, limiter=limiter, abandon_on_cancel=True
-                )
+                return await attempt()
             except OSError as error:
-                if error.errno not in PASSING or isinstance(error, SourceChanged):
+                if error.errno not in PASSING or isinstance(error, SourceChanged | engine.DiskHung):
                     raise
                 self._doubted = True
                 if self._outage or error.errno in UNREACHABLE:

@@ -7,10 +7,11 @@ import functools
 import os
 import time
 from collections.abc import Awaitable, Callable
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error, tolerate
 from cachefs.model import Attrs, Bytes, Who
+from cachefs.native import engine
 from cachefs.native.streaks import Streak
 from cachefs.source.chunks import Changed
 from cachefs.source.descriptors import Descriptor
@@ -101,6 +102,13 @@ class SourceFile:
         """Blocks, so it is for this package alone."""
         with self.descriptor.borrowed(access) as fd:
             return call(fd)
+
+    async def order(self, submit: Callable[[int, Who], int], access: int = os.O_RDONLY) -> Any:
+        """One attempt for the link: `submit` an order on its descriptor, and await the outcome."""
+        descriptor = self.descriptor
+        while (fd := descriptor.lend(access)) is None:
+            await self.link.ask(self.who, lambda: descriptor.make_fit(access), self.name)
+        return await engine.outcome(submit(fd, self.who), lambda e, _: descriptor.take_back(e))
 
     def inherit_locks(self, locks: InheritedLocks) -> None:
         self.inherited_locks = locks

@@ -2,8 +2,9 @@
  * They decide nothing. A folder includes only the headers of those above it:
  *
  *   journal/   what outlives the daemon
+ *   engine/    workers that wait for the source, peers and the cache disk
  *   index/     what the threads may answer by themselves
- *   transfer/  moving bytes to and from the source, for Python's threads
+ *   transfer/  moving bytes to and from the source
  *   fuse/      the threads
  *
  * In each, methods.c holds what Python calls. Locks are taken in the order stalls, names,

@@ -13,5 +13,9 @@ static inline void set_item(PyObject **list, size_t index, PyObject *item) {
     else Py_CLEAR(*list);
 }
 
+/* For "O&": from a `Who` to the `struct identity` of engine/engine.h. */
+int parse_identity(PyObject *, void *identity);
+
 extern PyMethodDef journal_methods[], index_methods[], transfer_methods[], fuse_methods[];
+extern PyMethodDef engine_methods[];
 extern PyTypeObject payload_type;

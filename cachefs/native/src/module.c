@@ -6,7 +6,14 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 PyMODINIT_FUNC PyInit__native(void) {
     if (PyType_Ready(&payload_type)) return NULL;
     PyObject *module = PyModule_Create(&definition);
-    PyMethodDef *tables[] = {journal_methods, index_methods, transfer_methods, fuse_methods, NULL};
+    PyMethodDef *tables[] = {
+        journal_methods,
+        engine_methods,
+        index_methods,
+        transfer_methods,
+        fuse_methods,
+        NULL,
+    };
     for (PyMethodDef **table = tables; module && *table; table++)
         if (PyModule_AddFunctions(module, *table)) Py_CLEAR(module);
     return module;
