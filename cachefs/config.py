@@ -10,6 +10,8 @@ FS_TYPE = "fuse.cachefs"
 MIN_CACHE_BYTES = 1 << 20
 DISK_BUDGET = "disk"  # of all the caches on one disk that were given no size
 MOUNTPOINT_VARIABLE = "CACHEFS_MOUNTPOINT"  # `cachefs run` sets it, and _1, _2 and so on
+JOB_MOUNTS_VARIABLE = "CACHEFS_MOUNTS"  # a job's mount points, joined by colons
+JOB_POINTS = ".cachefs-jobs-"  # with a uid, the folder in which they lie
 _YEARS_IN_SECONDS = 1e8
 
 
@@ -17,7 +19,8 @@ _YEARS_IN_SECONDS = 1e8
 class Config:
     source: Path  # like all paths here: absolute, with no symlinks
     mountpoint: Path
-    cache_dir: Path
+    cache_dir: Path  # with several disks, the folder that joins them, and is named after them
+    cache_disks: tuple[Path, ...] = field(default=(), compare=False)  # two or more, or none
     source_as_typed: Path | None = None  # absolute symlinks may spell the source this way
     mountpoint_as_typed: Path | None = None
     cache_size: Size = Size(share=0.8)  # noqa: RUF009
@@ -52,11 +55,18 @@ class Config:
     # Of the job that mounts: its process group, and the pid of its script or of its `run`.
     job_group: int = field(default=0, compare=False)
     maker: int = field(default=0, compare=False)
+    terms: str = field(default="", compare=False)  # jobs with the same share a mount point
+    is_borrowed: bool = field(default=False, compare=False)  # by a command, between jobs
 
     def settings(self) -> dict[str, str]:
         """What two mounts must agree on to be the same, in a form that JSON carries."""
         names = (each.name for each in fields(self) if each.compare)
         return {name: repr(getattr(self, name)) for name in names if not name.endswith("_as_typed")}
+
+    @property
+    def cache_folders(self) -> tuple[Path, ...]:
+        """Where the data lies."""
+        return self.cache_disks or (self.cache_dir,)
 
     @property
     def delegation_seconds(self) -> float:

@@ -18,7 +18,7 @@ import trio
 from cachetools import TTLCache
 
 from cachefs import logs
-from cachefs.cache import dormant, fair_share
+from cachefs.cache import dormant, fair_share, folder
 from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import Entry
 from cachefs.cache.quota import Quota
@@ -97,7 +97,7 @@ class _Neighbours:
                 spans_disks or self._is_on_our_disk(note.folder)
             ):
                 try:
-                    is_mounted = dormant.is_mounted(note.folder)
+                    is_mounted = folder.is_mounted(note.folder)
                 except (FileNotFoundError, NotADirectoryError):
                     self._roster.remove(note.folder)
                     continue
@@ -108,12 +108,12 @@ class _Neighbours:
                 if note.budget == self._own.budget:
                     yield note, is_mounted
 
-    def _is_on_our_disk(self, folder: str) -> bool:
+    def _is_on_our_disk(self, other: str) -> bool:
         """By the mount table, because another disk may hang."""
-        for path in {folder, self._own.folder} - self._disks.keys():
+        for path in {other, self._own.folder} - self._disks.keys():
             disk = mounts.holding(os.fsencode(path))
             self._disks[path] = disk and disk.device
-        return self._disks[folder] == self._disks[self._own.folder]
+        return self._disks[other] == self._disks[self._own.folder]
 
 
 class Budget(Sharing):

@@ -12,10 +12,10 @@ from cachefs import logs
 from cachefs.cache import eviction
 from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import ABSENT, READY, RESERVED, STORED, WRITTEN, Entry
+from cachefs.cache.ids import Ids
 from cachefs.cache.ledger import PINNED, Row, Use
 from cachefs.cache.records import Records
 from cachefs.cache.rounds import Rounds
-from cachefs.cache.store import SHARD_BITS
 from cachefs.errors import CACHE_DISK_FAULTS, cause, tolerate
 from cachefs.model import CHUNK, Attrs
 
@@ -43,9 +43,12 @@ class Catalog:
         self.failure: str | None = None
         self.trouble = logs.Spell(bytes(records.store.cache_dir))
         self._busy_paths: dict[bytes, trio.Event] = {}
-        # Each run starts a shard of its own, so it never meets a crashed run's leftovers.
-        last_shard = max([records.ledger.last_id() >> SHARD_BITS, *records.store.shards()])
-        self.next_id = last_shard + 1 << SHARD_BITS
+        self.ids = Ids(records.store, records.ledger.last_id())
+
+    @property
+    def next_id(self) -> int:
+        """Every file so far has a lower one."""
+        return self.ids.end
 
     @property
     def charged(self) -> int:
@@ -127,8 +130,8 @@ class Catalog:
         self, path: bytes, attrs: Attrs, history: Use = NO_HISTORY, written: bool = False
     ) -> Entry:
         """An empty entry, with no file yet."""
-        entry = Entry(self.next_id, path, attrs, eviction.WRITTEN if written else eviction.NEW)
-        self.next_id += 1
+        (file,) = self.ids.take(1, attrs.size)
+        entry = Entry(file, path, attrs, eviction.WRITTEN if written else eviction.NEW)
         if not written:
             priority, entry.third_last_use, entry.prior_use = history
             # A file that was only displaced comes back with the priority it had.

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import operator
 import os
 import time
@@ -11,26 +10,25 @@ from pathlib import Path
 
 from cachefs.cache.disk import Disk
 from cachefs.cache.evictor import Evictor
+from cachefs.cache.folder import SETTINGS
 from cachefs.cache.records import Records
 from cachefs.cache.roster import Note, Roster
-from cachefs.cache.store import FOLDER, Store
+from cachefs.cache.store import Store
 from cachefs.cache.sweep import Sweep
-from cachefs.errors import CACHE_DISK_FAULTS, tolerate
+from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
 from cachefs.native.index import UnmountedIndex
 
 _SLICE_SECONDS = 0.5
 
 
-def is_mounted(folder: str) -> bool:
-    """Whether a daemon holds a cache folder. Raises FileNotFoundError if it has no cache."""
-    fd = os.open(Path(folder, FOLDER), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    finally:
-        os.close(fd)
-    return False
+def rename(roster: Roster, note: Note, folder: Path) -> None:
+    """Raises UserError if the cache is in use, or there is something at the new name."""
+    with contextlib.closing(Store(Path(note.folder))):
+        if os.path.lexists(folder):
+            raise UserError(f"{folder} exists")
+        os.rename(note.folder, folder)
+        roster.write(note._replace(folder=str(folder)))
+        roster.remove(note.folder)
 
 
 @contextlib.contextmanager
@@ -79,7 +77,7 @@ def remove(folder: str) -> None:
             for file in store.files_in(shard):
                 store.unlink(file)
             store.remove_shard(shard)
-        for name in ("ledger.db", "ledger.db-journal", "pins.json", "pins.new", "format"):
+        for name in ("ledger.db", "ledger.db-journal", "pins.json", "pins.new", SETTINGS, "format"):
             (store.path / name).unlink(missing_ok=True)
         with tolerate(CACHE_DISK_FAULTS | {errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY}):
             (store.path / "data").rmdir()

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import xxhash
 
+from cachefs.cache.folder import FOLDER, FOLDER_FLAGS, is_closing, try_lock
 from cachefs.cache.seals import SealBroken, Seals, seal
 from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, CacheInUse, UserError, os_error, tolerate
 from cachefs.journal import FdStore
@@ -25,7 +26,6 @@ from cachefs.native import whole_files
 from cachefs.system import syscalls
 
 FORMAT = 1
-FOLDER = "cachefs-store"
 SHARD_BITS = 12
 
 # EINVAL is the answer of a file system that has no leases.
@@ -35,18 +35,9 @@ _LOCK_WAIT_SECONDS = 1.0  # a daemon needs a moment to notice a plain umount
 _CLAIM_TRIES = 3
 _PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE
 _SMALL_PIECE = 64 << 10
-_FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _SHARD_NAME = re.compile(r"[0-9a-f]{1,12}")
 _HELD = "cache folder", "cache data"
 _FILE_NAME = re.compile(r"([0-9a-f]{1,15})\.chunks")
-
-
-def _try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _take_lease(fd: int) -> None:
@@ -54,17 +45,6 @@ def _take_lease(fd: int) -> None:
     # Whoever opens the file meanwhile has us signalled, and the default, SIGIO, would kill us.
     fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
     fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-
-
-def _is_closing(folder: int) -> bool:
-    try:
-        data = os.open("data", _FOLDER_FLAGS, dir_fd=folder)
-    except FileNotFoundError:
-        return not os.listdir(folder)  # it is being removed
-    try:
-        return _try_lock(data)
-    finally:
-        os.close(data)
 
 
 def file_name(file: int) -> str:
@@ -116,6 +96,14 @@ class Store:
             os.dup2(new, old, inheritable=False)
             os.close(new)
         self._hold()
+
+    @property
+    def disk_count(self) -> int:
+        return 1
+
+    def choose_disk(self, size: int) -> int:
+        """The number of the disk that is to take new files of this size. It does not block."""
+        return 0
 
     def space(self) -> os.statvfs_result:
         return os.statvfs(self.data)
@@ -316,7 +304,7 @@ class Store:
         if is_ours and outer.st_mode & 0o077 and not os.listdir(self.cache_dir):
             self.cache_dir.chmod(0o700)
         self.path.mkdir(0o700, exist_ok=True)
-        folder = os.open(self.path, _FOLDER_FLAGS)
+        folder = os.open(self.path, FOLDER_FLAGS)
         try:
             if os.fstat(folder).st_uid != os.geteuid():
                 raise UserError(f"{self.path} belongs to another user; choose another --cache-dir")
@@ -325,18 +313,18 @@ class Store:
             if os.fstat(folder).st_mode & 0o077:
                 os.fchmod(folder, 0o700)
             (self.path / "data").mkdir(0o700, exist_ok=True)
-            data = os.open("data", _FOLDER_FLAGS, dir_fd=folder)
+            data = os.open("data", FOLDER_FLAGS, dir_fd=folder)
         except BaseException:
             os.close(folder)
             raise
-        _try_lock(data)
+        try_lock(data)
         return folder, data
 
     def _lock(self, folder: int, timeout: float) -> None:
         started = time.monotonic()
-        while not _try_lock(folder):
+        while not try_lock(folder):
             waited = time.monotonic() - started
-            if waited >= timeout and (waited >= 60 * timeout or not _is_closing(folder)):
+            if waited >= timeout and (waited >= 60 * timeout or not is_closing(folder)):
                 raise CacheInUse(
                     f"the cache folder {self.cache_dir} is in use by another mount; "
                     "give this one its own --cache-dir"

@@ -11,12 +11,15 @@ import click
 from cachefs.cli import output, path_lists, peer_report
 from cachefs.control import client
 from cachefs.control.protocol import Message
+from cachefs.errors import UserError
 from cachefs.system.mounts import MountInfo
 from cachefs.units import show_size
 
 _MAX_SHOWN = 20
 _MAX_ERRORS = 1000
 _PART_PATHS = 50_000  # the daemon holds a node for each, so this bounds its memory too
+
+_Located = tuple[MountInfo, bytes]
 
 _paths = click.argument("paths", metavar="PATH...", type=output.PATH, nargs=-1, required=True)
 _optional_paths = click.argument("paths", metavar="[PATH]...", type=output.PATH, nargs=-1)
@@ -55,8 +58,12 @@ def verify(mountpoint: str, as_json: bool) -> None:
     Example:
       cachefs verify /mnt/imagenet
     """
-    mount = client.Locator().mountpoint(mountpoint)
-    with output.progress_bar("Verifying") as progress:
+    from cachefs.cli.finder import Finder
+
+    with Finder() as finder, output.progress_bar("Verifying") as progress:
+        mount, inner = finder.locate(mountpoint)
+        if inner != mount.root[1:]:
+            raise UserError(f"{mountpoint} is not a cachefs mount point, nor the source of one")
         report = _with_shown_paths(mount, client.call(mount, "verify", progress=progress))
     if as_json:
         return output.print_json(report)
@@ -76,7 +83,7 @@ def verify(mountpoint: str, as_json: bool) -> None:
 def warm(paths: Sequence[str], from_file: str | None, share: bool, as_json: bool) -> None:
     """Fetch files and trees before a job needs them. Run it again to resume.
 
-    Paths may be under a mount or under its source.
+    Paths may be under a mount or under its source, during a job or between jobs.
 
     \b
     Examples:
@@ -129,7 +136,7 @@ def _fetch(
     if not paths and not from_file:
         raise click.UsageError("give a PATH or --from-file")
     listed = path_lists.read(from_file) if from_file else ()
-    report = _call_each(op, itertools.chain(paths, listed), **options)
+    report = _call_each(op, itertools.chain(paths, listed), paths, **options)
     shortfall = report["shortfall_bytes"]
     if as_json:
         output.print_json(report)
@@ -155,8 +162,17 @@ def _fetch(
         sys.exit(1)
 
 
-def _call_each(op: str, paths: Iterable[str], **options: Any) -> Message:
+def _call_each(
+    op: str, paths: Iterable[str], may_cache: Sequence[str] | None = None, **options: Any
+) -> Message:
     """Send each mount its paths, and add up the reports."""
+    from cachefs.cli.finder import Finder
+
+    with Finder(may_cache) as finder:
+        return _add_up(op, map(finder.locate, paths), options)
+
+
+def _add_up(op: str, paths: Iterable[_Located], options: Message) -> Message:
     total: Message = {}
     after: dict[MountInfo, object] = {}
     is_fetch = op in ("warm", "pin")
@@ -182,12 +198,11 @@ def _call_each(op: str, paths: Iterable[str], **options: Any) -> Message:
     return total
 
 
-def _parts(paths: Iterable[str], most: int | None) -> Iterator[tuple[MountInfo, list[bytes]]]:
+def _parts(paths: Iterable[_Located], most: int | None) -> Iterator[tuple[MountInfo, list[bytes]]]:
     """With no `most`, a mount gets all its paths at once: a pin is made whole or not at all."""
-    locator, count, size = client.Locator(), 0, 0
+    count, size = 0, 0
     by_mount: dict[MountInfo, list[bytes]] = {}
-    for path in paths:
-        mount, inner = locator.locate(path, or_source=True)
+    for mount, inner in paths:
         by_mount.setdefault(mount, []).append(inner)
         count, size = count + 1, size + len(inner)
         client.check_size(count, size)

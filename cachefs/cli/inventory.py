@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from cachefs.cache import dormant
+from cachefs.cache.folder import FOLDER, is_mounted
 from cachefs.cache.pins import Pins
 from cachefs.cache.roster import Note, Roster
-from cachefs.cache.store import FOLDER
-from cachefs.cli import bases, places
+from cachefs.cli import places
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import GONE, REFUSED, SOURCE_FAULTS, UserError, explain, tolerate
@@ -46,7 +46,7 @@ class Cache:
             protected.remove_store(self.folder)
         else:
             dormant.remove(self.folder)
-            for roster in (rosters := _rosters()):
+            for roster in (rosters := places.rosters()):
                 roster.remove(self.folder)
             if any(Path(self.folder).parent == roster.path.parent for roster in rosters):
                 # Only a default folder is ours to remove.
@@ -76,13 +76,8 @@ def named(names: Sequence[str]) -> list[Cache]:
     return list(found.values())
 
 
-def _rosters() -> list[Roster]:
-    usable = (base for base in bases.candidates("cache") if not base.problem_for_a_cache())
-    return [Roster(base.path.resolve() / places.ROSTER) for base in usable]
-
-
 def _caches() -> dict[str, Cache]:
-    listed = {note.folder: (roster, note) for roster in _rosters() for note in roster.notes()}
+    listed = {note.folder: (roster, note) for roster, note in places.notes()}
     found = {cache.folder: cache for pair in listed.values() if (cache := _examine(*pair))}
     for status in _statuses():
         folder, used = status["cache_dir"], status["used_bytes"]
@@ -103,7 +98,7 @@ def _examine(roster: Roster, note: Note) -> Cache | None:
     """None if the folder holds no cache."""
     mounted, pins, error = False, 0, None
     try:
-        mounted = dormant.is_mounted(note.folder)
+        mounted = is_mounted(note.folder)
         pins = len(Pins(Path(note.folder, FOLDER)).paths)
         if not mounted and not note.is_closed:
             note = dormant.trim(roster, note, 0)

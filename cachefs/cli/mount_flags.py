@@ -1,7 +1,7 @@
 """The flags that `mount` and `run` share, and the Config that they come to."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -76,6 +76,7 @@ _FLAGS: list[Callable[[Any], Any]] = [
         "DIR",
         "A folder on a local disk. By default under /var/cache/cachefs (root) or /var/tmp, "
         "or under $SLURM_TMPDIR or $TMPDIR if that has far more room.",
+        multiple=True,
         type=output.PATH,
     ),
     option(
@@ -182,10 +183,15 @@ def shared_flags(command: F) -> F:
     return command
 
 
+def defaults() -> dict[str, Any]:
+    """The flags of a job that gives none, apart from those in the environment."""
+    return click.command()(shared_flags(lambda: None)).make_context("cachefs", []).params
+
+
 def make_config(
     source: str,
     mountpoint: str,
-    cache_dir: str | None,
+    cache_dir: Sequence[str],
     cache_size: units.Size | None,
     log_file: str | None,
     no_passthrough: bool,
@@ -209,10 +215,15 @@ def make_config(
     places.require_folder(origin, "source")
     log_path = places.resolved(log_file) if log_file else places.default_log_file(target)
     settings |= peer_flags.settle(target, *map(settings.pop, peer_flags.NAMES))
+    if len(cache_dir) > 1:
+        raise UserError("give --cache-dir once")
+    folders = list(map(places.resolved, cache_dir)) or [places.default_cache_dir(origin)]
+    folder, disks = places.cache_on(folders)
     config = Config(
         source=origin,
         mountpoint=target,
-        cache_dir=places.resolved(cache_dir) if cache_dir else places.default_cache_dir(origin),
+        cache_dir=folder,
+        cache_disks=disks,
         cache_size=cache_size or Config.cache_size,
         roster=(roster := places.roster()),
         budget=DISK_BUDGET if roster and not cache_size else "",

@@ -1,15 +1,18 @@
 """The folders of a mount: their defaults, and the checks that they fit together."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import xxhash
 
+from cachefs.cache.roster import Note, Roster
 from cachefs.cli import bases
+from cachefs.config import Config
 from cachefs.control.client import Locator, absolute
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, cause, tolerate
 from cachefs.system import expected_mounts, mounts
@@ -27,6 +30,39 @@ def default_cache_dir(source: Path) -> Path:
     return bases.make(bases.for_a_cache(name, outside=source), "--cache-dir") / name
 
 
+def for_a_job(source: Path, cache_dirs: Sequence[str]) -> list[Path]:
+    """A folder for each source, so that any jobs can be given the same --cache-dir."""
+    return [resolved(folder) / label(source) for folder in cache_dirs]
+
+
+def cache_on(folders: Sequence[Path]) -> tuple[Path, tuple[Path, ...]]:
+    """A Config's `cache_dir` and `cache_disks`."""
+    if len(disks := tuple(dict.fromkeys(folders))) == 1:
+        return disks[0], ()
+    return bases.make(bases.for_small_files("cache"), "one --cache-dir") / _joint(disks), disks
+
+
+def _joint(folders: Iterable[Path]) -> str:
+    return "disks-" + xxhash.xxh3_64_hexdigest(b"\0".join(sorted(map(bytes, folders))))
+
+
+def existing_cache(source: Path, cache_dirs: Sequence[str]) -> Path | None:
+    """The `cache_dir` that a job on this source would find."""
+    if cache_dirs:
+        folders = [cache_on(for_a_job(source, cache_dirs))[0]]
+    else:
+        folders = [base / label(source) for base in _default_bases()]
+    return next(filter(os.path.isdir, folders), None)
+
+
+def with_further_cache(config: Config, number: int) -> Config:
+    """The same with the source's cache of this number, counted from 1."""
+    if number == 1:
+        return config
+    folder, disks = cache_on([f.with_name(f"{f.name}.{number}") for f in config.cache_folders])
+    return dataclasses.replace(config, cache_dir=folder, cache_disks=disks)
+
+
 def default_log_file(mountpoint: Path) -> Path:
     return bases.make(bases.for_small_files("log"), "--log-file") / f"{label(mountpoint)}.log"
 
@@ -38,9 +74,23 @@ def roster() -> Path | None:
     return None
 
 
-def budget_of(sources: Iterable[Path], cache_dir: str | None) -> str:
+def rosters() -> list[Roster]:
+    """Also those of jobs that had other default places."""
+    return [Roster(base / ROSTER) for base in _default_bases()]
+
+
+def notes() -> list[tuple[Roster, Note]]:
+    return [(roster, note) for roster in rosters() for note in roster.notes()]
+
+
+def _default_bases() -> list[Path]:
+    usable = (base for base in bases.candidates("cache") if not base.problem_for_a_cache())
+    return [base.path.resolve() for base in usable]
+
+
+def budget_of(sources: Iterable[Path], cache_dirs: Sequence[str]) -> str:
     """The name under which the caches of these sources share one limit."""
-    paths = [*sorted(sources), *([resolved(cache_dir)] if cache_dir else [])]
+    paths = [*sorted(sources), *sorted(map(resolved, cache_dirs))]
     return "sources-" + xxhash.xxh3_64_hexdigest(b"\0".join(map(bytes, paths)))
 
 

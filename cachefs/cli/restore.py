@@ -26,13 +26,12 @@ def restore(path: str | None, list_only: bool, kept_id: str | None, as_json: boo
       cachefs restore --list /mnt/exp
       cachefs restore /mnt/exp/run1/best.ckpt
     """
-    locator = client.Locator()
+    from cachefs.cli.finder import Finder
+
+    finder = click.get_current_context().with_resource(Finder())
     if list_only:
-        places = (
-            [locator.locate(path, or_source=True)]
-            if path
-            else [(m, m.root[1:]) for m in locator.mounts]
-        )
+        everywhere = [(mount, mount.root[1:]) for mount in client.Locator().mounts]
+        places = [finder.locate(path)] if path else everywhere
         found = [
             kept | {"path": client.shown(mount, kept["path"])}
             for mount, inner in places
@@ -41,7 +40,7 @@ def restore(path: str | None, list_only: bool, kept_id: str | None, as_json: boo
         return output.print_json(found) if as_json else _show(found)
     if not path:
         raise click.UsageError("give a PATH or --list")
-    mount, inner = locator.locate(path, or_source=True)
+    mount, inner = finder.locate(path)
     reply = client.call(mount, "restore", [inner], id=kept_id)
     report = {key: [client.shown(mount, path) for path in paths] for key, paths in reply.items()}
     if as_json:

@@ -12,7 +12,7 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from cachefs.cli import stored_config
+from cachefs.cli import last_use, stored_config
 from cachefs.config import Config
 from cachefs.errors import SOURCE_FAULTS, CacheInUse, UserError, cause, explain
 from cachefs.journal import HANDOVER, OLDEST_HANDOVER
@@ -75,6 +75,8 @@ class _Start:
         os._exit(1)
 
     def _ready(self, config: Config, status: dict[str, Any]) -> None:
+        if not (self._state["generation"] or config.is_borrowed):
+            last_use.save(config)
         if not self._tell(status) and not self._state["generation"]:
             from cachefs.cli import mount
 

@@ -53,10 +53,10 @@ def status(mountpoint: str | None, check: bool, by_user: bool, as_json: bool) ->
     if check and by_user:
         raise click.UsageError("give --check or --by-user, not both")
     if check or by_user:
-        mounts = [locator.locate(mountpoint)[0]] if mountpoint else locator.mounts
+        mounts = [locator.locate(mountpoint, True)[0]] if mountpoint else locator.mounts
         return _check(mounts, bool(mountpoint), as_json) if check else _by_user(mounts, as_json)
     if mountpoint:
-        report = fetch_status(locator.locate(mountpoint)[0])
+        report = fetch_status(locator.locate(mountpoint, or_source=True)[0])
         return (
             output.print_json(report) if as_json else output.print_table(["", ""], _details(report))
         )
@@ -80,7 +80,9 @@ def ls(path: str, as_json: bool) -> None:
     Example:
       cachefs ls /mnt/imagenet/train
     """
-    mount, inner = client.Locator().locate(path, or_source=True)
+    from cachefs.cli.finder import Finder
+
+    mount, inner = click.get_current_context().with_resource(Finder()).locate(path)
     entries = [
         entry | {"path": client.shown(mount, entry["path"])}
         for entry in client.call(mount, "ls", [inner])

@@ -47,7 +47,7 @@ def top(mountpoint: str | None, once: bool, as_json: bool) -> None:
     locator = client.Locator()
     if not mountpoint and len(locator.mounts) != 1:
         raise UserError(f"there are {len(locator.mounts)} cachefs mounts; name one")
-    mount = locator.locate(mountpoint)[0] if mountpoint else locator.mounts[0]
+    mount = locator.locate(mountpoint, or_source=True)[0] if mountpoint else locator.mounts[0]
     sample = _sample(mount, None)
     if as_json or once or not sys.stdout.isatty():
         time.sleep(_INTERVAL_SECONDS)

@@ -52,10 +52,8 @@ def _other_jobs(mount: MountInfo) -> list[str]:
 
 
 def _is_the_cover_of_a_run(mount: MountInfo) -> bool:
-    from cachefs.cli.job import points
-
-    places = [other.path for other in mounts.table() if other.device == mount.device]
-    return mount.path == mount.source and any(map(points.is_ours, places))
+    views = [other for other in mounts.table() if other.device == mount.device]
+    return mount.covers_its_source and any(view.is_of_a_job for view in views)
 
 
 def _end(mount: MountInfo, force: bool) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from cachefs.config import JOB_MOUNTS_VARIABLE
 from cachefs.control import protocol
 from cachefs.errors import UserError
 from cachefs.model import join, relative_to
@@ -29,6 +30,10 @@ class NoDaemon(UserError):
     """The mount's daemon is dead, hangs or cannot be reached."""
 
 
+class NotMounted(UserError):
+    """No mount serves a path."""
+
+
 class _Ended(NoDaemon):
     """It ended during a request."""
 
@@ -43,12 +48,17 @@ class Locator:
 
     def __init__(self) -> None:
         self._table = mounts.table()
-        self.mounts = [
+        self._views = [
             mount
             for mount in self._table
             if mount.is_ours and mounts.holding(mount.path, self._table) == mount
         ]
-        self._tops = [mount.path for mount in self.mounts]
+        # A job sees its mount at the source's path too, and any mount may be bound elsewhere.
+        self.mounts = list(_one_view_each(self._views))
+        named = os.environb.get(JOB_MOUNTS_VARIABLE.encode(), b"").split(b":")
+        self.of_this_job = {view.device for view in self._views if view.path in named}
+        self._tops = [mount.path for mount in self._views]
+        self._has_daemon = functools.cache(has_daemon)
         self._resolve = functools.lru_cache(4096)(lambda path: mounts.resolve(path, self._tops))
 
     def resolve(self, path: str | Path) -> bytes:
@@ -62,10 +72,10 @@ class Locator:
 
     def mountpoint(self, path: str | Path) -> MountInfo:
         resolved = self.resolve(path)
-        for mount in self.mounts:
+        for mount in self._views:
             if mount.path == resolved:
                 return mount
-        raise UserError(f"{path} is not a cachefs mount point")
+        raise NotMounted(f"{path} is not a cachefs mount point")
 
     def locate(self, path: str | Path, or_source: bool = False) -> tuple[MountInfo, bytes]:
         """The mount, and the path relative to its source."""
@@ -73,21 +83,35 @@ class Locator:
             self._tops += [m.source for m in self.mounts if m.source not in self._tops]
         resolved = self.resolve(path)
         mount = mounts.holding(
-            resolved, self._table if len(self.mounts) > 1 else self.mounts or self._table
+            resolved, self._table if len(self._views) > 1 else self._views or self._table
         )
         if mount and mount.is_ours:
             return mount, join(mount.root[1:], relative_to(resolved, mount.path) or b"")
-        if or_source:
-            for mount in sorted(self.mounts, key=lambda mount: -len(mount.source)):
-                if (inner := relative_to(resolved, mount.source)) is not None:
+        for mount in self._by_preference if or_source else ():
+            if (inner := relative_to(resolved, mount.source)) is not None:
+                if self._has_daemon(mount):
                     return mount, inner
-        hint = " or its source; between jobs, put `cachefs run SOURCE --` before the command"
-        raise UserError(f"{path} is not in a cachefs mount{hint * or_source}")
+        raise NotMounted(f"{path} is not in a cachefs mount{' or its source' * or_source}")
+
+    @functools.cached_property
+    def _by_preference(self) -> list[MountInfo]:
+        """Those that we may use: this job's first, then our own, then the narrowest."""
+        uid = os.getuid()
+        usable = [m for m in self.mounts if uid in (0, m.owner) or "allow_other" in m.options]
+        return sorted(
+            usable, key=lambda m: (m.device not in self.of_this_job, m.owner != uid, -len(m.source))
+        )
+
+
+def _one_view_each(views: list[MountInfo]) -> Iterator[MountInfo]:
+    for device in dict.fromkeys(view.device for view in views):
+        same = (view for view in views if view.device == device)
+        yield min(same, key=lambda view: (view.is_of_a_job, len(view.root)))
 
 
 def shown(mount: MountInfo, inner: str) -> str:
     """A path relative to the source, as the user finds it."""
-    below = relative_to(os.fsencode(inner), mount.root[1:])
+    below = None if mount.is_of_a_job else relative_to(os.fsencode(inner), mount.root[1:])
     whole = join(mount.source, os.fsencode(inner)) if below is None else join(mount.path, below)
     return os.fsdecode(whole)
 

@@ -4,7 +4,7 @@ import os
 
 import xxhash
 
-from cachefs.cache import store
+from cachefs.cache import folder
 from cachefs.config import Config
 from cachefs.model import Spawn, relative_to
 from cachefs.peers import hosts
@@ -42,7 +42,7 @@ class Outbound:
         self.key, self.tree = Key(config.peer_key), tree_id(source)
         self.nginx = nginx = Nginx(
             config.nginx,
-            config.cache_dir / store.FOLDER / FOLDER,
+            config.cache_dir / folder.FOLDER / FOLDER,
             list(map(hosts.parse_address, config.peers)),
             hosts.parse_address(config.peer_address),
             self.key,

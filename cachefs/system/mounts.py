@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from cachefs.config import FS_TYPE
+from cachefs.config import FS_TYPE, JOB_POINTS
 from cachefs.model import relative_to
 
 NETWORK_TYPES = ("nfs", "cifs", "smb", "fuse.", "lustre", "gpfs", "ceph", "beegfs", "9p", "afs")
@@ -25,6 +25,15 @@ class MountInfo(NamedTuple):
     @property
     def is_ours(self) -> bool:
         return self.type == FS_TYPE
+
+    @property
+    def is_of_a_job(self) -> bool:
+        """Whether it lies where `cachefs run` puts mounts, out of its user's sight."""
+        return os.path.basename(os.path.dirname(self.path)).startswith(JOB_POINTS.encode())
+
+    @property
+    def covers_its_source(self) -> bool:
+        return self.path == (self.source.rstrip(b"/") + self.root).rstrip(b"/")
 
     @property
     def is_remote(self) -> bool:

@@ -101,8 +101,8 @@ def of_jobs_on(mount: mounts.MountInfo) -> list[int]:
     for pid in all_pids():
         with tolerate(_PASSED_OVER):
             if (space := os.readlink(f"/proc/{pid}/ns/mnt")) not in is_covered:
-                paths = {seen.path for seen in mounts.table(pid) if seen.device == mount.device}
-                is_covered[space] = mount.source in paths - {mount.path}
+                views = [seen for seen in mounts.table(pid) if seen.device == mount.device]
+                is_covered[space] = any(v.covers_its_source and v.path != mount.path for v in views)
             if is_covered[space] or naming.search(_environment(pid)):
                 found.append(pid)
     return found

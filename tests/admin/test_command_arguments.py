@@ -109,7 +109,8 @@ def test_a_path_that_cannot_serve_is_named_in_the_error(tree, point, places, wor
         (file, (tree / "train", point, "--cache-dir", file / "cache")),
         ("cache_sise", (tree, point, "-o", "cache_sise=1G")),
     ):
-        done = cachefs("mount", *places, *args, check=False, env=os.environ | {"COLUMNS": "300"})
+        others = places[2:] if "--cache-dir" in args else places
+        done = cachefs("mount", *others, *args, check=False, env=os.environ | {"COLUMNS": "300"})
         assert done.returncode in (1, 2)
         assert str(culprit) in done.stderr
         assert mounts_at(point) == []

@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cachefs.cli import mount_flags, mount_point, peer_flags, places
+from cachefs.cache.folder import is_in_use
+from cachefs.cli import mount_flags, mount_point, peer_flags, places, related
 from cachefs.cli.job.lease import ADOPTED
 from cachefs.cli.job.points import MountPoints
+from cachefs.config import JOB_MOUNTS_VARIABLE, Config
 from cachefs.config import MOUNTPOINT_VARIABLE as VARIABLE
-from cachefs.config import Config
 from cachefs.control import client
 from cachefs.errors import UserError
 from cachefs.system import mounts, namespaces
@@ -23,7 +24,7 @@ class Layout(NamedTuple):
 
     configs: list[Config]
     existing: list[MountInfo]  # for sources that are in a cachefs mount already
-    covers: dict[Path, Path]  # a source, and the mount point whose mount goes over it
+    covers: dict[Path, Path]  # a source, and the folder of a mount that goes over it
     variables: dict[str, str]
     points: MountPoints
 
@@ -43,22 +44,25 @@ def plan(
             cached[mount.device] = mount
         elif not any(other in source.parents for other in sources):
             own[source] = spelling
-    points = MountPoints(sources)
+    wider = {} if at else {s: found for s in own if (found := related.above(s, flags))}
+    points = MountPoints([*sources, *(top for top, _ in wider.values())])
     refusal = namespaces.refusal() if own and not at else None
     is_covered = not at and not refusal
     if is_covered:  # at the source's own path every symlink leads where it should
         flags = flags | {"raw_symlinks": True, "rewrite_symlinks": False}
-    terms = sorted((name, value) for name, value in flags.items() if name not in ADOPTED)
     where = _under(folder, list(own)) if folder else {}
-    configs = [
-        _config(spelling, source, where.get(source) or points.for_source(source, terms), flags)
-        for source, spelling in own.items()
-    ]
+    configs, made = [], dict[Path, Path]()
+    for top, parts, its_flags in _mounts(list(own), wider, flags, points):
+        terms = "" if at else _terms(its_flags)
+        if top in own and not at:
+            related.take_over_from_below(top, flags)
+        point = where.get(top) or points.for_source(top, terms)
+        configs.append(_config(own.get(top, str(top)), top, point, its_flags, terms))
+        made |= {source: point / source.relative_to(top) for source in parts}
     if flags["cache_size"]:  # a single source too: it may need a second cache
-        budget = places.budget_of(own, flags["cache_dir"])
+        budget = places.budget_of((config.source for config in configs), flags["cache_dir"])
         configs = [dataclasses.replace(config, budget=budget) for config in configs]
     configs = peer_flags.on_own_ports(configs)
-    made = {config.source: config.mountpoint for config in configs}
     seen = [source if is_covered else _moved(source, made) for source in sources]
     variables = {f"{VARIABLE}_{number}": str(path) for number, path in enumerate(seen, 1)}
     if refusal:
@@ -69,7 +73,35 @@ def plan(
             ", or choose the place with --at"
         )
     variables[VARIABLE] = str(seen[0])
+    variables[JOB_MOUNTS_VARIABLE] = ":".join(str(config.mountpoint) for config in configs)
     return Layout(configs, list(cached.values()), made if is_covered else {}, variables, points)
+
+
+def _terms(flags: dict[str, Any]) -> str:
+    return ascii(sorted((name, value) for name, value in flags.items() if name not in ADOPTED))
+
+
+def _mounts(
+    sources: list[Path],
+    wider: dict[Path, tuple[Path, Path]],
+    flags: dict[str, Any],
+    points: MountPoints,
+) -> Iterator[tuple[Path, list[Path], dict[str, Any]]]:
+    """Each folder to mount, the job's sources in it, and its flags."""
+    alone = [source for source in sources if source not in wider]
+    for top, cache in dict.fromkeys(wider.values()):
+        parts = [source for source in wider if wider[source][0] == top]
+        its_flags = flags | {
+            name: tuple(g for part in parts for g in related.rebased(flags[name], part, top))
+            for name in ("bypass", "immutable")
+        }
+        with points.lock(point := points.for_source(top, _terms(its_flags))):
+            is_free = mount_point.mounted_at(point) or not is_in_use(str(cache))
+        if is_free:
+            yield top, parts, its_flags
+        else:
+            alone += parts
+    yield from ((source, [source], flags) for source in alone)
 
 
 def _require_safeguards(source: Path, mount: MountInfo, flags: dict[str, Any]) -> None:
@@ -101,10 +133,9 @@ def _moved(path: Path, made: dict[Path, Path]) -> Path:
     return path
 
 
-def _config(spelling: str, source: Path, point: Path, flags: dict[str, Any]) -> Config:
-    # A folder for each source, so that any jobs can be given the same --cache-dir.
-    folder = flags["cache_dir"] and str(places.resolved(flags["cache_dir"]) / places.label(source))
+def _config(spelling: str, source: Path, point: Path, flags: dict[str, Any], terms: str) -> Config:
+    folders = list(map(str, places.for_a_job(source, flags["cache_dir"])))
     log = flags["log_file"] or str(places.default_log_file(source))
-    own: dict[str, Any] = flags | {"cache_dir": folder, "log_file": log}
+    own: dict[str, Any] = flags | {"cache_dir": folders, "log_file": log}
     config = mount_flags.make_config(spelling, str(point), **own)
-    return dataclasses.replace(config, transient=True, maker=os.getpid())
+    return dataclasses.replace(config, transient=True, maker=os.getpid(), terms=terms)

@@ -1,7 +1,6 @@
 """A job's hold on a mount. The first job makes the mount, others join it, and the last ends it."""
 
 import contextlib
-import dataclasses
 import errno
 import os
 import signal
@@ -9,7 +8,7 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from cachefs.cli import launch, mount_point, unmount
+from cachefs.cli import launch, mount_point, places, unmount
 from cachefs.cli.job.points import MountPoints
 from cachefs.config import Config
 from cachefs.control import client, protocol
@@ -131,17 +130,17 @@ class Lease:
         return held
 
     def _start(self) -> None:
-        first = self.config.cache_dir
+        first = self.config.cache_folders[0]
         for number in range(1, _MAX_CACHES + 1):
-            folder = first.with_name(f"{first.name}.{number}") if number > 1 else first
+            config = places.with_further_cache(self.config, number)
             try:
-                status = launch.start(dataclasses.replace(self.config, cache_dir=folder))
+                status = launch.start(config)
             except CacheInUse:
                 continue
             if number > 1:
                 self._warn(
-                    f"using a second cache, {folder}: {first} serves a mount that has other "
-                    "flags, or that this job cannot see"
+                    f"using a second cache, {config.cache_folders[0]}: {first} serves a mount "
+                    "that has other flags, or that this job cannot see"
                 )
             if problem := status["cache_problem"]:
                 self._warn(f"nothing is cached for now: {problem}")

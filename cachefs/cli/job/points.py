@@ -11,6 +11,7 @@ from pathlib import Path
 import xxhash
 
 from cachefs.cli import places
+from cachefs.config import JOB_POINTS
 from cachefs.control import client
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
 from cachefs.system import confinement, mounts, namespaces, processes
@@ -18,16 +19,11 @@ from cachefs.system import confinement, mounts, namespaces, processes
 # It cannot be listed, so `rm -r` and `find -delete` cannot reach the source through it. For the
 # same reason it is neither in a cache folder nor in $TMPDIR, which ends with one job.
 _MODE = 0o300
-_NAME = ".cachefs-jobs-"
-
-
-def is_ours(path: bytes) -> bool:
-    return os.path.basename(os.path.dirname(path)).startswith(_NAME.encode())
 
 
 def is_left_over(mount: mounts.MountInfo) -> bool:
     """Its job was killed whole, and the user's next job will clear it."""
-    return is_ours(mount.path) and not client.has_daemon(mount) and not processes.of_jobs_on(mount)
+    return mount.is_of_a_job and not client.has_daemon(mount) and not processes.of_jobs_on(mount)
 
 
 class MountPoints:
@@ -38,9 +34,9 @@ class MountPoints:
         tops = ["/run"] * (uid == 0) + ["/tmp", "/var/tmp", "/dev/shm"]
         if uid and confinement.allowed_folders():
             tops.append(f"/run/user/{uid}")  # last, since it goes when the user logs out
-            tops.sort(key=lambda top: not confinement.allows(Path(top, _NAME, "point")))
+            tops.sort(key=lambda top: not confinement.allows(Path(top, JOB_POINTS, "point")))
         for top in tops:
-            self.folder = Path(top).resolve() / f"{_NAME}{uid}"
+            self.folder = Path(top).resolve() / f"{JOB_POINTS}{uid}"
             if not any(map(self.folder.is_relative_to, sources)) and self._make():
                 return
         raise UserError(f"cannot make a folder for mount points in {' or '.join(tops)}")
