@@ -24,7 +24,7 @@ MARKER = 35  # the highest of them, so it is taken last
 
 
 def test_the_command_inherits_what_it_would_from_env(node, source):
-    probe = "env | grep -v -e ^CACHEFS_MOUNTPOINT -e ^JOB_MARK | sort; ls /proc/$$/fd; umask"
+    probe = "env | grep -v -e ^CACHEFS_MOUNT -e ^JOB_MARK | sort; ls /proc/$$/fd; umask"
     probe += "; ulimit -n; cat; cat <&7; echo said >&2; exit 42"
     signals = "grep -e SigIgn -e SigBlk /proc/self/status"
     outputs = []
