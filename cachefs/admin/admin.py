@@ -1,5 +1,6 @@
 """The package, put together. Paths are relative to the source."""
 
+from cachefs.admin.ahead import Orders
 from cachefs.admin.flush import Flusher
 from cachefs.admin.ls import Lister
 from cachefs.admin.pins import Pinner
@@ -38,6 +39,7 @@ class Admin:
         self.warm, self.pin, self.unpin = warmer.warm, pinner.pin, pinner.unpin
         self.flush, self.verify = Flusher(vfs).flush, verifier.verify
         self.list_kept, self.restore = restorer.list_kept, restorer.restore
+        self.follow_order = Orders(vfs).follow
         self.begin_job = vfs.namespace.job_starts.begin
 
     async def settings(self) -> dict[str, str]:

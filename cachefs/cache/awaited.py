@@ -1,10 +1,17 @@
 """The files that jobs have announced and not opened yet. No newcomer takes their room."""
 
 import collections
+import contextlib
 import functools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from cachefs.cache import eviction
+from cachefs.cache.entry import Entry
+from cachefs.cache.ledger import PINNED
 from cachefs.cache.records import Records
+
+_OPENS_KEPT = 65_536
 
 
 class Sighting(NamedTuple):
@@ -16,12 +23,40 @@ class Sighting(NamedTuple):
     is_open: bool = False
 
 
+def rank_announced(entry: Entry, seen: Sighting, is_passing: bool) -> None:
+    """A new entry, before it asks for room. It takes up the remembered uses of its path."""
+    entry.third_last_use, entry.prior_use = seen.prior_use, seen.last_use
+    entry.is_wanted_whole = True
+    if entry.priority != PINNED:
+        entry.rank(eviction.PASSING if is_passing else eviction.NEW)
+
+
 class Awaited:
     """Owns how many jobs await each path. The event loop changes that, and any thread reads it."""
 
     def __init__(self, records: Records) -> None:
         self._records = records
         self._counts = collections.Counter[bytes]()
+        self.orders = 0  # that are being followed
+        self._opens = collections.OrderedDict[bytes, float]()  # that went past the mount
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        self.orders += 1
+        try:
+            yield
+        finally:
+            self.orders -= 1
+            if not self.orders:
+                self._opens.clear()
+
+    def note_opens(self, paths: Iterable[bytes], now: float) -> None:
+        """Of a job that reads the source itself, so that no use may be on record."""
+        for path in paths if self.orders else ():
+            self._opens[path] = now
+            self._opens.move_to_end(path)
+        while len(self._opens) > _OPENS_KEPT:
+            self._opens.popitem(last=False)
 
     def __contains__(self, path: bytes) -> bool:
         return path in self._counts
@@ -38,7 +73,13 @@ class Awaited:
 
     async def sightings(self, paths: list[bytes]) -> list[Sighting]:
         """For a few hundred paths at most. Raises `DiskHung`."""
-        return await self._records.call(functools.partial(self._sightings, paths))
+        found = await self._records.call(functools.partial(self._sightings, paths))
+        return [
+            seen._replace(last_use=when)
+            if (when := self._opens.get(path, 0)) > seen.last_use
+            else seen
+            for path, seen in zip(paths, found, strict=True)
+        ]
 
     def _sightings(self, paths: list[bytes]) -> list[Sighting]:
         records, found, uses = self._records, [], {}

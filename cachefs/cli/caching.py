@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from cachefs.cli import output, path_lists, peer_report
+from cachefs.cli import ahead, output, path_lists, peer_report
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import UserError
 from cachefs.system.mounts import MountInfo
-from cachefs.units import show_size
+from cachefs.units import Size, show_size
 
 _MAX_SHOWN = 20
 _MAX_ERRORS = 1000
@@ -78,9 +78,12 @@ def verify(mountpoint: str, as_json: bool) -> None:
 @click.command()
 @_optional_paths
 @_from_file
+@ahead.option
 @click.option("--share", is_flag=True, help="With --peers: only what this node owns.")
 @output.json_option
-def warm(paths: Sequence[str], from_file: str | None, share: bool, as_json: bool) -> None:
+def warm(
+    paths: Sequence[str], from_file: str | None, window: Size | None, share: bool, as_json: bool
+) -> None:
     """Fetch files and trees before a job needs them. Run it again to resume.
 
     Paths may be under a mount or under its source, during a job or between jobs.
@@ -89,8 +92,11 @@ def warm(paths: Sequence[str], from_file: str | None, share: bool, as_json: bool
     Examples:
       cachefs warm /mnt/imagenet/train
       cachefs warm --from-file manifest.txt
+      cachefs warm --from-file order.txt --ahead 2G & python train.py
       srun cachefs warm --share /mnt/imagenet/train
     """
+    if window:
+        return ahead.warm_ahead(from_file, window, bool(paths) or share, as_json)
     _fetch("warm", "Warmed", paths, from_file, as_json, share=share)
 
 

@@ -1,6 +1,7 @@
 """Reading a list of paths, of any length, in bounded memory."""
 
 import codecs
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -24,6 +25,15 @@ def read(name: str) -> Iterator[str]:
             if digest not in older:
                 yield os.fsdecode(path)
     if not recent:
+        raise UserError(f"{name} lists no paths")
+
+
+def read_in_order(name: str) -> Iterator[str]:
+    """With its repeats, which may be those of the next epoch."""
+    path = None
+    for path, _ in itertools.groupby(_paths(name)):
+        yield os.fsdecode(path)
+    if path is None:
         raise UserError(f"{name} lists no paths")
 
 

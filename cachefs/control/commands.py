@@ -1,12 +1,15 @@
 """Which request runs which of the admin's commands, and who may send it."""
 
+import functools
 import math
 
 from cachefs.admin.admin import Admin
+from cachefs.admin.ahead import Part
 from cachefs.admin.leaving import Leaving
 from cachefs.control.request import Request
 from cachefs.control.server import ADMINS, ANYONE, USERS, Command
 from cachefs.errors import UserError
+from cachefs.units import Size
 
 
 def for_admin(admin: Admin) -> dict[str, Command]:
@@ -18,6 +21,10 @@ def for_admin(admin: Admin) -> dict[str, Command]:
             lambda r: admin.warm(
                 r.paths, r.who, r.progress, bool(r.options.get("share")), _after(r)
             ),
+            USERS,
+        ),
+        "ahead": Command(
+            lambda r: admin.follow_order(_size(r), functools.partial(_part, r), r.who, r.progress),
             USERS,
         ),
         "begin": Command(lambda r: admin.begin_job(), USERS),
@@ -47,6 +54,25 @@ def _after(request: Request) -> tuple[float, int]:
         case [float(started), int(room)] if started >= 0 and 0 <= room < 1 << 63:
             return started, room
     raise UserError("the request's `after` is not what a report gave")
+
+
+def _size(request: Request) -> Size:
+    match request.options.get("size"):
+        case [int(fixed), float(share)] if 0 <= fixed < 1 << 63 and 0 <= share <= 1:
+            return Size(fixed, share)
+    raise UserError("the request's `size` is not a size")
+
+
+async def _part(request: Request) -> Part:
+    line, paths = await request.next_line()
+    match line:
+        case {"positions": list(at), "taken": int() | None, "forgotten": int(forgotten)}:
+            if len(at) == len(paths) and all(isinstance(each, int) for each in at):
+                taken = math.inf if line["taken"] is None else line["taken"]
+                return Part(
+                    list(zip(at, paths, strict=True)), taken, forgotten, bool(line.get("last"))
+                )
+    raise UserError("the line is not a part of an order")
 
 
 def _pid(request: Request) -> int:

@@ -22,6 +22,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from bench import (
+    ahead,
     checkpoint,
     cold,
     handles,
@@ -57,6 +58,7 @@ GROUPS = {
         imports,
         memory,
         prefetch,
+        ahead,
         peers,
         scale,
         restarts,

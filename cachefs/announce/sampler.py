@@ -1,0 +1,169 @@
+"""What `cachefs.ahead` returns: the same items, each announced some time before it is given."""
+
+import collections
+import operator
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from cachefs.announce.feed import LEAD, Feed
+from cachefs.announce.ranges import Ranges
+from cachefs.control.client import Locator, NotMounted
+from cachefs.model import CHUNK
+from cachefs.system.mounts import MountInfo
+from cachefs.units import Size, parse_size
+
+T = TypeVar("T")
+
+# Each item that the job takes pays this much toward reading the order ahead.
+_SECONDS_AN_ITEM = 0.002
+_MAX_OFFSET = 1 << 62
+
+Place = tuple[bytes] | tuple[bytes, int, int]
+
+
+def _places(value: Any) -> Iterator[Place]:
+    match value:
+        case str() | bytes() | os.PathLike():
+            yield (os.fsencode(value),)
+        case [path, offset, length] if hasattr(offset, "__index__"):
+            offset, length = operator.index(offset), operator.index(length)
+            if not (0 <= offset < _MAX_OFFSET and 0 <= length < _MAX_OFFSET):
+                raise ValueError(f"{value!r} is no range of a file")
+            yield os.fsencode(path), offset, length
+        case list() | tuple():
+            for each in value:
+                yield from _places(each)
+        case None:
+            pass
+        case _:
+            raise TypeError(f"{value!r:.80} is neither a path nor (path, offset, length)")
+
+
+class _Epoch:
+    """Owns the threads that serve one pass over the items, and the count of its places."""
+
+    def __init__(self, locator: Locator, where: Callable[[Any], object], size: int) -> None:
+        self._locator, self._where, self._size = locator, where, size
+        self._feed: Feed | None = None
+        self._ranges: Ranges | None = None
+        self._pid, self._has_warned = os.getpid(), False
+        self.count = 0
+
+    def announce(self, item: object) -> None:
+        try:
+            for place in _places(self._where(item)) if self._is_ours else ():
+                self._put(place)
+                self.count += 1
+        except Exception as error:  # a hint must never cost the job
+            self.count += 1
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(f"cachefs.ahead skips an item: {error!r}", stacklevel=3)
+
+    def note_taken(self, count: int) -> None:
+        for helper in self._helpers():
+            helper.taken = count
+
+    def finish(self) -> None:
+        for helper in self._helpers():
+            helper.finish()
+
+    def stop(self) -> None:
+        for helper in self._helpers():
+            helper.stop()
+
+    @property
+    def _is_ours(self) -> bool:
+        """A fork leaves the threads behind."""
+        return os.getpid() == self._pid
+
+    def _helpers(self) -> list[Feed | Ranges]:
+        return [each for each in (self._feed, self._ranges) if each and self._is_ours]
+
+    def _locate(self, path: str) -> tuple[MountInfo, bytes]:
+        """Another job's cache of the same source would be of no use to this one."""
+        try:
+            return self._locator.locate(path)
+        except NotMounted:
+            mount, inner = self._locator.locate(path, or_source=True)
+            if mount.device not in self._locator.of_this_job:
+                raise
+            return mount, inner
+
+    def _put(self, place: Place) -> None:
+        if len(place) == 1:
+            self._feed = self._feed or Feed(self._locate, Size(self._size), is_paced=True)
+            self._feed.put(self.count, *place)
+        else:
+            self._ranges = self._ranges or Ranges(self._locate, self._size)
+            self._ranges.put(self.count, *place)
+
+
+class Sampler(Generic[T]):
+    """Stands in for an iterable, whose length and attributes it has. It owns the current epoch."""
+
+    def __init__(
+        self, items: Iterable[T], where: Callable[[T], object] | None, size: str | int
+    ) -> None:
+        if (fixed := parse_size(str(size)).fixed) < CHUNK:
+            raise ValueError(f"the size must be at least 1M, not {size!r}")
+        self._items, self._where, self._size = items, where, fixed
+        self._epoch: _Epoch | None = None
+
+    def __len__(self) -> int:
+        return len(self._items)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._items, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sampler, (self._items, self._where, self._size)
+
+    def __iter__(self) -> Iterator[T]:
+        items = iter(self._items)
+        try:
+            locator = Locator()
+        except OSError:  # no /proc, and so no cachefs
+            return items
+        return self._announcing(items, locator) if locator.mounts else items
+
+    def _announcing(self, items: Iterator[T], locator: Locator) -> Iterator[T]:
+        """Only the caller's thread touches `items`, so a seeded order stays the same."""
+        if self._epoch:
+            self._epoch.stop()
+        self._epoch = epoch = _Epoch(locator, self._where or (lambda item: item), self._size)
+        known = collections.deque[tuple[T, int]]()  # each with the count of places up to it
+        end: Exception | None = None  # raised where the job would have met it
+        taken = 0
+        try:
+            while True:
+                deadline = time.monotonic() + _SECONDS_AN_ITEM
+                while not end and (not known or max(epoch.count - taken, len(known)) < LEAD):
+                    try:
+                        item = next(items)
+                    except Exception as error:
+                        end = error
+                        epoch.finish()
+                        break
+                    epoch.announce(item)
+                    known.append((item, epoch.count))
+                    if time.monotonic() > deadline:
+                        break
+                if not known:
+                    break
+                item, taken = known.popleft()
+                epoch.note_taken(taken)
+                yield item
+        except BaseException:  # the job has left the loop
+            epoch.stop()
+            raise
+        if end and not isinstance(end, StopIteration):
+            raise end
