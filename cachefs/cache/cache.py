@@ -40,7 +40,8 @@ class Cache:
     ) -> None:
         """It blocks. Unless an earlier daemon had the mount, it may ask the source."""
         self.index, self.disk, self.group = index, Disk(index), group
-        self.store = store = Store(config.cache_dir, fd_store, index.note_changing)
+        self.store = store = Store(config.cache_dir, fd_store)
+        index.use_folder(store.data)
         self.records = records = Records(
             store, self.disk, index, source.devices.same_version, journal, config.shared
         )

@@ -7,17 +7,13 @@ back, moves the ctime past it. So one `fstat` tells, and there is nothing to sto
 A broken seal stays broken through our own later changes.
 """
 
-import collections
 import contextlib
 import errno
 import os
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-_LEAD_NANOS = 10_000_000  # as in native/src/transfer/batch.c
-_TRIES = 6  # the last one's lead suits a disk that keeps whole seconds
-_LOCKS = 64
+from cachefs.errors import os_error
+from cachefs.native import _native
 
 
 class SealBroken(OSError):
@@ -28,53 +24,31 @@ class SealBroken(OSError):
 
 
 def is_sealed(stat: os.stat_result) -> bool:
-    """The same rule as in native/src/index/delegations.c."""
+    """The same rule as in native/src/index/seals.c."""
     return stat.st_mtime_ns > stat.st_ctime_ns
 
 
 def seal(fd: int) -> None:
     """For a file whose bytes are all ours, or whose chunks will be hashed before any use."""
-    now = time.time_ns()
-    for attempt in range(_TRIES):
-        os.utime(fd, ns=(now, now + _LEAD_NANOS * 4**attempt))
-        if is_sealed(stat := os.fstat(fd)):
-            return
-        now = max(time.time_ns(), stat.st_ctime_ns)
-    raise OSError(errno.EIO, "it does not keep the times that a file is given")
+    _raise_for(_native.seal(fd))
 
 
-class Seals:
-    """Owns the count of our changes under way, which leave a seal open. Any thread may call."""
+def check_seal(fd: int) -> None:
+    """It holds during our own changes too."""
+    if (code := _native.check_seal(fd)) == errno.EBADMSG:
+        raise SealBroken
+    _raise_for(code)
 
-    def __init__(self, tell_fast_path: Callable[[int, bool], None]) -> None:
-        self._tell_fast_path = tell_fast_path
-        self._changes = collections.Counter[int]()  # under way, for each file
-        self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
-    def holds(self, file: int, fd: int) -> bool:
-        if is_sealed(os.fstat(fd)):
-            return True
-        with self._locks[file % _LOCKS]:
-            return file in self._changes or is_sealed(os.fstat(fd))
+@contextlib.contextmanager
+def changing(fd: int) -> Iterator[None]:
+    change = _native.begin_change(fd)
+    try:
+        yield
+    finally:
+        _raise_for(_native.end_change(change))
 
-    @contextlib.contextmanager
-    def changing(self, file: int, fd: int) -> Iterator[None]:
-        with (lock := self._locks[file % _LOCKS]):
-            if was_sealed := file in self._changes or is_sealed(os.fstat(fd)):
-                self._count(file, 1)
-        try:
-            yield
-        finally:
-            if was_sealed:
-                with lock:
-                    try:
-                        if self._changes[file] == 1:
-                            seal(fd)
-                    finally:
-                        self._count(file, -1)
 
-    def _count(self, file: int, step: int) -> None:
-        self._changes[file] += step
-        self._tell_fast_path(file, self._changes[file] > 0)
-        if not self._changes[file]:
-            del self._changes[file]
+def _raise_for(code: int) -> None:
+    if code:
+        raise os_error(code)

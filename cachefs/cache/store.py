@@ -12,13 +12,13 @@ import re
 import signal
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import xxhash
 
 from cachefs.cache.folder import FOLDER, FOLDER_FLAGS, is_closing, try_lock
-from cachefs.cache.seals import SealBroken, Seals, seal
+from cachefs.cache.seals import changing, check_seal, seal
 from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, CacheInUse, UserError, os_error, tolerate
 from cachefs.journal import FdStore
 from cachefs.model import Bytes, Piece, Read
@@ -58,10 +58,8 @@ class Store:
         self,
         cache_dir: Path,
         fd_store: FdStore = FdStore(),  # noqa: B008
-        note_changing: Callable[[int, bool], None] = lambda file, is_changing: None,
     ) -> None:
         """The keepers hold the folder, so that it stays locked between two daemons."""
-        self._seals = Seals(note_changing)
         self.cache_dir, self._fd_store = cache_dir, fd_store
         self.path = cache_dir / FOLDER
         folder, data = map(fd_store.inherit, _HELD)
@@ -156,16 +154,14 @@ class Store:
     def read(self, file: int, offset: int, size: int) -> bytes:
         with self._opened(file, os.O_RDONLY) as fd:
             data = os.pread(fd, size, offset)
-            if not self._seals.holds(file, fd):
-                raise SealBroken
+            check_seal(fd)
         if len(data) < size:
             raise OSError(errno.EIO, "a cache file is too short")
         return data
 
     def check_seal(self, file: int) -> None:
         with self._opened(file, os.O_RDONLY) as fd:
-            if not self._seals.holds(file, fd):
-                raise SealBroken
+            check_seal(fd)
 
     def renew_seal(self, file: int) -> None:
         with self._opened(file, os.O_RDONLY) as fd:
@@ -268,7 +264,7 @@ class Store:
 
     @contextlib.contextmanager
     def _changing(self, file: int) -> Iterator[int]:
-        with self._opened(file, os.O_WRONLY) as fd, self._seals.changing(file, fd):
+        with self._opened(file, os.O_WRONLY) as fd, changing(fd):
             yield fd
 
     def _hold(self) -> None:

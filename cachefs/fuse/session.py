@@ -129,7 +129,7 @@ class Session:
         if self._config.fast_path and not self._index.passthrough:
             self._index.keep_one_copy()
             descriptors //= 2  # a file may also be open with O_DIRECT
-        self.fast_path.attach(self._device, data_folder, descriptors)
+        self.fast_path.attach(self._device, descriptors)
 
     def start(self) -> None:
         self.fast_path.start(

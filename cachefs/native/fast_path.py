@@ -33,8 +33,8 @@ class FastPath:
         self._barriers: dict[int, trio.Event] = {}
         self._tokens = itertools.count(1)
 
-    def attach(self, device: int, data: int, descriptors: int) -> None:
-        _native.attach(device, data, descriptors)
+    def attach(self, device: int, descriptors: int) -> None:
+        _native.attach(device, descriptors)
 
     def start(self, device: int, pyfuse3: int, extras: int, processors: int) -> None:
         _native.start(device, pyfuse3, extras, self._ended, processors)

@@ -125,7 +125,7 @@ class Index:
     # These need no translation. _native.pyi describes them.
     revoke = staticmethod(_native.revoke)
     withdraw = staticmethod(_native.withdraw)
-    note_changing = staticmethod(_native.note_changing)
+    use_folder = staticmethod(_native.use_folder)
     open_backing = staticmethod(_native.open_backing)
     close_unused = staticmethod(_native.close_unused)
     node_of = staticmethod(_native.node_of)
@@ -171,7 +171,6 @@ class UnmountedIndex(RelayingIndex):
 
     revoke = staticmethod(lambda file: True)
     withdraw = staticmethod(lambda file: None)
-    note_changing = staticmethod(lambda file, is_changing: None)
     close_unused = staticmethod(lambda: None)
     take_use = staticmethod(lambda file: 0.0)
     take_uses = staticmethod(lambda: None)

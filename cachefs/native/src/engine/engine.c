@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -17,7 +16,6 @@
 
 #define IDLE_SECONDS 5
 #define STACK_BYTES (512 << 10)
-#define SPARE_BUFFERS 16
 #define CHANGER 19 /* the kind of record, as in journal.py */
 
 struct queue { struct order *first, *last; };
@@ -37,7 +35,7 @@ static const unsigned widths[LANES] = {
     [LANE_ASK] = 64, [LANE_FETCH] = 96, [LANE_CHANGE] = 64, [LANE_PEER] = 64,
     [LANE_DISK] = MAX_ON_DISK};
 
-/* It guards all below. No other lock is taken under it. */
+/* It guards all below. Only the lock of memory.c is taken under it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
     unsigned running[LANES];
@@ -50,8 +48,7 @@ static struct {
 } engine;
 static uint64_t last_ticket;
 static int64_t bounds[MAX_BOUNDS];
-static size_t bound_count, spare_count;
-static char *spares[SPARE_BUFFERS];
+static size_t bound_count;
 
 static void push(struct queue *queue, struct order *order) {
     order->next = NULL;
@@ -74,7 +71,7 @@ void engine_release(struct order *order) {
     order->kind->release(order);
 }
 
-static void finish(struct order *order) {
+void engine_finish(struct order *order) {
     if (!order->ticket) return engine_release(order);
     pthread_mutex_lock(&lock);
     bool rings = !engine.done.first;
@@ -86,7 +83,7 @@ static void finish(struct order *order) {
 
 static void fail(struct order *order, int error) {
     order->error = error;
-    finish(order);
+    engine_finish(order);
 }
 
 static void assign(struct worker *worker, struct order *order, enum lane lane) {
@@ -153,7 +150,7 @@ static bool advance(struct worker *self) {
     pthread_mutex_unlock(&lock);
     if (goes_on && queued) engine_submit(queued, lane);
     if (!goes_on && next != ORDER_DONE) engine_submit(order, next);
-    if (next == ORDER_DONE && order) finish(order);
+    if (next == ORDER_DONE && order) engine_finish(order);
     return goes_on || queued;
 }
 
@@ -166,7 +163,7 @@ static bool retire(struct worker *self) {
     *at = self->next_idle;
     for (at = &engine.workers; *at != self;) at = &(*at)->next;
     *at = self->next;
-    while (!engine.workers && spare_count) munmap(spares[--spare_count], BUFFER_BYTES);
+    if (!engine.workers) memory_keep(false);
     return true;
 }
 
@@ -193,7 +190,9 @@ static void *work(void *worker) {
     return NULL;
 }
 
+/* A thread inherits the idle policy of fuse/affinity.c's follower, and only root could leave it. */
 static struct worker *hire(void) {
+    if (sched_getscheduler(0) != sched_getscheduler(getpid())) return NULL;
     struct worker *worker = calloc(1, sizeof *worker);
     if (!worker) return NULL;
     sem_init(&worker->called, 0, 0);
@@ -214,6 +213,7 @@ static struct worker *hire(void) {
     }
     worker->next = engine.workers;
     engine.workers = worker;
+    memory_keep(true);
     return worker;
 }
 
@@ -228,42 +228,30 @@ void engine_submit(struct order *order, enum lane lane) {
     }
     if (worker) assign(worker, order, lane);
     else if (lane == LANE_DISK && engine.is_off_disk) error = DISK_HUNG;
-    else if (engine.running[lane]) push(&engine.waiting[lane], order);
+    else if (!has_room(lane) || (order->ticket && engine.running[lane]))
+        push(&engine.waiting[lane], order);
     else error = EAGAIN;
     pthread_mutex_unlock(&lock);
     if (worker) sem_post(&worker->called);
     if (error) fail(order, error);
 }
 
+uint64_t engine_reserve(struct order *order) {
+    order->ticket = ++last_ticket; /* the interpreter's lock guards it */
+    return order->ticket;
+}
+
 uint64_t engine_submit_for_python(struct order *order, enum lane lane) {
-    uint64_t ticket = ++last_ticket; /* the interpreter's lock guards it */
-    order->ticket = ticket;
+    uint64_t ticket = engine_reserve(order);
     engine_submit(order, lane);
     return ticket;
-}
-
-char *buffer_take(void) {
-    pthread_mutex_lock(&lock);
-    char *buffer = spare_count ? spares[--spare_count] : NULL;
-    pthread_mutex_unlock(&lock);
-    if (buffer) return buffer;
-    buffer = mmap(NULL, BUFFER_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return buffer == MAP_FAILED ? NULL : buffer;
-}
-
-void buffer_give(char *buffer) {
-    if (!buffer) return;
-    pthread_mutex_lock(&lock);
-    bool is_kept = spare_count < SPARE_BUFFERS && engine.workers;
-    if (is_kept) spares[spare_count++] = buffer;
-    pthread_mutex_unlock(&lock);
-    if (!is_kept) munmap(buffer, BUFFER_BYTES);
 }
 
 /* A child has none of its parent's threads. */
 static void start_anew(void) {
     pthread_mutex_init(&lock, NULL);
     memset(&engine, 0, sizeof engine);
+    memory_start_anew();
 }
 
 static void watch_forks(void) { pthread_atfork(NULL, NULL, start_anew); }

@@ -9,12 +9,13 @@
 
 #include <sys/types.h>
 
+#include "memory.h"
+
 /* As in source/link.py, the first three have the order's identity and count as calls on the
  * source. A step in LANE_CHANGE may change it: the next daemon waits for that step to be gone. */
 enum lane { LANE_ASK, LANE_FETCH, LANE_CHANGE, LANE_PEER, LANE_DISK, LANES, ORDER_DONE = LANES };
 
 #define DISK_HUNG (-1) /* as an order's error: it was kept off the cache disk */
-#define BUFFER_BYTES ((1 << 20) + 4096)
 
 /* Whose rights a call on the source has. Zeroed, it is the daemon. It owns `groups`. */
 struct identity { bool is_set; uid_t uid; gid_t gid; size_t count; gid_t *groups; };
@@ -44,11 +45,11 @@ struct order {
 /* Any thread may submit. Neither call blocks or fails, but `release` may run before it returns. */
 void engine_submit(struct order *, enum lane);
 uint64_t engine_submit_for_python(struct order *, enum lane); /* returns the ticket */
+/* For an order with no steps: Python gets its ticket now, and any thread may finish it later. */
+uint64_t engine_reserve(struct order *);
+void engine_finish(struct order *);
 
 bool identity_copy(struct identity *to, const struct identity *from); /* false: out of memory */
-/* BUFFER_BYTES, aligned to a page. The one given back last is taken first. NULL: out of memory. */
-char *buffer_take(void);
-void buffer_give(char *);
 
 /* The rest is for methods.c. */
 #define MAX_BOUNDS 31

@@ -1,4 +1,4 @@
-/* Cache files by their ids. Python makes and changes them, and the threads only read. */
+/* Cache files by their ids. */
 #include "cache_files.h"
 
 #include <errno.h>
@@ -16,18 +16,13 @@ struct backing_map { int32_t fd; uint32_t flags; uint64_t padding; };
 #define IOC_BACKING_OPEN _IOW(229, 1, struct backing_map)
 #define IOC_BACKING_CLOSE _IOW(229, 2, uint32_t)
 
-#define MAX_CHANGING 32 /* more than Python has threads on the cache disk */
 #define NAME_SIZE 48
 
 static int device = -1, data_folder = -1; /* set before the threads start */
-/* The cache files that Python is changing, and zeros. Python writes it; `lock` guards it. */
-static uint64_t changing[MAX_CHANGING];
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-void cache_files_attach(int fuse_device, int folder) {
-    device = fuse_device;
-    data_folder = folder;
-}
+void cache_files_attach(int fuse_device) { device = fuse_device; }
+
+void cache_files_use_folder(int folder) { data_folder = folder; }
 
 /* The same layout as in cache/store.py. */
 static const char *name_of(uint64_t file, char name[NAME_SIZE]) {
@@ -40,45 +35,37 @@ int cache_file_open(uint64_t file) {
     return openat(data_folder, name_of(file, name), O_RDONLY | O_CLOEXEC | O_NOATIME);
 }
 
-static uint64_t *find_changing(uint64_t file) {
-    for (uint64_t *at = changing; at < changing + MAX_CHANGING; at++)
-        if (*at == file) return at;
-    return NULL;
+int cache_file_begin_change(struct change *change, uint64_t file) {
+    char name[NAME_SIZE];
+    int fd = openat(data_folder, name_of(file, name), O_WRONLY | O_CLOEXEC | O_NOATIME);
+    if (fd < 0) return errno;
+    int error = seal_begin_change(change, fd);
+    if (error) close(fd);
+    return error;
 }
 
-void cache_file_note_changing(uint64_t file, bool is_changing) {
-    LOCKED;
-    uint64_t *at = find_changing(file);
-    if (!at) at = find_changing(0);
-    if (at) *at = is_changing ? file : 0;
-}
-
-/* See cache/seals.py. A false alarm only sends the request to Python, which looks again. */
-static bool is_sealed(uint64_t file, const struct stat *stat) {
-    struct timespec mtime = stat->st_mtim;
-    struct timespec ctime = stat->st_ctim;
-    if (mtime.tv_sec == ctime.tv_sec ? mtime.tv_nsec > ctime.tv_nsec : mtime.tv_sec > ctime.tv_sec)
-        return true;
-    LOCKED;
-    return find_changing(file);
+int cache_file_end_change(struct change *change) {
+    int error = seal_end_change(change);
+    return close(change->fd) && !error ? errno : error;
 }
 
 bool cache_file_is_sealed(uint64_t file) {
     char name[NAME_SIZE];
     struct stat stat;
-    return !fstatat(data_folder, name_of(file, name), &stat, 0) && is_sealed(file, &stat);
-}
-
-bool cache_file_fd_is_sealed(uint64_t file, int fd) {
-    struct stat stat;
-    return !fstat(fd, &stat) && is_sealed(file, &stat);
+    if (fstatat(data_folder, name_of(file, name), &stat, 0)) return false;
+    if (is_sealed(&stat)) return true;
+    int fd = cache_file_open(file);
+    if (fd < 0) return false;
+    int error = seal_check(fd);
+    close(fd);
+    return !error;
 }
 
 /* Returns false if the cache file cannot be opened, or another program has changed it. */
 bool backing_open(struct backing *backing) {
     struct backing_map map = {.fd = cache_file_open(backing->file)};
     if (map.fd < 0) return false;
-    if (!cache_file_fd_is_sealed(backing->file, map.fd)) {
+    if (seal_check(map.fd)) {
         close(map.fd);
         return false;
     }

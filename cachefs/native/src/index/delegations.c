@@ -458,8 +458,7 @@ struct descriptor *delegation_begin_read(uint64_t node, uint64_t offset, uint32_
 
 /* Asked after the bytes were read. Python withdraws a file before it renews a broken seal. */
 bool delegation_read_is_sound(const struct descriptor *descriptor, const struct extent *extent) {
-    return cache_file_fd_is_sealed(extent->file, descriptor->fd) &&
-           withdrawals == extent->withdrawals;
+    return !seal_check(descriptor->fd) && withdrawals == extent->withdrawals;
 }
 
 static int64_t count_fetched(uint64_t node, int64_t bytes) {

@@ -7,9 +7,9 @@
 #include "names.h"
 
 METHOD(attach) {
-    int device, data_folder, descriptors;
-    PARSE("iii", &device, &data_folder, &descriptors);
-    cache_files_attach(device, data_folder);
+    int device, descriptors;
+    PARSE("ii", &device, &descriptors);
+    cache_files_attach(device);
     delegations_limit_descriptors(descriptors);
     Py_RETURN_NONE;
 }
@@ -40,12 +40,51 @@ METHOD(withdraw) {
     Py_RETURN_NONE;
 }
 
-METHOD(note_changing) {
-    uint64_t file;
-    int is_changing;
-    PARSE("Kp", &file, &is_changing);
-    cache_file_note_changing(file, is_changing);
+METHOD(use_folder) {
+    int data_folder;
+    PARSE("i", &data_folder);
+    cache_files_use_folder(data_folder);
     Py_RETURN_NONE;
+}
+
+static PyObject *call_on_fd(PyObject *args, int (*call)(int)) {
+    int fd, error;
+    PARSE("i", &fd);
+    Py_BEGIN_ALLOW_THREADS
+    error = call(fd);
+    Py_END_ALLOW_THREADS
+    return PyLong_FromLong(error);
+}
+
+METHOD(seal) { return call_on_fd(args, seal); }
+METHOD(check_seal) { return call_on_fd(args, seal_check); }
+
+METHOD(begin_change) {
+    int fd, error;
+    PARSE("i", &fd);
+    struct change *change = malloc(sizeof *change);
+    PyObject *capsule = change ? PyCapsule_New(change, NULL, NULL) : PyErr_NoMemory();
+    Py_BEGIN_ALLOW_THREADS
+    error = capsule ? seal_begin_change(change, fd) : ENOMEM;
+    Py_END_ALLOW_THREADS
+    if (!error) return capsule;
+    Py_XDECREF(capsule);
+    free(change);
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+METHOD(end_change) {
+    PyObject *capsule;
+    int error;
+    PARSE("O", &capsule);
+    struct change *change = PyCapsule_GetPointer(capsule, NULL);
+    if (!change) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    error = seal_end_change(change);
+    Py_END_ALLOW_THREADS
+    free(change);
+    return PyLong_FromLong(error);
 }
 
 METHOD(doubt_until) {
@@ -325,7 +364,8 @@ METHOD(unwatch_closes) {
 }
 
 PyMethodDef index_methods[] = {
-    ENTRY(attach), ENTRY(delegate), ENTRY(revoke), ENTRY(withdraw), ENTRY(note_changing),
+    ENTRY(attach), ENTRY(delegate), ENTRY(revoke), ENTRY(withdraw), ENTRY(use_folder),
+    ENTRY(seal), ENTRY(check_seal), ENTRY(begin_change), ENTRY(end_change),
     ENTRY(doubt_until), ENTRY(recall), ENTRY(delegation), ENTRY(open_backing), ENTRY(close_backing),
     ENTRY(try_passthrough), ENTRY(open), ENTRY(adopt_handle), ENTRY(close_unused),
     ENTRY(count_fetched), ENTRY(node_of), ENTRY(counters), ENTRY(take_use), ENTRY(take_uses),
