@@ -35,6 +35,11 @@ int cache_file_open(uint64_t file) {
     return openat(data_folder, name_of(file, name), O_RDONLY | O_CLOEXEC | O_NOATIME);
 }
 
+int cache_file_create(uint64_t file) {
+    char name[NAME_SIZE];
+    return openat(data_folder, name_of(file, name), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+}
+
 int cache_file_begin_change(struct change *change, uint64_t file) {
     char name[NAME_SIZE];
     int fd = openat(data_folder, name_of(file, name), O_WRONLY | O_CLOEXEC | O_NOATIME);

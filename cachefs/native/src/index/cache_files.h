@@ -12,6 +12,7 @@ void backing_close(int id);
 
 /* These may wait for the disk, and hold no lock while they do. */
 int cache_file_open(uint64_t file);
+int cache_file_create(uint64_t file); /* ENOENT if Python has not made its shard */
 bool cache_file_is_sealed(uint64_t file);
 /* Write to the change's `fd` between these. They return 0 or an errno. */
 int cache_file_begin_change(struct change *, uint64_t file);

@@ -324,14 +324,7 @@ struct delegation_state delegation_state(uint64_t node) {
     return state_of(find(BY_NODE, node));
 }
 
-/* Returns a handle, or 0. The kernel wants all opens of a node in one mode, on one backing id.
- * If that takes a backing, it names the file in an empty `backing`, to be called again with it
- * open. The caller closes an id that is still there afterwards. */
-uint64_t delegation_open(uint64_t node, bool for_python, struct backing *backing) {
-    LOCKED;
-    struct delegation *entry = find(BY_NODE, node);
-    if (!entry) return 0;
-    if (!for_python && (!(entry->flags & MAY_OPEN) || entry->until < doubted_until)) return 0;
+static uint64_t open_handle(struct delegation *entry, bool for_python, struct backing *backing) {
     bool first_to_pass = !opens_of(entry) && (entry->flags & (MAY_PASS | HELD)) == MAY_PASS;
     if (first_to_pass && !backing->file) {
         backing->file = entry->key[BY_FILE];
@@ -357,6 +350,26 @@ uint64_t delegation_open(uint64_t node, bool for_python, struct backing *backing
     entry->flags |= PASSED;
     any_passed = true;
     return fh | FH_PASSTHROUGH;
+}
+
+/* Returns a handle, or 0. The kernel wants all opens of a node in one mode, on one backing id.
+ * If that takes a backing, it names the file in an empty `backing`, to be called again with it
+ * open. The caller closes an id that is still there afterwards. */
+uint64_t delegation_open(uint64_t node, bool for_python, struct backing *backing) {
+    LOCKED;
+    struct delegation *entry = find(BY_NODE, node);
+    if (!entry) return 0;
+    if (!for_python && (!(entry->flags & MAY_OPEN) || entry->until < doubted_until)) return 0;
+    return open_handle(entry, for_python, backing);
+}
+
+/* The same for a file that was fetched for this open, and is not in its cache file yet. */
+uint64_t delegation_open_fetched(uint64_t node, uint64_t file) {
+    LOCKED;
+    struct delegation *entry = find(BY_NODE, node);
+    if (!entry || entry->key[BY_FILE] != file) return 0;
+    if ((entry->flags & (MAY_STAT | MAY_PASS | WITHDRAWN)) != MAY_STAT) return 0;
+    return open_handle(entry, true, &(struct backing){0});
 }
 
 /* Returns the backing id that the caller must close, or 0. */

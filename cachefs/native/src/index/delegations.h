@@ -44,6 +44,7 @@ void delegation_withdraw(uint64_t file);
 void delegations_doubt_until(double until);
 struct delegation_state delegation_state(uint64_t node);
 uint64_t delegation_open(uint64_t node, bool for_python, struct backing *);
+uint64_t delegation_open_fetched(uint64_t node, uint64_t file);
 int delegation_release(uint64_t fh);
 void delegation_describe(struct open_reply *, bool must_flush);
 uint64_t delegation_node(uint64_t fh);
