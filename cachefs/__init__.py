@@ -22,7 +22,7 @@ def ahead(
     """The same items, whose data cachefs fetches up to `size` before the job gets to it.
 
     Each item, or `where(item)`, is a path, a `(path, offset, length)` or a list of those.
-    Outside cachefs it changes nothing.
+    Outside cachefs it changes nothing. docs/recipes.md has examples.
     """
     from cachefs.announce.sampler import Sampler
 

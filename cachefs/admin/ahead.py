@@ -29,7 +29,7 @@ from cachefs.cache.eviction import Claim
 from cachefs.errors import SOURCE_FAULTS, UserError, cause, tolerate
 from cachefs.inodes.node import Node
 from cachefs.inodes.states import State
-from cachefs.model import CHUNK, Caller, Who, chunk_count
+from cachefs.model import CHUNK, NEVER, Caller, Who, chunk_count
 from cachefs.units import Size
 from cachefs.vfs.vfs import Vfs
 
@@ -41,6 +41,7 @@ _CHUNKS_IN_FLIGHT = 8
 _ITEMS_A_LOOK = 64
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.02, 0.1
 _NO_ROOM_SECONDS = 1.0
+_MEASURE_SECONDS = 2.0
 _RENEW_SECONDS = 0.5
 
 
@@ -57,38 +58,52 @@ NextPart = Callable[[], Awaitable[Part]]
 
 
 class Orders:
-    """Gives each order its budget. Together they hold half the cache at most."""
+    """Owns the division of the cache between the orders' windows and the files that stay."""
 
     def __init__(self, vfs: Vfs) -> None:
-        self._vfs = vfs
+        self._vfs, self._quota = vfs, vfs.cache.space.quota
+        self._awaited = vfs.cache.space.evictor.awaited
+        self._sizes: list[Size] = []
+        self._pinned = self._spare = 0
+        self._measured_at = NEVER
 
     async def follow(self, size: Size, next_part: NextPart, who: Who, progress: Report) -> Report:
-        cache, awaited = self._vfs.cache, self._vfs.cache.space.evictor.awaited
-        pinned = (await cache.records.call(cache.records.ledger.totals)).pinned
+        self._sizes.append(size)
+        try:
+            with self._awaited.following():
+                await self.measure(at_once=True)
+                return await _Follower(self._vfs, self, size, who).run(next_part, progress)
+        finally:
+            self._sizes.remove(size)
 
-        def budget() -> int:
-            limit = cache.space.quota.limit
-            return max(CHUNK, min(size.of(limit), (limit - pinned) // (2 * awaited.orders)))
+    def budget(self, size: Size) -> int:
+        """Together the windows hold half the cache at most."""
+        limit = self._quota.limit
+        return max(CHUNK, min(size.of(limit), (limit - self._pinned) // (2 * len(self._sizes))))
 
-        def is_full(size: int) -> bool:
-            return cache.space.quota.free < size + budget() * awaited.orders
+    def lets_stay(self, size: int) -> bool:
+        """Whether a newcomer leaves the windows their room. If so, it has taken its own."""
+        if stays := self._spare - size >= sum(map(self.budget, self._sizes)):
+            self._spare -= size
+        return stays
 
-        with awaited.following():
-            return await _Follower(self._vfs, who, budget, is_full).run(next_part, progress)
+    async def measure(self, at_once: bool = False) -> None:
+        if at_once or trio.current_time() - self._measured_at > _MEASURE_SECONDS:
+            self._measured_at = trio.current_time()
+            self._pinned, expendable = await self._awaited.room()
+            self._spare = self._quota.free + expendable
 
 
 class _Follower:
     """Owns one `Order`, and a hold on the node and the room of each item in its window."""
 
-    def __init__(
-        self, vfs: Vfs, who: Who, budget: Callable[[], int], is_full: Callable[[int], bool]
-    ) -> None:
-        self._vfs, self._who, self._budget, self._is_full = vfs, who, budget, is_full
+    def __init__(self, vfs: Vfs, orders: Orders, size: Size, who: Who) -> None:
+        self._vfs, self._orders, self._who = vfs, orders, who
+        self._budget = functools.partial(orders.budget, size)
         self._table, self._paths, self._files = vfs.inodes.table, vfs.inodes.paths, vfs.files
-        self._space, self._clock = vfs.cache.space, vfs.cache.catalog.clock
-        self._awaited = self._space.evictor.awaited
+        self._awaited, self._clock = vfs.cache.space.evictor.awaited, vfs.cache.catalog.clock
         self._order, self._nodes = Order(self._clock()), dict[Item, Node]()
-        self._forgotten, self._refused_at = 0, -_NO_ROOM_SECONDS
+        self._forgotten, self._refused_at = 0, NEVER
         self._changed = trio.Event()
         self._fetches = trio.Semaphore(_FETCHES)
         self._chunks = trio.CapacityLimiter(_CHUNKS_IN_FLIGHT)
@@ -135,6 +150,7 @@ class _Follower:
             is_lost = order.is_lost(self._clock())
             await trio.sleep(_IDLE_POLL_SECONDS if is_lost else _POLL_SECONDS)
             with contextlib.suppress(DiskHung):
+                await self._orders.measure()
                 await self._sweep_window()
                 if order.is_lost(self._clock()):
                     await self._search_queue()
@@ -359,6 +375,6 @@ class _Follower:
     def _prepare(self, item: Item, entry: Entry) -> None:
         """A new entry is about to ask for room."""
         item.since = entry.last_use
-        is_foreign = not self._vfs.cache.replicas.owns(entry.path, 0)
-        is_passing = is_foreign or self._is_full(entry.attrs.size)
-        rank_announced(entry, item.seen, is_passing)
+        # The rule for replicas ranks what a peer owns.
+        owned = self._vfs.cache.replicas.owned_bytes(entry.path, entry.attrs.size)
+        rank_announced(entry, item.seen, is_passing=not self._orders.lets_stay(owned))

@@ -61,7 +61,8 @@ class Ranges:
                 self._close_oldest()
 
     def _advise(self, position: int, path: bytes, offset: int, length: int) -> None:
-        if (fd := self._descriptor(path, position)) is None:
+        is_long_past = (self.taken - position - 1) * length > self._size
+        if is_long_past or (fd := self._descriptor(path, position)) is None:
             return
         for start in range(offset, offset + min(length, self._size), _STEP):
             step = min(_STEP, offset + length - start)

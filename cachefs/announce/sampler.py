@@ -3,7 +3,6 @@
 import collections
 import operator
 import os
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -17,8 +16,8 @@ from cachefs.units import Size, parse_size
 
 T = TypeVar("T")
 
-# Each item that the job takes pays this much toward reading the order ahead.
-_SECONDS_AN_ITEM = 0.002
+# The order is read this much faster than the job takes it. By count, so that a run repeats.
+_READ_AN_ITEM = 32
 _MAX_OFFSET = 1 << 62
 
 Place = tuple[bytes] | tuple[bytes, int, int]
@@ -133,7 +132,13 @@ class Sampler(Generic[T]):
             locator = Locator()
         except OSError:  # no /proc, and so no cachefs
             return items
-        return self._announcing(items, locator) if locator.mounts else items
+        if not locator.mounts:
+            return items
+        if hasattr(self._items, "state_dict") or hasattr(items, "state_dict"):
+            # It would save a place that the job has not reached, and a resumed job would skip data.
+            warnings.warn("cachefs.ahead cannot read ahead of a state_dict", stacklevel=2)
+            return items
+        return self._announcing(items, locator)
 
     def _announcing(self, items: Iterator[T], locator: Locator) -> Iterator[T]:
         """Only the caller's thread touches `items`, so a seeded order stays the same."""
@@ -145,8 +150,9 @@ class Sampler(Generic[T]):
         taken = 0
         try:
             while True:
-                deadline = time.monotonic() + _SECONDS_AN_ITEM
-                while not end and (not known or max(epoch.count - taken, len(known)) < LEAD):
+                for _ in range(_READ_AN_ITEM):
+                    if end is not None or max(epoch.count - taken, len(known)) >= LEAD:
+                        break
                     try:
                         item = next(items)
                     except Exception as error:
@@ -155,8 +161,6 @@ class Sampler(Generic[T]):
                         break
                     epoch.announce(item)
                     known.append((item, epoch.count))
-                    if time.monotonic() > deadline:
-                        break
                 if not known:
                     break
                 item, taken = known.popleft()
@@ -165,5 +169,5 @@ class Sampler(Generic[T]):
         except BaseException:  # the job has left the loop
             epoch.stop()
             raise
-        if end and not isinstance(end, StopIteration):
+        if end is not None and not isinstance(end, StopIteration):
             raise end

@@ -12,6 +12,10 @@ from cachefs.cache.ledger import PINNED
 from cachefs.cache.records import Records
 
 _OPENS_KEPT = 65_536
+# With more such files than this, a part of them is room enough.
+_EXPENDABLE = f"""
+SELECT total(charge) FROM (SELECT charge FROM files WHERE standing < {eviction.NEW} LIMIT 65536)
+"""
 
 
 class Sighting(NamedTuple):
@@ -26,7 +30,6 @@ class Sighting(NamedTuple):
 def rank_announced(entry: Entry, seen: Sighting, is_passing: bool) -> None:
     """A new entry, before it asks for room. It takes up the remembered uses of its path."""
     entry.third_last_use, entry.prior_use = seen.prior_use, seen.last_use
-    entry.is_wanted_whole = True
     if entry.priority != PINNED:
         entry.rank(eviction.PASSING if is_passing else eviction.NEW)
 
@@ -70,6 +73,12 @@ class Awaited:
             del self._counts[path]
             if file:
                 self._records.post(functools.partial(self._records.scans.note_closed, file))
+
+    async def room(self) -> tuple[int, int]:
+        """The bytes of pinned files, and of those that any reader's file may displace."""
+        ledger = self._records.ledger
+        totals, rows = await self._records.call(lambda: (ledger.totals(), ledger.read(_EXPENDABLE)))
+        return totals.pinned, int(rows[0][0]) if rows else 0
 
     async def sightings(self, paths: list[bytes]) -> list[Sighting]:
         """For a few hundred paths at most. Raises `DiskHung`."""

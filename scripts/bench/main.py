@@ -25,6 +25,7 @@ from bench import (
     ahead,
     checkpoint,
     cold,
+    dlio,
     handles,
     hits,
     images,
@@ -62,6 +63,7 @@ GROUPS = {
         peers,
         scale,
         restarts,
+        dlio,
     )
 }
 
@@ -145,7 +147,7 @@ def _as_json(setting: str, groups: list[Group]) -> str:
 @app.command(epilog="Example: sudo scripts/benchmark warm cold --chart warm.png")
 def main(
     groups: Annotated[
-        list[str] | None, typer.Argument(help=f"Any of {', '.join(GROUPS)}. Default: all.")
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(GROUPS)}. Default: all but dlio.")
     ] = None,
     skip: Annotated[list[str] | None, typer.Option(help="A group to leave out.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Small sizes and one run.")] = False,
@@ -159,7 +161,10 @@ def main(
     """Measure cachefs against its floors. Fails on a wrong byte, and reports a missed floor."""
     if unknown := {*(groups or ()), *(skip or ())} - GROUPS.keys():
         raise typer.BadParameter(f"no group {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
-    names = [name for name in GROUPS if name in (groups or GROUPS) and name not in (skip or ())]
+    groups = groups or [name for name in GROUPS if name != "dlio"]
+    names = [name for name in GROUPS if name in groups and name not in (skip or ())]
+    if "dlio" in names and not importlib.util.find_spec("dlio_benchmark"):
+        raise typer.BadParameter("run the group dlio by scripts/dlio, which installs it")
     for name in {"loader", "images", "imports"}.intersection(names):
         if not importlib.util.find_spec("torch"):
             raise typer.BadParameter(f"the group {name} needs torch: install it, or --skip {name}")

@@ -39,7 +39,7 @@ def open_install(public: Path) -> Iterator[dict[str, object]]:
     shutil.copytree(package, public / "lib/cachefs")
     compileall.compile_dir(public / "lib", quiet=1)
     subprocess.run(["chmod", "-R", "a+rX", public / "lib"], check=True)
-    (site := public / "site").mkdir()
+    (site := public / "site-packages").mkdir()  # dill tells installed modules by this name
     env = {"PATH": os.environ["PATH"], "PYTHONPATH": f"{public}/lib:{site}", "HOME": str(public)}
     with _mounted("--bind", "-o", "ro", dependencies, site):
         yield {"env": env, "cwd": public, "python": OPEN_PYTHON}

@@ -233,6 +233,23 @@ def test_nothing_that_is_wrong_with_an_order_reaches_the_job(at):
         cachefs.ahead([], size="much")
 
 
+def test_a_sampler_that_saves_its_place_is_not_read_ahead(at):
+    class Resumable:
+        place = 0
+
+        def __iter__(self):
+            for self.place, name in enumerate(NAMES, 1):
+                yield at.seen / name
+
+        def state_dict(self):
+            return {"place": self.place}
+
+    sampler = cachefs.ahead(Resumable())
+    with pytest.warns(UserWarning, match="state_dict"):
+        next(iter(sampler))
+    assert sampler.state_dict() == {"place": 1}
+
+
 def test_a_hung_source_does_not_hold_up_the_sampler(data, slow, mount):
     nas = slow(data)
     mounted = mount(source=nas.path, expect="(?i)source")
