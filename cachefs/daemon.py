@@ -120,7 +120,7 @@ class _Daemon:
         await parts.fuse.connect()
         self._mount = session.mount
         assert session.mount
-        session.use_cache(cache.store.data, parts.native_descriptors)
+        session.use_cache(cache.store.data, cache.store.data_on_a_disk, parts.native_descriptors)
         if not self._is_first:
             parts.recovery.takeover.restore()
             cache.upkeep.start()  # only now does it know which files are in use

@@ -60,6 +60,7 @@ class Status:
         self._config, self._vfs, self._group, self._mount = config, vfs, group or _Alone(), mount
         self._records, self._catalog = vfs.cache.records, vfs.cache.catalog
         self._space, self._link, self._stored = vfs.cache.space, vfs.source.link, _Stored()
+        self._members = self._space.spread.members if self._space.spread else []
         self.continuity = Continuity(journal, lineage, self._counters)
 
     async def status(self, is_admin: bool, probe: bool = False) -> Report:
@@ -72,6 +73,7 @@ class Status:
             pins = (relative_to(pin, root) for pin in sorted(self._catalog.pins.paths))
             report |= {
                 "cache_dir": str(config.cache_dir),
+                "cache_dirs": list(map(str, config.cache_folders)),
                 "log_file": config.log_file and str(config.log_file),
                 "pins": [os.fsdecode(pin) for pin in pins if pin is not None],
             }
@@ -106,6 +108,7 @@ class Status:
             **self._group.health(),
             "source_problem": link.problem,
             "cache_problem": space.problem,
+            "disk_problems": [f"{m.folder}: {m.problem}" for m in self._members if m.problem],
             "cache_is_failing": space.is_failing,
             "errors": meters.errors.report(only_failures=True),
             "job_problem": meters.errors.problem,

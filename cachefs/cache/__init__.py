@@ -3,6 +3,7 @@
 Other packages hold one object, `Cache` in cache.py, which builds these parts from the bottom up:
 
     store.py, disk.py   the cache files, and the threads that wait for their disk
+    spread.py           a store on several disks: member.py, placement.py and copies.py
     ledger.py           the database, with a row for each cache file
     records.py          keeps rows and files in step, under one lock
     catalog.py          the files in use, as the event loop sees them (each an entry.py)
@@ -14,8 +15,4 @@ Other packages hold one object, `Cache` in cache.py, which builds these parts fr
 
 A new eviction rule goes in eviction.py. If it needs the files in another order, add the query to
 ledger.py and use it in `Evictor._victims`. `scripts/simulate` gives its hit rates.
-
-A second cache disk goes in `Store`. The fast path and nginx open `data/SHARD/ID.chunks` and follow
-a symlink at SHARD, so a shard can lie on any disk. `Store.make_shards` and `remove_shard` place
-shards, and `Store.space` measures their room.
 """

@@ -15,6 +15,7 @@ from cachefs.cache.roster import Note, Roster
 from cachefs.cache.shares import Shares
 from cachefs.cache.sharing import Sharing
 from cachefs.cache.space import Space
+from cachefs.cache.spread import Spread
 from cachefs.cache.store import Store
 from cachefs.cache.sweep import Sweep
 from cachefs.cache.upkeep import Upkeep
@@ -39,8 +40,9 @@ class Cache:
         group: Group | None = None,
     ) -> None:
         """It blocks. Unless an earlier daemon had the mount, it may ask the source."""
-        self.index, self.disk, self.group = index, Disk(index), group
-        self.store = store = Store(config.cache_dir, fd_store)
+        self.index, self.group = index, group
+        self.store = store = _open(config, fd_store, bool(journal.generation))
+        self.disk = Disk(index, store.has_hung_disk if isinstance(store, Spread) else bool)
         index.use_folder(store.data)
         self.records = records = Records(
             store, self.disk, index, source.devices.same_version, journal, config.shared
@@ -59,6 +61,12 @@ class Cache:
         self.upkeep = Upkeep(catalog, records, self.space, sweep)
 
 
+def _open(config: Config, fd_store: FdStore, is_takeover: bool) -> Store:
+    if disks := config.cache_disks:
+        return Spread(config.cache_dir, disks, config.min_free, fd_store, is_takeover)
+    return Store(config.cache_dir, fd_store)
+
+
 def _sharing(config: Config, records: Records, quota: Quota) -> Sharing:
     roster = Roster(config.roster) if config.roster else None
     note = Note(str(config.cache_dir), str(config.source), str(config.mountpoint), config.budget)
@@ -69,16 +77,16 @@ def _sharing(config: Config, records: Records, quota: Quota) -> Sharing:
 
 def check_limits(config: Config) -> None:
     """Raises UserError if a cache could not have them. It does not open the cache."""
-    if config.cache_dir.exists():
+    if not config.cache_disks and config.cache_dir.exists():
         _limits(config, os.statvfs(config.cache_dir))
 
 
 def _limits(config: Config, disk: os.statvfs_result) -> tuple[int, int]:
-    """The cache's capacity, and the room to leave free."""
+    """The cache's capacity, and the room to leave free. Several disks each see to their own."""
     disk_bytes = disk.f_blocks * disk.f_frsize
     if (capacity := config.cache_size.of(disk_bytes)) < MIN_CACHE_BYTES:
         raise UserError("--cache-size must come to at least 1M")
-    return capacity, config.min_free.of(disk_bytes)
+    return capacity, 0 if config.cache_disks else config.min_free.of(disk_bytes)
 
 
 def _refuse_bare_mountpoint(source: Source, ledger: Ledger) -> None:

@@ -28,8 +28,10 @@ class FastPath(Protocol):
 class Disk:
     """Owns the threads that wait for the cache disk, and whether it hangs."""
 
-    def __init__(self, fast_path: FastPath) -> None:
-        self._fast_path = fast_path
+    def __init__(self, fast_path: FastPath, has_culprit: Callable[[], bool] = bool) -> None:
+        """With several disks, `has_culprit` says whether one that hangs has been taken out."""
+        self._fast_path, self._has_culprit = fast_path, has_culprit
+        self._is_fast_path_stuck = False
         self.hangs = False
         self._limiter = trio.CapacityLimiter(_THREADS)
         self._waiting: set[trio.CancelScope] = set()
@@ -45,7 +47,7 @@ class Disk:
                     raise DiskHung
                 return call()
             finally:
-                del self._ages[scope]
+                self._ages.pop(scope, None)
 
         if not self.hangs:
             with trio.CancelScope(shield=not may_leave) as scope:
@@ -64,11 +66,25 @@ class Disk:
             ages = list(self._ages.values())
             for age in ages:
                 age[0] += 1
-            oldest = max(self._fast_path.stall_age(), engine.disk_age(), *(a[0] for a in ages))
+            stall = self._fast_path.stall_age()
+            if self._is_fast_path_stuck and not stall:
+                self._is_fast_path_stuck = False
+                self._fast_path.keep_off_disk(self.hangs)
+            stall = 0 if self._is_fast_path_stuck else stall
+            oldest = max(stall, engine.disk_age(), *(a[0] for a in ages))
             hangs = oldest > 0 if self.hangs else oldest >= _LOOKS_TO_HANG
             if hangs or self.hangs:
                 self.hangs = hangs
-                self._fast_path.keep_off_disk(hangs)
+                self._fast_path.keep_off_disk(hangs or self._is_fast_path_stuck)
                 engine.keep_off_disk(hangs)
             for scope in self._waiting if hangs else ():
                 scope.cancel()
+            if hangs and self._has_culprit():
+                self._give_up_on_calls()
+
+    def _give_up_on_calls(self) -> None:
+        """So that the other disks work again. The fast path has no threads to spare, and waits."""
+        self._ages.clear()
+        self._limiter = trio.CapacityLimiter(_THREADS)
+        self._is_fast_path_stuck = True
+        engine.give_up_on_disk()

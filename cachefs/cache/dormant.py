@@ -8,11 +8,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from cachefs.cache import copies
 from cachefs.cache.disk import Disk
 from cachefs.cache.evictor import Evictor
-from cachefs.cache.folder import SETTINGS
+from cachefs.cache.folder import DISKS, FOLDER, SETTINGS
 from cachefs.cache.records import Records
 from cachefs.cache.roster import Note, Roster
+from cachefs.cache.spread import open_dormant
 from cachefs.cache.store import Store
 from cachefs.cache.sweep import Sweep
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
@@ -34,7 +36,7 @@ def rename(roster: Roster, note: Note, folder: Path) -> None:
 @contextlib.contextmanager
 def opened(folder: str) -> Iterator[Records]:
     """Raises UserError if the cache is in use, or of a newer format."""
-    with contextlib.closing(Store(Path(folder))) as store:
+    with contextlib.closing(open_dormant(Path(folder))) as store:
         store.announce_closing()
         index = UnmountedIndex()
         records = Records(store, Disk(index), index, operator.eq)
@@ -73,12 +75,28 @@ def remove(folder: str) -> None:
     """Delete the files that have our names, and the store if that leaves it empty."""
     with contextlib.closing(Store(Path(folder))) as store:
         store.announce_closing()
-        for shard in store.shards():
-            for file in store.files_in(shard):
-                store.unlink(file)
-            store.remove_shard(shard)
-        for name in ("ledger.db", "ledger.db-journal", "pins.json", "pins.new", SETTINGS, "format"):
-            (store.path / name).unlink(missing_ok=True)
-        with tolerate(CACHE_DISK_FAULTS | {errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY}):
-            (store.path / "data").rmdir()
-            store.path.rmdir()
+        if disks := copies.read_known(Path(folder)):
+            for disk, known in disks.items():
+                _remove_member(disk, known)
+            for link in (store.path / "data").iterdir():
+                link.unlink()
+        _delete(store)
+
+
+def _remove_member(disk: Path, known: copies.Known) -> None:
+    """Not if another cache has taken it over."""
+    if (disk / FOLDER).exists():
+        with contextlib.closing(Store(disk)) as store:
+            if copies.stamps_of(store) == known.stamps:
+                _delete(store)
+
+
+def _delete(store: Store) -> None:
+    for shard in store.shards():
+        store.empty_shard(shard)
+    ledgers = "ledger.db", "ledger.db-journal", "ledger.new", copies.SNAPSHOT
+    for name in (*ledgers, "pins.json", "pins.new", SETTINGS, DISKS, "format"):
+        (store.path / name).unlink(missing_ok=True)
+    with tolerate(CACHE_DISK_FAULTS | {errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY}):
+        (store.path / "data").rmdir()
+        store.path.rmdir()

@@ -14,7 +14,7 @@ from cachefs.cache.eviction import Claim
 from cachefs.cache.ledger import PINNED, Row
 from cachefs.cache.records import Records
 from cachefs.cache.shares import Shares
-from cachefs.cache.store import NO_LEASE
+from cachefs.cache.store import NO_LEASE, SHARD_BITS
 from cachefs.cache.victims import may_search_again
 from cachefs.errors import tolerate
 from cachefs.model import CHUNK
@@ -26,6 +26,9 @@ _MOST_PASSED_OVER = 4096
 _UNLISTED_A_SEARCH = 32
 _BATCHES_OF_USES = 16
 _STRIPES_A_STEP = 64
+
+# Says whether a cache file lies on the one disk, of several, that is short of room.
+Among = Callable[[int], bool]
 
 
 class Search(NamedTuple):
@@ -52,13 +55,18 @@ class Evictor:
         self._shrink_passed_over, self._shrunk_at = 0, 0.0  # of the last try in vain
 
     def make_room(
-        self, newcomer: Entry, claim: Claim, limit: int, is_short: Callable[[], bool]
+        self,
+        newcomer: Entry,
+        claim: Claim,
+        limit: int,
+        is_short: Callable[[], bool],
+        among: Among | None = None,
     ) -> Search:
         outranked_any = displaced = False
         taken = collections.Counter[bytes]()
         if is_short():
             self._records.delete_unlisted(_UNLISTED_A_SEARCH)
-        victims = self._victims_by_share(newcomer, claim)
+        victims = self._victims_by_share(newcomer, claim, among)
         while is_short():
             if (victim := next(victims, None)) is None:
                 return Search(False, outranked_any, displaced, taken)
@@ -96,6 +104,19 @@ class Evictor:
                     return is_over() and not ledger.failure
         return False
 
+    def shrink_among(self, among: Among, seconds: float, is_over: Callable[[], bool]) -> bool:
+        """The same for one disk of several, which has less than --min-free."""
+        deadline, priorities = time.monotonic() + seconds, eviction.VICTIM_PRIORITIES[Claim.OPEN]
+        for priority in (*priorities, PINNED):
+            for row in itertools.islice(self._rows_among(priority, among), _MOST_PASSED_OVER):
+                if not is_over():
+                    return False
+                if not self._records.reason_to_stay(row):
+                    self._evict(row)
+                    if time.monotonic() > deadline:
+                        return is_over() and not self._ledger.failure
+        return False
+
     def make_way(
         self, seconds: float, is_over: Callable[[], bool], outranked_before: float | None = None
     ) -> bool:
@@ -119,8 +140,12 @@ class Evictor:
                 break
         return False
 
-    def _victims_by_share(self, newcomer: Entry, claim: Claim) -> Iterator[tuple[Row, bool]]:
+    def _victims_by_share(
+        self, newcomer: Entry, claim: Claim, among: Among | None
+    ) -> Iterator[tuple[Row, bool]]:
         victims = self._victims(newcomer, claim)
+        if among:
+            victims = self._victims_among(newcomer, claim, among)
         if not (shares := self.shares):
             yield from victims
             return
@@ -163,6 +188,28 @@ class Evictor:
                 for row in scans.victims(self._ledger, priority, self._clock(), self._release):
                     yield row, False
             if not (scans.skips_files and self._collect_closes()):
+                return
+
+    def _victims_among(
+        self, newcomer: Entry, claim: Claim, among: Among
+    ) -> Iterator[tuple[Row, bool]]:
+        stalest = itertools.islice(self._ledger.stalest(), _MOST_PASSED_OVER)
+        before = eviction.outranks_before(newcomer.third_last_use, claim, now := self._clock())
+        stale = itertools.takewhile(lambda r: eviction.may_outrank_later(before, r, now), stalest)
+        yield from self._outranked(newcomer, claim, (row for row in stale if among(row.id)))
+        for priority in eviction.VICTIM_PRIORITIES[claim]:
+            yield from ((row, False) for row in self._released(self._rows_among(priority, among)))
+
+    def _rows_among(self, priority: int, among: Among) -> Iterator[Row]:
+        """It passes over the shards of other disks whole."""
+        newest_first, after, last = eviction.is_newest_first(priority), None, (1 << SHARD_BITS) - 1
+        while True:
+            for row in self._ledger.with_priority(priority, newest_first, after):
+                if not among(row.id):
+                    after = row.id & ~last if newest_first else row.id | last
+                    break
+                yield row
+            else:
                 return
 
     def _release(self, row: Row) -> Row | None:

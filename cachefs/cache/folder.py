@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 FOLDER = "cachefs-store"
+DISKS = "disks.json"
 SETTINGS = "settings.json"
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 

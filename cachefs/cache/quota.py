@@ -31,6 +31,8 @@ class Quota:
         self._catalog, self._records, self._sweep = catalog, records, sweep
         self.capacity, self.min_free = capacity, min_free
         self._folder_bytes = _FOLDER_BYTES + (members and _NGINX_BYTES + _BYTES_A_MEMBER * members)
+        # The ledger's journal can grow as large as the ledger. Several disks each keep a copy.
+        self._ledgers = 2 if (disks := records.store.disk_count) == 1 else 2 + disks
         self.disk_limit = capacity  # lower while the disk has less to give
         self.allowance = _NO_LIMIT  # what it may take without asking other caches
         self._ceiling = _NO_LIMIT  # what asking them could raise that to
@@ -38,8 +40,9 @@ class Quota:
 
     @property
     def used(self) -> int:
-        # The ledger's journal can grow as large as the ledger.
-        overhead = 2 * self._records.ledger.size + self._sweep.shard_bytes + self._folder_bytes
+        overhead = (
+            self._ledgers * self._records.ledger.size + self._sweep.shard_bytes + self._folder_bytes
+        )
         return self._records.charged + overhead
 
     @property

@@ -1,7 +1,9 @@
 """Room is reserved before it is used, and made by eviction."""
 
 import errno
+import functools
 import os
+from collections.abc import Callable
 
 import trio
 
@@ -14,6 +16,7 @@ from cachefs.cache.evictor import Evictor
 from cachefs.cache.quota import Quota
 from cachefs.cache.records import Records
 from cachefs.cache.sharing import Sharing
+from cachefs.cache.spread import Spread
 from cachefs.model import CHUNK
 
 _SPARE_INODES = 8
@@ -28,6 +31,7 @@ class Space:
     ) -> None:
         self._catalog, self._records = catalog, records
         self.quota, self.evictor, self.sharing = quota, evictor, sharing
+        self.spread = records.store if isinstance(records.store, Spread) else None
         self._inodes_left = 0
         self._evicting = trio.Lock()
         self._creating: dict[int, trio.Event] = {}
@@ -35,7 +39,7 @@ class Space:
 
     @property
     def problem(self) -> str | None:
-        if failure := self._catalog.problem:
+        if failure := self._failure:
             return failure
         if not self._has_inodes():
             return "the cache disk has no free inodes"
@@ -48,10 +52,16 @@ class Space:
     def is_failing(self) -> bool:
         """A disk that is merely full still caches, by eviction."""
         is_useless = self.quota.limit_alone < min(self.quota.capacity, 2 * CHUNK)
-        return bool(self._catalog.problem) or not self._has_inodes() or is_useless
+        return bool(self._failure) or not self._has_inodes() or is_useless
+
+    @property
+    def _failure(self) -> str | None:
+        return self._catalog.problem or (self.spread.problem if self.spread else None)
 
     def take_measure(self, disk: os.statvfs_result) -> None:
         self.quota.take_measure(disk)
+        if self.spread:
+            self.spread.placement.take_measures(self._catalog.unwritten())
         inodes = disk.f_favail - _SPARE_INODES if disk.f_files else 2**62
         self._inodes_left = inodes - self.evictor.evictions
 
@@ -111,6 +121,7 @@ class Space:
         made = (
             self.quota.is_counted
             and not self._catalog.problem
+            and (not self.spread or await self._find_room_on_its_disk(entry, size, claim))
             and (not size or await self._find_room(entry, size, claim))
         )
         if not made and not entry.gone:
@@ -135,6 +146,31 @@ class Space:
         self._inodes_left -= 1
         return True
 
+    async def _find_room_on_its_disk(self, entry: Entry, size: int, claim: Claim) -> bool:
+        assert self.spread
+        room, records = self.spread.room_of(entry.id), self._records
+        works = not self.spread.member_of(entry.id).problem
+        if works and size and room.left < size and claim != Claim.FREE:
+            async with self._evicting:
+                while room.left < size and not entry.gone:
+                    before, lack = records.freed, size - room.left
+                    is_short = functools.partial(self._has_freed_less, before + lack)
+                    among = self.spread.neighbours(room)
+                    found = await self._search(entry, size, claim, is_short, among)
+                    room.left += records.freed - before
+                    if not found:
+                        if claim == Claim.OPEN:
+                            room.note_nothing_to_evict()
+                        break
+        if fits := works and (not size or room.left >= size):
+            room.left -= size
+        elif entry.exists and self.spread.placement.has_room_for(entry.attrs.size):
+            self._catalog.mark_outdated(entry)  # its next open starts anew, on that other disk
+        return fits
+
+    def _has_freed_less(self, goal: int) -> bool:
+        return self._records.freed < goal
+
     async def _find_room(self, entry: Entry, size: int, claim: Claim) -> bool:
         if not self.quota.fits(size):
             await self.sharing.extend(size)
@@ -155,22 +191,28 @@ class Space:
                 if not self.quota.is_short(size):
                     await trio.sleep(_FREEING_SECONDS)
                     continue
-                self._catalog.close_idle_entries()
-                try:
-                    search = await self._records.call(
-                        lambda: self.evictor.make_room(
-                            entry, claim, self.quota.limit, lambda: self.quota.is_short(size)
-                        )
-                    )
-                except DiskHung:
-                    return False
-                entry.rank(
-                    eviction.priority_after_search(
-                        entry, self.quota.limit, search.outranked, search.displaced
-                    )
-                )
-                if not search.outranked:
-                    self.sharing.note_displaced(entry, size, search.taken)
-                if not search.found_room:
+                if not await self._search(entry, size, claim, lambda: self.quota.is_short(size)):
                     return False
         return True
+
+    async def _search(
+        self,
+        entry: Entry,
+        size: int,
+        claim: Claim,
+        is_short: Callable[[], bool],
+        among: Callable[[int], bool] | None = None,
+    ) -> bool:
+        """Evict while room is short. Returns whether that was enough."""
+        self._catalog.close_idle_entries()
+        limit = self.quota.limit
+        try:
+            search = await self._records.call(
+                lambda: self.evictor.make_room(entry, claim, limit, is_short, among)
+            )
+        except DiskHung:
+            return False
+        entry.rank(eviction.priority_after_search(entry, limit, search.outranked, search.displaced))
+        if not search.outranked:
+            self.sharing.note_displaced(entry, size, search.taken)
+        return search.found_room

@@ -33,6 +33,7 @@ NO_LEASE = CACHE_DISK_FAULTS | UNSUPPORTED | {errno.EINVAL}
 
 _LOCK_WAIT_SECONDS = 1.0  # a daemon needs a moment to notice a plain umount
 _CLAIM_TRIES = 3
+_PROBE_FILE = 0
 _PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE
 _SMALL_PIECE = 64 << 10
 _SHARD_NAME = re.compile(r"[0-9a-f]{1,12}")
@@ -58,11 +59,16 @@ class Store:
         self,
         cache_dir: Path,
         fd_store: FdStore = FdStore(),  # noqa: B008
+        tag: str = "",
     ) -> None:
-        """The keepers hold the folder, so that it stays locked between two daemons."""
+        """The keepers hold the folder, so that it stays locked between two daemons.
+
+        `tag` tells it there from the mount's other folders.
+        """
         self.cache_dir, self._fd_store = cache_dir, fd_store
         self.path = cache_dir / FOLDER
-        folder, data = map(fd_store.inherit, _HELD)
+        self._held = [name + tag for name in _HELD]
+        folder, data = map(fd_store.inherit, self._held)
         if folder is None or data is None:
             self._folder, self.data = self._claim(_LOCK_WAIT_SECONDS)
             self._hold()
@@ -71,7 +77,7 @@ class Store:
 
     def close(self) -> None:
         fcntl.flock(self._folder, fcntl.LOCK_UN)
-        for name, fd in zip(_HELD, (self._folder, self.data), strict=True):
+        for name, fd in zip(self._held, (self._folder, self.data), strict=True):
             self._fd_store.let_go(name)
             os.close(fd)
 
@@ -98,6 +104,11 @@ class Store:
     @property
     def disk_count(self) -> int:
         return 1
+
+    @property
+    def data_on_a_disk(self) -> int:
+        """A `data` that lies on the same kind of file system as the cache files."""
+        return self.data
 
     def choose_disk(self, size: int) -> int:
         """The number of the disk that is to take new files of this size. It does not block."""
@@ -184,6 +195,14 @@ class Store:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             file.read()
 
+    def try_storing(self, size: int) -> None:
+        self.unlink(_PROBE_FILE)
+        self.put(_PROBE_FILE, bytes(size))
+        try:
+            self.read_from_disk(_PROBE_FILE, 0, size)
+        finally:
+            self.unlink(_PROBE_FILE)
+
     def hash(self, file: int, offset: int, size: int) -> int:
         return xxhash.xxh3_64_intdigest(self.read(file, offset, size))
 
@@ -250,6 +269,20 @@ class Store:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(f"{shard:x}", 0o700, dir_fd=self.data)
 
+    def move_shard(self, shard: int, to: int) -> None:
+        """Give its files the ids of another, which must be new."""
+        if to != shard:
+            self.make_shards([to << SHARD_BITS])
+            for file in self.files_in(shard):
+                name = file_name(file + (to - shard << SHARD_BITS))
+                os.rename(file_name(file), name, src_dir_fd=self.data, dst_dir_fd=self.data)
+            self.remove_shard(shard)
+
+    def empty_shard(self, shard: int) -> None:
+        for file in self.files_in(shard):
+            self.unlink(file)
+        self.remove_shard(shard)
+
     def remove_shard(self, shard: int) -> None:
         with tolerate(CACHE_DISK_FAULTS | {errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY}):
             os.rmdir(f"{shard:x}", dir_fd=self.data)
@@ -268,7 +301,7 @@ class Store:
             yield fd
 
     def _hold(self) -> None:
-        for name, fd in zip(_HELD, (self._folder, self.data), strict=True):
+        for name, fd in zip(self._held, (self._folder, self.data), strict=True):
             self._fd_store.hold(name, fd)
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ import trio
 from cachefs import logs
 from cachefs.cache.catalog import Catalog
 from cachefs.cache.disk import DiskHung
+from cachefs.cache.placement import Room
 from cachefs.cache.records import Records
 from cachefs.cache.sharing import Demand
 from cachefs.cache.space import Space
@@ -26,7 +27,8 @@ _HISTORY_TICKS = 60
 # The files remembered after eviction, for each file cached.
 _HISTORY_FACTOR = 4
 _HISTORY_MINIMUM = 256
-_PROBE_FILE = 0
+_PROBE_BYTES = 1 << 16
+_BACK_UP_TICKS = 600
 # The uses that the fast path saw reach the ledger in this share of the time, since they compete
 # with the job for the processor. Eviction does not wait for that: it asks for its candidates' own.
 _USES_SHARE = 0.02
@@ -39,7 +41,7 @@ class Upkeep:
     def __init__(self, catalog: Catalog, records: Records, space: Space, sweep: Sweep) -> None:
         self._catalog, self._records, self._space = catalog, records, space
         self._store, self._ledger = records.store, records.ledger
-        self._sweep = sweep
+        self._sweep, self._spread = sweep, space.spread
         self._notes: list[tuple[bytes, str]] = []  # for the log, which is the loop's
         self._rows_are_lost = False
         self._running, self._turn = trio.CancelScope(), trio.Lock()
@@ -51,7 +53,9 @@ class Upkeep:
 
     async def run(self) -> None:
         with self._running:
-            async with self._turn:
+            async with self._turn, trio.open_nursery() as nursery:
+                if self._spread:
+                    nursery.start_soon(self._spread.watch)
                 await self._run()
 
     async def _run(self) -> None:
@@ -95,9 +99,17 @@ class Upkeep:
             catalog.note_failure(None)
         await self._meet_demands()
         await self._evict_while(self._space.quota.is_over, self._space.evictor.shrink)
+        for room in self._spread.placement.short_rooms() if self._spread else ():
+            await self._restore_min_free(room)
         if tick % _PROBE_TICKS == 0:
             with contextlib.suppress(FileNotFoundError):
                 await records.disk.run(self._store.probe)
+
+    async def _restore_min_free(self, room: Room) -> None:
+        assert self._spread
+        goal, among = self._records.freed - room.left, self._spread.neighbours(room)
+        shrink = functools.partial(self._space.evictor.shrink_among, among)
+        await self._evict_while(lambda: self._records.freed < goal, shrink)
 
     async def _meet_demands(self) -> None:
         for demand in await self._space.sharing.keep_up():
@@ -146,7 +158,7 @@ class Upkeep:
             self._sweep.start_over()
         if is_failing or ledger.failure:
             self._shrink(_SLICE_SECONDS)
-            self._try_storing()
+            self._store.try_storing(_PROBE_BYTES)
         if ledger.failure or not ledger.path.exists():
             self._notes.append((bytes(ledger.path), ledger.failure or "the ledger was deleted"))
             self._records.reopen_ledger()
@@ -158,6 +170,8 @@ class Upkeep:
         if tick % _HISTORY_TICKS == 0:
             ledger.trim_history(_HISTORY_FACTOR * ledger.totals().files + _HISTORY_MINIMUM)
         ledger.commit()
+        if self._spread and tick % _BACK_UP_TICKS == _BACK_UP_TICKS // 10 and not ledger.failure:
+            self._spread.copies.snapshot()
         if not ledger.failure:
             self._sweep.go_on(_SHARDS_A_TICK)
 
@@ -170,8 +184,3 @@ class Upkeep:
             self._records.note_uses(dict(uses))
             if time.monotonic() > deadline:
                 return
-
-    def _try_storing(self) -> None:
-        self._store.unlink(_PROBE_FILE)
-        self._store.put(_PROBE_FILE, bytes(1 << 16))
-        self._store.unlink(_PROBE_FILE)

@@ -79,4 +79,5 @@ def _row(cache: "Cache") -> list[str]:
         state += f", {output.count(cache.pins, 'pin')}" if cache.pins else ""
     when = time.strftime("%Y-%m-%d %H:%M", time.localtime(cache.last_used))
     size = units.show_size(cache.used_bytes)
-    return [cache.source or "?", size, when, cache.error or state, cache.folder]
+    folders = ", ".join(cache.disks) or cache.folder
+    return [cache.source or "?", size, when, cache.error or state, folders]

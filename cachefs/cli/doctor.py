@@ -18,7 +18,14 @@ from cachefs.cli import bases, output, source_options, updatedb
 from cachefs.config import FS_TYPE
 from cachefs.control.client import Locator
 from cachefs.errors import UserError, cause, explain
-from cachefs.system import confinement, fuse_device, kernel, mounts, request_timeout
+from cachefs.system import (
+    confinement,
+    expected_mounts,
+    fuse_device,
+    kernel,
+    mounts,
+    request_timeout,
+)
 from cachefs.system.mounts import MountInfo
 from cachefs.units import show_size
 
@@ -38,10 +45,11 @@ class Finding(NamedTuple):
     metavar="DIR",
     type=output.PATH,
     envvar="CACHEFS_CACHE_DIR",
-    help="Check this cache folder, not the default.",
+    multiple=True,
+    help="Check this cache folder, not the default. Repeatable.",
 )
 @output.json_option
-def doctor(source: str | None, cache_dir: str | None, as_json: bool) -> None:
+def doctor(source: str | None, cache_dir: tuple[str, ...], as_json: bool) -> None:
     """Check FUSE, permissions, passthrough, the cache disk, source options and running mounts.
 
     With no SOURCE it checks those of the running mounts, or else every network mount.
@@ -52,8 +60,8 @@ def doctor(source: str | None, cache_dir: str | None, as_json: bool) -> None:
     """
     from cachefs.cli import places
 
-    folder = places.resolved(cache_dir) if cache_dir else _default_place()
-    folder = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    typed = list(map(places.resolved, cache_dir)) or [_default_place()]
+    folders = [next(filter(os.path.exists, (each, *each.parents))) for each in typed]
     table = mounts.table()
     sources = [mount.source for mount in table if mount.is_ours]
     given = None if source is None else places.resolved(source)
@@ -65,12 +73,13 @@ def doctor(source: str | None, cache_dir: str | None, as_json: bool) -> None:
     findings = [
         *_fuse(),
         *_site_limits(),
-        _passthrough(folder),
-        _cache_disk(folder),
-        *_memory(folder),
+        min(map(_passthrough, folders), key=lambda finding: finding.ok),
+        *map(_cache_disk, typed, folders),
+        *(finding for folder in folders for finding in _memory(folder)),
+        *_same_disk(folders),
     ]
     findings += [*_source_options(sources, table), *_updatedb(table), *running]
-    findings += [_nginx(), *_peers()]
+    findings += [_nginx(), *_disks_and_peers()]
     findings = [finding._replace(fix=None) if finding.ok else finding for finding in findings]
     if as_json:
         output.print_json([finding._asdict() for finding in findings])
@@ -160,7 +169,16 @@ def _passthrough(folder: Path) -> Finding:
     return Finding("passthrough", False, *lack, required=False)
 
 
-def _cache_disk(folder: Path) -> Finding:
+def _same_disk(folders: list[Path]) -> Iterator[Finding]:
+    if len({mounts.holding(bytes(folder)) for folder in folders}) < len(folders):
+        detail = "some of the cache folders lie on one file system, which adds no room or speed"
+        yield Finding("cache disks", False, detail, "give one --cache-dir a disk", required=False)
+
+
+def _cache_disk(typed: Path, folder: Path) -> Finding:
+    """`folder` is as much of the typed one as exists."""
+    if absent := expected_mounts.missing(bytes(typed)):
+        return Finding("cache disk", False, f"{typed}: {absent}", "mount that disk")
     disk, fix = (
         mounts.holding(bytes(folder)),
         "give a --cache-dir on a local SSD that you may write",
@@ -225,12 +243,16 @@ def _nginx() -> Finding:
     return Finding("nginx", True, f"{found} accepts a node's configuration", None, required=False)
 
 
-def _peers() -> Iterator[Finding]:
+def _disks_and_peers() -> Iterator[Finding]:
     from cachefs.cli import peer_report, status
 
     for mount in Locator().mounts:
         with contextlib.suppress(UserError):  # another finding tells of that
-            if (report := status.fetch_status(mount))["peers"]:
+            report = status.fetch_status(mount)
+            for problem in report.get("disk_problems", ()):
+                detail = f"{report['mountpoint']} goes without {problem}"
+                yield Finding("cache disks", False, detail, "mend or mount that disk", False)
+            if report["peers"]:
                 problems = peer_report.problems(report)
                 detail = "; ".join([peer_report.count_up(report), *problems])
                 fix = "mount on each node with the same list, key and source, and open the port"

@@ -6,10 +6,10 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from cachefs.cache import dormant
+from cachefs.cache import copies, dormant
 from cachefs.cache.folder import FOLDER, is_mounted
 from cachefs.cache.pins import Pins
 from cachefs.cache.roster import Note, Roster
@@ -37,6 +37,7 @@ class Cache:
     kept_files: int = 0
     error: str | None = None
     removed: bool = False
+    disks: list[str] = field(default_factory=list)  # its folders, if it has several
 
     def report(self) -> Message:
         return asdict(self)
@@ -65,7 +66,9 @@ def named(names: Sequence[str]) -> list[Cache]:
     found: dict[str, Cache] = {}
     for name in names:
         path = str(places.resolved(name))
-        matches = [c for c in known.values() if path in (c.folder, c.source, c.mountpoint)]
+        matches = [
+            c for c in known.values() if path in (c.folder, c.source, c.mountpoint, *c.disks)
+        ]
         if protected.is_store(os.fsencode(os.path.basename(path))):
             matches = [_kept_in(path)]
         elif not matches and (roster := places.roster()):
@@ -83,6 +86,8 @@ def _caches() -> dict[str, Cache]:
         folder, used = status["cache_dir"], status["used_bytes"]
         found[folder] = Cache("cache", folder, status["source"], used, time.time(), mounted=True)
         found[folder].mountpoint, found[folder].pins = status["mountpoint"], len(status["pins"])
+    for cache in found.values():
+        cache.disks = list(map(str, copies.read_known(Path(cache.folder))))
     return dict(sorted(found.items(), key=lambda item: -item[1].last_used))
 
 

@@ -31,6 +31,12 @@ def describe_read_path(status: Message) -> str:
     return _READ_PATHS[status["read_path"]] + (f", because {reason}" if reason else "")
 
 
+def cache_warnings(status: Message) -> list[str]:
+    if problem := status["cache_problem"]:
+        return [f"nothing is cached for now: {problem}"]
+    return [f"going on without {problem}" for problem in status.get("disk_problems", ())]
+
+
 @click.command()
 @click.argument("source", type=output.PATH)
 @click.argument("mountpoint", type=output.PATH)
@@ -92,10 +98,11 @@ def _share(mount: MountInfo, script: int) -> None:
 
 def announce(config: Config, status: Message) -> None:
     output.say(f"Mounted {config.source} at {config.mountpoint}")
-    output.say(f"Cache: {config.cache_dir}, up to {units.show_size(status['capacity_bytes'])}")
+    folders = ", ".join(map(str, config.cache_folders))
+    output.say(f"Cache: {folders}, up to {units.show_size(status['capacity_bytes'])}")
     output.say(f"Read path: {describe_read_path(status)}")
-    if problem := status["cache_problem"]:
-        output.complain(f"nothing is cached for now: {problem}")
+    for warning in cache_warnings(status):
+        output.complain(warning)
     if config.peers:
         output.say(f"Group: {output.count(len(config.peers), 'node')}, as {config.peer_address}")
     if problem := status["peer_problem"]:

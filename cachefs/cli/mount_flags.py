@@ -9,7 +9,7 @@ import click
 
 from cachefs import units
 from cachefs.cli import output
-from cachefs.config import DISK_BUDGET, MIN_CACHE_BYTES, Config
+from cachefs.config import MIN_CACHE_BYTES, Config
 from cachefs.errors import UserError
 from cachefs.system import kernel, syscalls
 
@@ -74,8 +74,9 @@ _FLAGS: list[Callable[[Any], Any]] = [
     option(
         "cache-dir",
         "DIR",
-        "A folder on a local disk. By default under /var/cache/cachefs (root) or /var/tmp, "
-        "or under $SLURM_TMPDIR or $TMPDIR if that has far more room.",
+        "A folder on a local disk; repeat it for each further disk. By default under "
+        "/var/cache/cachefs (root) or /var/tmp, or under $SLURM_TMPDIR or $TMPDIR if that has "
+        "far more room.",
         multiple=True,
         type=output.PATH,
     ),
@@ -89,7 +90,7 @@ _FLAGS: list[Callable[[Any], Any]] = [
     option(
         "min-free",
         "SIZE",
-        "Room to leave free on the cache disk.",
+        "Room to leave free on each cache disk.",
         type=units.parse_size,
         default="5%",
     ),
@@ -215,8 +216,6 @@ def make_config(
     places.require_folder(origin, "source")
     log_path = places.resolved(log_file) if log_file else places.default_log_file(target)
     settings |= peer_flags.settle(target, *map(settings.pop, peer_flags.NAMES))
-    if len(cache_dir) > 1:
-        raise UserError("give --cache-dir once")
     folders = list(map(places.resolved, cache_dir)) or [places.default_cache_dir(origin)]
     folder, disks = places.cache_on(folders)
     config = Config(
@@ -226,7 +225,7 @@ def make_config(
         cache_disks=disks,
         cache_size=cache_size or Config.cache_size,
         roster=(roster := places.roster()),
-        budget=DISK_BUDGET if roster and not cache_size else "",
+        budget=places.default_budget(disks) if roster and not cache_size else "",
         source_as_typed=places.as_typed(source),
         mountpoint_as_typed=places.as_typed(mountpoint),
         passthrough=not no_passthrough,
@@ -234,7 +233,8 @@ def make_config(
         log_file=log_path,
         **settings,
     )
-    places.refuse_nesting(origin, target, config.cache_dir, log_path)
-    if warning := places.cache_dir_warning(config.cache_dir):
+    for each in dict.fromkeys((*folders, folder)):
+        places.refuse_nesting(origin, target, each, log_path)
+    for warning in filter(None, map(places.cache_dir_warning, config.cache_folders)):
         output.complain(warning)
     return config

@@ -12,7 +12,7 @@ import xxhash
 
 from cachefs.cache.roster import Note, Roster
 from cachefs.cli import bases
-from cachefs.config import Config
+from cachefs.config import DISK_BUDGET, Config
 from cachefs.control.client import Locator, absolute
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, cause, tolerate
 from cachefs.system import expected_mounts, mounts
@@ -86,6 +86,12 @@ def notes() -> list[tuple[Roster, Note]]:
 def _default_bases() -> list[Path]:
     usable = (base for base in bases.candidates("cache") if not base.problem_for_a_cache())
     return [base.path.resolve() for base in usable]
+
+
+def default_budget(disks: Sequence[Path]) -> str:
+    """Caches with no --cache-size share a limit if they lie on the same disks."""
+    points = (mount.path for disk in disks if (mount := mounts.holding(bytes(disk))))
+    return _joint({Path(os.fsdecode(point)) for point in points}) if disks else DISK_BUDGET
 
 
 def budget_of(sources: Iterable[Path], cache_dirs: Sequence[str]) -> str:

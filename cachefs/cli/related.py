@@ -75,4 +75,10 @@ def _suits(note: Note, flags: dict[str, Any]) -> bool:
     if not last or not last.terms or last.protect or last.peers:
         return False
     size = flags["cache_size"]
-    return not size or note.used <= size.of(shutil.disk_usage(note.folder).total)
+    return not size or note.used <= size.of(sum(map(_size_of_disk, last.cache_folders)))
+
+
+def _size_of_disk(folder: Path) -> int:
+    with tolerate(CACHE_DISK_FAULTS):
+        return shutil.disk_usage(folder).total
+    return 0

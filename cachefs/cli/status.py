@@ -32,7 +32,8 @@ def hit_rate(hit_bytes: int, miss_bytes: int) -> str:
 def problems(report: Message) -> list[tuple[str, str]]:
     names = {"source_problem": "Source problem", "cache_problem": "Cache problem"}
     names["job_problem"] = "Problem for jobs"
-    return [(label, report[key]) for key, label in names.items() if report[key]]
+    disks = [("Disk problem", problem) for problem in report.get("disk_problems", ())]
+    return [(label, report[key]) for key, label in names.items() if report[key]] + disks
 
 
 @click.command()
@@ -182,7 +183,7 @@ def _details(report: Message) -> list[tuple[str, object]]:
     rows = [
         ("Mount point", report["mountpoint"] + (f" ({', '.join(modes)})" if modes else "")),
         ("Source", report["source"]),
-        ("Cache folder", report.get("cache_dir")),
+        *(("Cache folder", each) for each in report.get("cache_dirs") or [report.get("cache_dir")]),
         ("Log", report.get("log_file")),
         ("Read path", describe_read_path(report)),
         ("Locks", _LOCKS[report["locks"]]),

@@ -123,9 +123,9 @@ class Session:
         self._journal.save(Kind.NOTE, Note.TTL, self._config.ttl)
         self._fd_store.hold(DEVICE, self._device)
 
-    def use_cache(self, data_folder: int, descriptors: int) -> None:
+    def use_cache(self, data_folder: int, on_a_disk: int, descriptors: int) -> None:
         if self._may_pass_through:
-            self._try_passthrough(self._index, data_folder)
+            self._try_passthrough(self._index, on_a_disk)
         if self._config.fast_path and not self._index.passthrough:
             self._index.keep_one_copy()
             descriptors //= 2  # a file may also be open with O_DIRECT

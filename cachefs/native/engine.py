@@ -21,6 +21,7 @@ _DISK_HUNG = -1
 OnDone = Callable[[OSError | None, Any], None]
 
 disk_age = _native.orders_disk_age
+give_up_on_disk = _native.give_up_orders_on_disk
 
 
 class DiskHung(OSError):

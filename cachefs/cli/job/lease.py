@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cachefs.cli import launch, mount_point, places, unmount
 from cachefs.cli.job.points import MountPoints
+from cachefs.cli.mount import cache_warnings
 from cachefs.config import Config
 from cachefs.control import client, protocol
 from cachefs.errors import CACHE_DISK_FAULTS, SOCKET_FAULTS, CacheInUse, UserError, tolerate
@@ -142,8 +143,8 @@ class Lease:
                     f"using a second cache, {config.cache_folders[0]}: {first} serves a mount "
                     "that has other flags, or that this job cannot see"
                 )
-            if problem := status["cache_problem"]:
-                self._warn(f"nothing is cached for now: {problem}")
+            for warning in cache_warnings(status):
+                self._warn(warning)
             return self._tell_if_alone(status)
         raise UserError(f"{self.config.source} has {_MAX_CACHES} caches in use, which is the limit")
 

@@ -27,6 +27,7 @@ struct worker {
     uint64_t ticket;
     int64_t since;  /* when its step began */
     unsigned looks; /* by `engine_disk_age`, at this step */
+    bool is_given_up;
     sem_t called;
     struct worker *next, *next_idle;
 };
@@ -96,7 +97,8 @@ static void assign(struct worker *worker, struct order *order, enum lane lane) {
 }
 
 static void end_step(struct worker *worker) {
-    engine.running[worker->lane]--;
+    if (!worker->is_given_up) engine.running[worker->lane]--;
+    worker->is_given_up = false;
     worker->order = NULL;
     if (!is_on_source(worker->lane)) return;
     engine.answered = nanos_on(CLOCK_MONOTONIC);
@@ -137,7 +139,7 @@ static bool advance(struct worker *self) {
     }
     pthread_mutex_lock(&lock);
     end_step(self);
-    struct order *queued = pop(&engine.waiting[lane]);
+    struct order *queued = has_room(lane) ? pop(&engine.waiting[lane]) : NULL;
     bool goes_on = next != ORDER_DONE && has_room(next) && !(queued && next == lane);
     if (goes_on) {
         assign(self, order, next);
@@ -294,11 +296,22 @@ struct source_calls engine_take_source_calls(void) {
     return calls;
 }
 
+static bool is_on_disk(const struct worker *worker) {
+    return worker->order && worker->lane == LANE_DISK && !worker->is_given_up;
+}
+
+void engine_give_up_on_disk(void) {
+    LOCKED;
+    for (struct worker *worker = engine.workers; worker; worker = worker->next)
+        if (is_on_disk(worker)) worker->is_given_up = true;
+    engine.running[LANE_DISK] = 0;
+}
+
 unsigned engine_disk_age(void) {
     LOCKED;
     unsigned oldest = 0;
     for (struct worker *worker = engine.workers; worker; worker = worker->next) {
-        if (!worker->order || worker->lane != LANE_DISK) continue;
+        if (!is_on_disk(worker)) continue;
         if (worker->looks > oldest) oldest = worker->looks;
         worker->looks++;
     }
@@ -314,7 +327,7 @@ void engine_keep_off_disk(bool off, void (*visit)(void *, uint64_t), void *conte
         engine.waiting[LANE_DISK].first = NULL;
     }
     for (struct worker *worker = engine.workers; off && worker; worker = worker->next)
-        if (worker->order && worker->lane == LANE_DISK && worker->ticket)
+        if (is_on_disk(worker) && worker->ticket)
             visit(context, worker->ticket);
     pthread_mutex_unlock(&lock);
     for (struct order *order; (order = pop(&refused));) fail(order, DISK_HUNG);

@@ -64,5 +64,7 @@ void engine_release(struct order *);
 void engine_source_times(int64_t *oldest, int64_t *answered);
 struct source_calls engine_take_source_calls(void);
 unsigned engine_disk_age(void);
+/* The steps that are on the disk now no longer count, as a hang or against the lane's width. */
+void engine_give_up_on_disk(void);
 /* Visits the ticket of each order that is left waiting for the disk. */
 void engine_keep_off_disk(bool off, void (*visit)(void *, uint64_t), void *);

@@ -73,6 +73,12 @@ METHOD(orders_disk_age) {
     return PyLong_FromUnsignedLong(engine_disk_age());
 }
 
+METHOD(give_up_orders_on_disk) {
+    PARSE("");
+    engine_give_up_on_disk();
+    Py_RETURN_NONE;
+}
+
 /* The engine's lock is held, so this runs no Python. */
 struct tickets { uint64_t each[MAX_ON_DISK]; size_t count; };
 static void note_ticket(void *tickets, uint64_t ticket) {
@@ -93,5 +99,5 @@ METHOD(keep_orders_off_disk) {
 
 PyMethodDef engine_methods[] = {
     ENTRY(open_engine), ENTRY(collect_orders), ENTRY(source_times), ENTRY(take_source_calls),
-    ENTRY(orders_disk_age), ENTRY(keep_orders_off_disk), {0},
+    ENTRY(orders_disk_age), ENTRY(keep_orders_off_disk), ENTRY(give_up_orders_on_disk), {0},
 };

@@ -1,0 +1,82 @@
+"""Which of a cache's disks takes a new file, and how much room each has."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cachefs.cache.member import Member
+from cachefs.model import CHUNK
+from cachefs.units import Size
+
+_LEAST_BYTES = 4096
+_WORTH_FILLING = 16 * CHUNK
+_SHUN_SECONDS = 5.0
+
+
+@dataclass
+class Room:
+    """What one file system can take before --min-free. Only the event loop changes it."""
+
+    left: int = 0
+    shunned_until: float = 0.0
+
+    def note_nothing_to_evict(self) -> None:
+        self.shunned_until = time.monotonic() + _SHUN_SECONDS
+
+
+class Placement:
+    """Owns the room of each file system, and each disk's turn. Only the event loop changes them.
+
+    Files are dealt out in proportion to the room that is left, so that all disks work at once, and
+    fill up together.
+    """
+
+    def __init__(self, members: Sequence[Member], min_free: Size) -> None:
+        self._members, self._min_free = members, min_free
+        self._rooms = {member.device: Room() for member in members}
+        self._credits = [0.0] * len(members)
+
+    def room_of(self, member: Member) -> Room:
+        return self._rooms[member.device]
+
+    def spare(self, member: Member) -> int:
+        """By its last measure. It is negative if the disk has less than --min-free."""
+        if not (space := member.space):
+            return 0
+        return space.f_bavail * space.f_frsize - self._min_free.of(size_of(member))
+
+    def take_measures(self, unwritten: int) -> None:
+        for member in self._members:
+            self.room_of(member).left = self.spare(member) - unwritten
+
+    def short_rooms(self) -> list[Room]:
+        """Those of the file systems that have less than --min-free."""
+        short = {m.device: self.spare(m) for m in self._members if not m.loss and self.spare(m) < 0}
+        return [self._rooms[device] for device in short if self._rooms[device].left < 0]
+
+    def has_room_for(self, size: int) -> bool:
+        return any(self.room_of(m).left > size for m in self._members if not m.problem)
+
+    def choose(self, size: int) -> int:
+        size, weights = max(size, _LEAST_BYTES), self._weights(size)
+        total = sum(weights.values())
+        for number, weight in weights.items():
+            self._credits[number] += size * weight / total
+        chosen = max(weights, key=self._credits.__getitem__)
+        self._credits[chosen] -= size
+        return chosen
+
+    def _weights(self, size: int) -> dict[int, int]:
+        working = {n: member for n, member in enumerate(self._members) if not member.problem}
+        rooms = {number: self.room_of(member) for number, member in working.items()}
+        if fitting := {number: room.left for number, room in rooms.items() if room.left > size}:
+            return fitting
+        if roomy := [number for number, room in rooms.items() if room.left > _WORTH_FILLING]:
+            return {max(roomy, key=lambda number: rooms[number].left): 1}
+        # It will have to evict, which is of no use on a disk that others have filled.
+        hopeful = [n for n, room in rooms.items() if room.shunned_until < time.monotonic()]
+        return {number: size_of(working[number]) or 1 for number in hopeful or working} or {0: 1}
+
+
+def size_of(member: Member) -> int:
+    return member.space.f_blocks * member.space.f_frsize if member.space else 0
