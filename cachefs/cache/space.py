@@ -164,8 +164,10 @@ class Space:
                         break
         if fits := works and (not size or room.left >= size):
             room.left -= size
-        elif entry.exists and self.spread.placement.has_room_for(entry.attrs.size):
-            self._catalog.mark_outdated(entry)  # its next open starts anew, on that other disk
+        elif self.spread.placement.has_room_for(entry.attrs.size + size):
+            # It starts anew on that other disk: now, or once its readers are done with it.
+            is_of_use = entry.available() or entry.being_written
+            (self._catalog.mark_outdated if is_of_use else self._catalog.remove)(entry)
         return fits
 
     def _has_freed_less(self, goal: int) -> bool:
