@@ -39,6 +39,7 @@ class Catalog:
         self.active: dict[int, Entry] = {}
         self._active_rounds = Rounds(self.active)
         self._filling: set[Entry] = set()  # those that had reserved chunks at their last charge
+        self._aside = 0  # of all entries
         self._idlers: dict[Idler, None] = {}
         self.failure: str | None = None
         self.trouble = logs.Spell(bytes(records.store.cache_dir))
@@ -186,6 +187,7 @@ class Catalog:
 
     def set_aside(self, entry: Entry, size: int) -> None:
         """Charge it room that no chunk has yet. A negative size gives that back."""
+        self._aside += size
         entry.slack = max(0, entry.slack + size)
         self.recharge(entry)
 
@@ -202,7 +204,7 @@ class Catalog:
     def unwritten(self) -> int:
         """About how much of the reserved room the disk does not show as used yet."""
         self._filling = {entry for entry in self._filling if entry.count(RESERVED)}
-        return sum(entry.count(RESERVED) for entry in self._filling) * CHUNK
+        return sum(entry.count(RESERVED) for entry in self._filling) * CHUNK + self._aside
 
     def save(self, *entries: Entry) -> None:
         rows = [row for entry in entries if entry.unsaved and (row := self._new_row(entry))]

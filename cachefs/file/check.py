@@ -179,7 +179,6 @@ class Check:
     async def _run(self, file: "OpenFile", decide: Callable[[], Awaitable[None]]) -> None:
         try:
             await file.copy.load()
-            await file.updater.catch_up()
             with chore("a comparison with the source"):
                 await decide()
             if file.state is State.CHECKING and self._may_have_grown:

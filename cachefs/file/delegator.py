@@ -39,7 +39,7 @@ class Delegator:
             is_held=file.handles.count > 0,
             is_open_natively=is_open_natively,
             needs_python_to_open=file.handles.writers > 0 or file.pages.are_stale or in_doubt,
-            needs_python_to_read=file.pages.are_watched or file.writes.streak is not None,
+            needs_python_to_read=file.pages.are_watched or file.writes.delegation is not None,
             suits_passthrough=entry is not None and self._suits_passthrough(file, entry),
             locks_stay_here=entry is not None and formats.of(entry.head).locks_to_read,
         )

@@ -92,6 +92,9 @@ class Handle:
         self.is_unflushed = True
         self._carries_mapped_pages |= from_mapping
 
+    def note_flushed(self) -> None:
+        self.is_unflushed = False
+
     def count_close(self) -> int:
         self.closes += 1
         return self.closes
@@ -115,6 +118,7 @@ class Handle:
                     for descriptor in descriptors:
                         await push(descriptor)
                 except OSError as error:
+                    self.file.provisional.note_refusal()
                     mappers = [other for other in writers if was_carrier and may_read(other.flags)]
                     for told in (each, *mappers):
                         told.set_pending_error(error.errno or errno.EIO)

@@ -51,10 +51,10 @@ class OpenFile:
         self.pages = PageCache(self, inodes.kernel, files.attr_replies, spawn)
         self.comparer = Comparer(self, cache)
         self.check = Check(self, files.revalidator, files.attr_replies, cache, files.locks, spawn)
-        self.writes = OwnWrites(self, cache, inodes.paths, spawn)
+        self.writes = OwnWrites(self, inodes.paths, spawn)
         self.provisional = Provisional(self, cache, inodes.expiry, spawn)
         self.overwrites = Overwrites(self, inodes, files.source, log)
-        self.fetcher, self.writer, self.updater = files.engine.attach(self)
+        self.fetcher, self.writer, self.write_delegator, self.updater = files.engine.attach(self)
 
     @property
     def state(self) -> State:
@@ -77,9 +77,8 @@ class OpenFile:
     def visible_attrs(self) -> Attrs:
         if self.memory.is_used:
             return self.attrs._replace(size=len(self.memory.data))
-        return (
-            self.attrs._replace(size=streak.end) if (streak := self.writes.streak) else self.attrs
-        )
+        delegation = self.writes.delegation
+        return self.attrs._replace(size=delegation.size) if delegation else self.attrs
 
     def hold(self) -> "OpenFile":
         """Until a `release`. A task that works on a file holds it."""
@@ -108,6 +107,10 @@ class OpenFile:
     def changed(self) -> None:
         """One of the facts that its delegation depends on has changed."""
         self._lifecycle.publish(self)
+
+    def changing(self) -> contextlib.AbstractContextManager[None]:
+        """For many such changes, which are then published together."""
+        return self._lifecycle.publishing_once(self)
 
     def note_written(self) -> None:
         self._lifecycle.note_written(self)

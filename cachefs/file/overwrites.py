@@ -45,6 +45,11 @@ class Overwrites:
         old_bytes = unkept if old_bytes is None else min(old_bytes, unkept)
         self._log.note_unkept_bytes(self._file.node, old_bytes)
 
+    def unkept_bytes(self) -> int | None:
+        """A change from this offset on needs no `before_change`. None if that is not known yet."""
+        is_protected = self._protect and self._protected_path() is not None
+        return self._log.unkept_bytes(self._file.node) if is_protected else 0
+
     def end_save(self) -> None:
         """All that it holds now is worth keeping."""
         self._log.note_unkept_bytes(self._file.node, None)

@@ -64,8 +64,8 @@ class Writer(Protocol):
         data: Bytes,
         sync: bool,
         before: Callable[[int], None] | None = None,
-    ) -> Outcome:
-        """`before` is told where it should start, just before the source is."""
+    ) -> Span:
+        """Returns where it landed. `before` is told where it should, just before the source is."""
 
     async def truncate(self, writer: SourceFile, size: int) -> None: ...
 
@@ -75,21 +75,21 @@ class Writer(Protocol):
         It rewrites `span` at most, and makes the file `size` long at most, unless it is longer.
         """
 
-    def expect_more(self, handle: "Handle", writer: SourceFile, flags: int, pause: float) -> None:
-        """Before the reply to a write at the end of the file, which came after such a `pause`."""
+
+class WriteDelegator(Protocol):
+    """Lets the engine serve a handle's next writes by itself, where that is safe and pays."""
+
+    def expect_first(self, handle: "Handle", shown_ino: int) -> None:
+        """Before the reply to a create, once that has the file's attributes."""
+
+    async def expect_more(
+        self, handle: "Handle", writer: SourceFile, span: Span, pause: float
+    ) -> None:
+        """Before the reply to a write of this span, which came after such a `pause`."""
 
 
 class CopyUpdater(Protocol):
     """Makes one cache file follow what the source has already."""
-
-    @property
-    def is_behind(self) -> bool: ...
-
-    async def catch_up(self) -> None:
-        """Until it has all that was written. The source is not needed for that."""
-
-    def hurry(self) -> None:
-        """Start on that now."""
 
     async def resize(self, size: int) -> None:
         """New chunks are holes."""
@@ -104,7 +104,9 @@ class CopyUpdater(Protocol):
 class Engine(Protocol):
     """transfer/ implements it."""
 
-    def attach(self, file: "OpenFile") -> tuple[Fetcher, Writer, CopyUpdater]: ...
+    def attach(
+        self, file: "OpenFile"
+    ) -> tuple[Fetcher, Writer, WriteDelegator | None, CopyUpdater]: ...
 
 
 class LockHolders(Protocol):

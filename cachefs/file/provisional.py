@@ -19,6 +19,8 @@ from cachefs.model import CHUNK, Spawn
 if TYPE_CHECKING:
     from cachefs.file.open_file import OpenFile
 
+_BRIEF_SECONDS = 60
+
 
 class Provisional:
     """Owns when what we hold of one file stops being trusted, and the task that sees to it."""
@@ -29,16 +31,41 @@ class Provisional:
         self.expires: float | None = None
         self._is_watched = False
 
+    @property
+    def is_unobserved(self) -> bool:
+        """Whether all that we hold will be dropped soon, and nobody reads it until then."""
+        return self.expires is not None and not self._has_readers()
+
+    @property
+    def would_be_brief(self) -> bool:
+        end = self._expiry.provisional_end(self._file.node)
+        return end is not None and end - trio.current_time() < _BRIEF_SECONDS
+
     def note_unwatched_write(self) -> None:
         if (end := self._expiry.provisional_end(self._file.node)) is None:
             return
         if entry := self._file.copy.live:
             self._catalog.mark_provisional(entry)
+        elif not self._has_readers():
+            return self._file.pages.mark_stale()  # its next open drops them
         if self.expires is None:
             self.expires = end
         if not self._is_watched:
             self._is_watched = True
             self._spawn(self._watch)
+
+    def note_refusal(self) -> None:
+        """A close or a sync has failed, so the source may lack writes that it seemed to take."""
+        file = self._file
+        if not file.writes.any:
+            return
+        if file.handles.are_passed_through() or (file.cached and file.copy.may_be_mapped):
+            return self.note_unwatched_write()
+        file.copy.drop()
+        file.offer(Event.DISTRUSTED)
+
+    def _has_readers(self) -> bool:
+        return bool(self._file.handles.readers or self._file.handles.native())
 
     async def _watch(self) -> None:
         while self.expires is not None:
@@ -55,7 +82,7 @@ class Provisional:
 
     async def _expire(self) -> None:
         file = self._file
-        if file.handles.readers or file.handles.native():
+        if self._has_readers():
             await file.source.connect()  # if it cannot be read any more, they keep the copy
         async with file.lock.exclusive():
             await file.check.wait()
@@ -78,7 +105,6 @@ class Provisional:
             await trio.lowlevel.checkpoint()  # the writer's turn
             async with file.lock.exclusive():
                 await file.check.wait()
-                await file.updater.catch_up()
                 if entry is not file.cached or file.state not in (State.STABLE, State.WRITING):
                     return
                 if index >= len(entry.states):

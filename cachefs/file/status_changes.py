@@ -24,6 +24,14 @@ class StatusChange:
         """The one that has the file's names now."""
         return self._file.node if self._file else self._node
 
+    def decide_on_a_check(self) -> bool:
+        """Whether the stamps from before it must be the server's, so that it hides no change."""
+        if not self._file:
+            return False
+        if not (is_needed := self._file.writes.needs_the_server):
+            self._file.provisional.note_unwatched_write()
+        return is_needed
+
     async def prepare_for_loss(self) -> None:
         """Of a name, or perhaps of a right."""
         if self._file:

@@ -1,20 +1,18 @@
 """Our own changes to a file move its stamps. This tells them from changes made elsewhere."""
 
 import contextlib
-import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import trio
 
-from cachefs.cache.cache import Cache
-from cachefs.cache.entry import READY, WRITTEN
+from cachefs.cache.entry import READY, WRITTEN, Entry
 from cachefs.inodes.paths import PathResolver
 from cachefs.inodes.states import FOLLOWS_SOURCE, RETIRED, Event, State
 from cachefs.logs import chore
 from cachefs.model import CHUNK, NEVER, Attrs, Spawn
-from cachefs.native.streaks import Streak
+from cachefs.native.writes import MOST_HASHES, WriteDelegation, hash_written
 from cachefs.source.source_file import SourceFile
 
 if TYPE_CHECKING:
@@ -26,16 +24,31 @@ Restamp = Callable[[Attrs, Attrs], Awaitable[None]]
 class OwnWrites:
     """Owns when we last wrote to a file, and what is left to learn of that: stamps and hashes."""
 
-    def __init__(self, file: "OpenFile", cache: Cache, paths: PathResolver, spawn: Spawn) -> None:
-        self._file, self._cache, self._paths, self._spawn = file, cache, paths, spawn
+    def __init__(self, file: "OpenFile", paths: PathResolver, spawn: Spawn) -> None:
+        self._file, self._paths, self._spawn = file, paths, spawn
         self.latest = NEVER
         self.last_writer: SourceFile | None = None  # while it is WRITING
-        self.streak: Streak | None = None  # while its attributes and entry lack that one's writes
+        # Meanwhile the file's attributes and entry lack the writes that the engine makes.
+        self.delegation: WriteDelegation | None = None
         self._is_finishing = False
 
     @property
     def any(self) -> bool:
         return self.latest > NEVER
+
+    @property
+    def appends(self) -> bool:
+        """Whether the engine may be making a write that cannot be repeated."""
+        return self.delegation is not None and self.delegation.appends
+
+    @property
+    def needs_the_server(self) -> bool:
+        """For its stamps. The client's may be old, which is harmless with no copy at stake."""
+        file = self._file
+        if file.handles.readers or file.handles.native():
+            return True
+        entry = file.copy.live
+        return entry is not None and not (entry.is_provisional and file.handles.writers)
 
     def note_now(self) -> None:
         self.latest = trio.current_time()
@@ -47,8 +60,19 @@ class OwnWrites:
         self._file.comparer.forget_witnesses()
         self._file.note_written()
 
-    def set_streak(self, streak: Streak | None) -> None:
-        self.streak = streak
+    def begin_delegation(self, writer: SourceFile, delegation: WriteDelegation) -> None:
+        self.delegation = delegation
+        self.wrote(writer, self._file.attrs.size)
+
+    def end_delegation(self) -> None:
+        self.delegation = None
+        if self._file.cached:
+            self._file.changed()
+
+    async def recall(self) -> None:
+        """Until its attributes and its copy show each write that has been answered."""
+        if self.delegation:
+            await self._file.lock.await_change()
 
     def wrote(self, writer: SourceFile, size: int) -> None:
         """We do not know its new stamps yet."""
@@ -69,7 +93,7 @@ class OwnWrites:
     async def conclude(self, writer: SourceFile, size: int, after: Attrs | None) -> None:
         """The file should have this size now. `after` is from a stat that followed the change."""
         file, is_sure = self._file, after is not None and after.size == size
-        if not (is_sure and file.state is State.STABLE):
+        if not (is_sure and file.state in (State.STABLE, State.WRITING)):
             self.wrote(writer, size)
         if after and is_sure and file.state not in RETIRED:
             self.stamped(after)
@@ -108,9 +132,8 @@ class OwnWrites:
 
     async def finish(self) -> None:
         """After writes: learn their stamps and, once no writer is left, their hashes."""
-        file, cache = self._file, self._cache
+        file = self._file
         await self.stamp()
-        await file.updater.catch_up()
         if not (entry := file.copy.entry) or file.handles.writers:
             return
         while entry.count(WRITTEN) and not (entry.gone or entry.is_outdated):
@@ -118,20 +141,23 @@ class OwnWrites:
                 await file.check.wait()
                 if (index := entry.states.find(WRITTEN)) < 0:
                     break
-                span = entry.id, index * CHUNK, entry.length(index)
                 try:
-                    digest = await cache.disk.run(functools.partial(cache.store.hash, *span))
+                    await self._hash_some(entry, index)
                 except OSError as error:
                     if entry is file.copy.entry:
                         file.copy.drop(error)
                     return
-                if not file.check.is_running and span[2] == entry.length(index):
-                    entry.set(index, READY, digest)
         if file.state is State.STABLE and not file.lock.is_exclusive:
             entry.end_writing()
 
     def finish_soon(self) -> None:
-        if not self._is_finishing:
+        """At a pause in its writes, and after its last writer."""
+        file = self._file
+        if self.delegation:
+            return self.delegation.recall()
+        if file.handles.writers and file.provisional.is_unobserved:
+            return  # a stat would only make the client send the writes that it is gathering
+        if not self._is_finishing and (file.state is State.WRITING or file.copy.entry):
             self._is_finishing = True
             self._spawn(self._finish, self._file.hold())
 
@@ -142,13 +168,23 @@ class OwnWrites:
             file.release()
             self._is_finishing = False
 
+    async def _hash_some(self, entry: Entry, first: int) -> None:
+        file, states = self._file, entry.states[first : first + MOST_HASHES]
+        count, size = len(states) - len(states.lstrip(bytes([WRITTEN]))), entry.attrs.size
+        hashes = await hash_written(entry.id, first * CHUNK, min(size, (first + count) * CHUNK))
+        if not file.check.is_running and size == entry.attrs.size:
+            with file.changing():
+                for index, digest in enumerate(hashes, first):
+                    if entry.states[index] == WRITTEN:
+                        entry.set(index, READY, digest)
+
     async def _stamp(self) -> None:
         file = self._file
         if file.state is not State.WRITING or not (writer := self.last_writer):
             return
         found = None
         with chore("a stat after writes"):
-            found = await writer.stat(True)
+            found = await writer.stat(self.needs_the_server)
         if found is None:
             self._forget_writer()
             file.offer(Event.REWRITTEN)

@@ -144,7 +144,9 @@ class Operations(pyfuse3.Operations):
                 node, opened = await self._vfs.opener.create_new(at, *how)
             else:
                 node, opened = await self._replay.create(intent, at, *how)
-            return self._info(opened, ctx), self._entries.claim(node)
+            entry = self._entries.claim(node)
+            self._io.expect_writes(opened.fh, shown_ino=entry.generation)
+            return self._info(opened, ctx), entry
 
     async def read(self, fh: int, off: int, size: int) -> bytes:
         if self._timed_out and trio.current_time() < self._timed_out.get(fh, 0):

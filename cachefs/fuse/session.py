@@ -16,7 +16,6 @@ from cachefs.journal import DEVICE, FdStore, Journal, Kind, Note
 from cachefs.model import Who
 from cachefs.native.fast_path import FastPath
 from cachefs.native.index import Index
-from cachefs.native.streaks import Streak, StreakTerms
 from cachefs.native.wire import IN_HEADER, OUT_HEADER
 from cachefs.system import cpus, fuse_device, mounts, request_timeout
 from cachefs.system.mounts import MountInfo
@@ -170,9 +169,6 @@ class Session:
         with open(os.devnull, "r+b") as null:  # calls that end from now on still send a reply
             for fd in (self._device, self._theirs.fileno()):
                 os.dup2(null.fileno(), fd, inheritable=False)
-
-    def begin_streak(self, terms: StreakTerms) -> Streak | None:
-        return Streak.begin(terms) if self._config.fast_path else None
 
     def expire_attrs(self, node: int) -> None:
         self._notify(_NOTIFY_INODE, struct.pack("=Qqq", node, -1, 0))

@@ -3,7 +3,6 @@
 from typing import Protocol
 
 from cachefs.model import Who
-from cachefs.native.streaks import Streak, StreakTerms
 
 
 class Kernel(Protocol):
@@ -11,9 +10,6 @@ class Kernel(Protocol):
     maps_direct_files: bool
     # Whether a folder's name can be expired without ending the mounts on it (Linux 6.2).
     expires_folders: bool
-
-    def begin_streak(self, terms: StreakTerms) -> Streak | None:
-        """None if the fast path cannot take one."""
 
     def expire_attrs(self, node: int) -> None:
         """Make it ask for a node's attributes again. This never blocks."""

@@ -238,5 +238,4 @@ def _is_trusted(file: OpenFile, want: Want) -> bool:
         return False
     if file.provisional.expires is not None or (entry and entry.is_provisional):
         return False
-    is_still = not (file.lock.is_exclusive or file.updater.is_behind or file.writes.streak)
-    return is_still and file.state is State.STABLE and want.is_of(file.attrs)
+    return not file.lock.is_exclusive and file.state is State.STABLE and want.is_of(file.attrs)

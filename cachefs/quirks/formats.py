@@ -24,6 +24,7 @@ ELF = Format(b"\x7fELF", is_read_sparsely=True, is_program=True)
 SCRIPT = Format(b"#!", is_program=True)
 _KNOWN, _OTHER = (SQLITE, HDF5, ELF, SCRIPT), Format()
 _MAGICS = tuple(known.magic for known in _KNOWN)
+PROGRAM_MAGICS = tuple(known.magic for known in _KNOWN if known.is_program)
 
 
 def of(head: bytes) -> Format:

@@ -35,6 +35,7 @@ from cachefs.locks.locks import Locks
 from cachefs.locks.table import Lock
 from cachefs.model import Attrs, Bytes, Caller, Who, may_read, may_write
 from cachefs.namespace.namespace import Namespace
+from cachefs.native.writes import Terms
 from cachefs.quirks import formats
 from cachefs.quirks.quirk import Quirk
 from cachefs.source.opening import Opened
@@ -234,7 +235,7 @@ class Lmdb(Quirk):
             found = await writer.stat(False)
             await writer.truncate(len(sent), _UNWATCHED)
             while done < len(sent):
-                done += (await writer.write(done, sent[done:], False, _UNWATCHED)).length
+                done += (await writer.write(done, sent[done:], Terms(found.pack()))).written
             if sent == bytes(file.memory.data):  # mapped pages may arrive meanwhile
                 break
         handle.note_write()

@@ -95,7 +95,7 @@ class Succession:
         self._intents.pause()
         try:
             with trio.move_on_after(_HOLD_SECONDS):
-                while self._intents.under_way or any(each.writes.streak for each in files.all()):
+                while self._intents.under_way or any(each.writes.appends for each in files.all()):
                     await trio.sleep(0.005)
                 is_quiet = self._keepers.are_up_to_date
         finally:

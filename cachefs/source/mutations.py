@@ -94,8 +94,9 @@ class Mutations:
         with self._paths.at(place, LISTING) as fd:
             os.fsync(fd)
 
-    def set_attrs(self, target: Target, change: Change) -> Stamps:
-        with self._restamping(target) as (path, stamps):
+    def set_attrs(self, target: Target, sync: bool, change: Change) -> Stamps:
+        """With `sync`, the stamps from before are the server's."""
+        with self._restamping(target, sync) as (path, stamps):
             # chown clears the set-id bits, so it comes before the mode.
             if change.uid is not None or change.gid is not None:
                 os.chown(path, *(-1 if id_ is None else id_ for id_ in (change.uid, change.gid)))
@@ -105,9 +106,9 @@ class Mutations:
                 _set_times(path, change.atime, change.mtime)
         return stamps[0]
 
-    def set_xattr(self, target: Target, name: bytes, value: bytes | None) -> Stamps:
+    def set_xattr(self, target: Target, sync: bool, name: bytes, value: bytes | None) -> Stamps:
         """A value of None removes the attribute."""
-        with self._restamping(target) as (path, stamps):
+        with self._restamping(target, sync) as (path, stamps):
             if value is None:
                 os.removexattr(path, name)
             else:
@@ -135,10 +136,10 @@ class Mutations:
             self._protector.restore_over(kept)
 
     @contextlib.contextmanager
-    def _restamping(self, target: Target) -> Iterator[tuple[str, list[Stamps]]]:
+    def _restamping(self, target: Target, sync: bool) -> Iterator[tuple[str, list[Stamps]]]:
         stamps: list[Stamps] = []
         with reach(self._paths, target) as fd:
-            before = self._paths.stat(fd, sync=True)
+            before = self._paths.stat(fd, sync=sync)
             yield descriptor_path(fd), stamps
             stamps.append((before, self._paths.stat(fd)))
 

@@ -11,8 +11,8 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error, tolerate
 from cachefs.model import Attrs, Bytes, Who
-from cachefs.native import engine
-from cachefs.native.streaks import Streak
+from cachefs.native import engine, writes
+from cachefs.native.writes import Report, Requests, Spool, Terms, WriteDelegation
 from cachefs.source.chunks import Changed
 from cachefs.source.descriptors import Descriptor
 from cachefs.source.link import Link
@@ -23,7 +23,6 @@ from cachefs.system import syscalls
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LARGE_WRITE = 128 << 10
 _NO_SEEK = SOURCE_FAULTS | {errno.EINVAL}  # as a file system says that knows no holes
 
 
@@ -176,36 +175,52 @@ class SourceFile:
             raise SourceChanged
         return data
 
-    @_changes
-    def write(self, fd: int, offset: int, data: Bytes, sync: bool, watch: Watch) -> Outcome:
-        """With O_APPEND the source picks the offset."""
+    async def write(
+        self, offset: int, data: Bytes, terms: Terms, spool: Spool | None = None
+    ) -> Report:
+        """With O_APPEND the source picks the offset. Raises `Changed` if the terms' check fails."""
 
-        def write() -> tuple[int, int]:
-            if self.flags & os.O_APPEND:
-                count = self._past_locks(fd, lambda: os.write(fd, data), appends=True)
-                start = os.lseek(fd, 0, os.SEEK_CUR) - count
-            else:
-                start, count = offset, self._past_locks(fd, lambda: os.pwrite(fd, data, offset))
-            self.link.count_written(count)
-            if sync:
-                os.fdatasync(fd)
-            if count >= _LARGE_WRITE:
-                # The mount and the cache file hold these pages too.
-                os.posix_fadvise(fd, start, count, os.POSIX_FADV_DONTNEED)
-            return start, count
+        def attempt() -> Awaitable[Any]:
+            self.insist_on_locks()
+            return self.order(
+                lambda fd, who: writes.write_one(fd, who, spool, terms, offset, data), os.O_RDWR
+            )
 
-        return self._watched(fd, watch, write)
+        with contextlib.closing(self.share()):
+            may_be_locked_out = self.inherited_locks and not self.inherited_locks.are_ours
+            size = (await self.stat(False)).size if may_be_locked_out and terms.appends else None
+            try:
+                fields = await self.link.change_by_engine(attempt)
+            except PermissionError:
+                # See `InheritedLocks`. An append may have landed, and then failed in its sync.
+                if not may_be_locked_out or size not in (None, (await self.stat(False)).size):
+                    raise
+                await self.renew_locks()
+                terms = terms._replace(checks=False)
+                fields = await self.link.change_by_engine(attempt)
+        report = Report._make(fields)
+        if report.has_changed and (found := report.found):
+            raise Changed(found)
+        self.link.count_written(report.written)
+        return report
 
-    @_changes
-    def write_streak(self, fd: int, streak: Streak, may_stat: bool) -> Outcome:
-        """It asks for the stamps only if it has lasted to its deadline."""
-        try:
-            streak.serve(fd)
-        finally:
-            self.link.count_written(streak.end - streak.start + streak.strayed)
-        is_due = may_stat and streak.has_written and time.monotonic() >= streak.deadline
-        span = streak.start, streak.end - streak.start
-        return self._watched(fd, Watch(None, is_due), lambda: span)
+    def delegate(
+        self,
+        spool: Spool | None,
+        terms: Terms,
+        requests: Requests,
+        on_end: Callable[[Report], None],
+    ) -> WriteDelegation | None:
+        """None if its descriptor needs our care first."""
+
+        def end(report: Report) -> None:
+            self.descriptor.take_back(os_error(report.error) if report.error else None)
+            self.link.count_written(report.written)
+            on_end(report)
+
+        if (fd := self.descriptor.lend(os.O_RDWR)) is None:
+            return None
+        return WriteDelegation(fd, self.who, spool, terms, requests, end)
 
     @_changes
     def truncate(self, fd: int, size: int, watch: Watch) -> Outcome:
@@ -281,8 +296,8 @@ class SourceFile:
         with contextlib.closing(self.share()):
             return await self.link.fetch(self.who, move, self.name, size)
 
-    def _past_locks(self, fd: int, call: Callable[[], T], appends: bool = False) -> T:
-        return self.inherited_locks.get_past(fd, call, appends) if self.inherited_locks else call()
+    def _past_locks(self, fd: int, call: Callable[[], T]) -> T:
+        return self.inherited_locks.get_past(fd, call) if self.inherited_locks else call()
 
     def _watched(self, fd: int, watch: Watch, change: Callable[[], tuple[int, int]]) -> Outcome:
         self.insist_on_locks()

@@ -1,8 +1,8 @@
 """Taking one lock on the source, and making an earlier daemon's our own. All calls block."""
 
+import contextlib
 import errno
 import fcntl
-import os
 import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -54,7 +54,7 @@ class InheritedLocks:
                 self._steps.append(step)
             return is_taken
 
-    def get_past(self, fd: int, call: Callable[[], T], appends: bool) -> T:
+    def get_past(self, fd: int, call: Callable[[], T]) -> T:
         """Make one system call that moves bytes, and make it again if these locks refuse it.
 
         The SMB client keeps us out of them only while no other machine has the file open. So none
@@ -62,12 +62,8 @@ class InheritedLocks:
         """
         if self.are_ours:
             return call()
-        size = os.fstat(fd).st_size if appends else None
-        try:
+        with contextlib.suppress(PermissionError):
             return call()
-        except PermissionError:
-            if appends and os.fstat(fd).st_size != size:  # it has landed, and its sync failed
-                raise
         self.renew(fd)
         if self.are_lost:
             raise os_error(errno.ENOLCK)

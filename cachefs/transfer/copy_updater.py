@@ -1,7 +1,12 @@
-"""The `CopyUpdater` of file/ports.py: a cache file follows a change that the source has taken."""
+"""The `CopyUpdater` of file/ports.py: a cache file follows a change that the source has taken.
+
+Room is reserved before the change, the engine's spool writes the bytes, and only then does the
+entry follow. The file's lock, or a check, keeps other changes out meanwhile.
+"""
 
 import errno
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import trio
 
@@ -25,12 +30,40 @@ from cachefs.file.copy import MAX_CACHED_SIZE
 from cachefs.file.open_file import OpenFile
 from cachefs.file.ports import Span
 from cachefs.logs import chore
-from cachefs.model import CHUNK, Bytes, Piece, Spawn, chunk_count
-from cachefs.transfer.backlog import Backlog, BacklogBudget
+from cachefs.model import CHUNK, chunk_count
+from cachefs.native.writes import NO_END, Spool
 
 # A file that has just been closed holds its room until it is hashed. A write outwaits that.
 _ROOM_SECONDS, _ROOM_PAUSE_SECONDS = 2.0, 0.1
-_FEW_PARTS = 64  # more are cheaper to join than to keep apart
+_SHARE_AHEAD = 16  # of the cache, that a writer may reserve before it needs it
+_STATES = {ABSENT, RESERVED, STORED, READY, HOLE, WRITTEN}
+
+
+class Room:
+    """Room in one cache file for the bytes from `start` to `end`, and the spool for them."""
+
+    def __init__(
+        self,
+        entry: Entry | None = None,
+        span: Span = (0, 0),
+        give_back: Callable[[], None] | None = None,
+    ) -> None:
+        """Without `give_back` no room was found, not even for the last chunk to grow."""
+        self.entry, (self.start, self.end), self._give_back = entry, span, give_back
+        self.was_found = give_back is not None
+        self.spool = Spool(entry.id, *span) if entry else None
+
+    def __enter__(self) -> "Room":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.give_back()
+
+    def give_back(self) -> None:
+        """The chunks that were written are charged for by then."""
+        if give_back := self._give_back:
+            self._give_back = None
+            give_back()
 
 
 def _in_blocks(size: int) -> int:
@@ -45,80 +78,124 @@ def _growth(entry: Entry, size: int) -> int:
     return _in_blocks(min(CHUNK, size - index * CHUNK)) - _in_blocks(rest)
 
 
-def _room_for(entry: Entry, size: int, offset: int, length: int) -> int:
+def _room_for(entry: Entry, size: int, start: int, end: int) -> int:
     needed = _growth(entry, size)
-    for index in range(offset // CHUNK, chunk_count(offset + length) if length else 0):
+    for index in range(start // CHUNK, chunk_count(end) if start < end else 0):
         if index >= len(entry.states) or entry.states[index] in (ABSENT, HOLE):
             needed += _in_blocks(min(CHUNK, size - index * CHUNK))
     return needed
 
 
-def _cut(parts: Sequence[Bytes], offset: int, spans: list[Span]) -> list[Piece]:
-    """What lies in these spans of the parts, which follow each other from `offset`."""
-    pieces: list[Piece] = []
-    for part in parts:
-        for start, end in spans:
-            if (start := max(start, offset)) < min(end, offset + len(part)):
-                pieces.append((start, memoryview(part)[start - offset : end - offset]))
-        offset += len(part)
-    return pieces
+def _storable(entry: Entry, size: int, start: int, end: int) -> Span:
+    """A chunk can take a change in part only if the rest of it is there."""
+
+    def lacks_rest(offset: int) -> bool:
+        index = offset // CHUNK
+        is_covered = start <= index * CHUNK and end >= min(size, (index + 1) * CHUNK)
+        return not is_covered and index < len(entry.states) and not entry.is_ready(index)
+
+    first = min(end, (start // CHUNK + 1) * CHUNK) if lacks_rest(start) else start
+    return first, max(first, (end - 1) // CHUNK * CHUNK) if end and lacks_rest(end - 1) else end
+
+
+def _run_around(entry: Entry, index: int, states: set[int]) -> range:
+    """The chunks on both sides of this one that have one of these states."""
+    chunks, others = entry.states, _STATES - states
+    start = max(chunks.rfind(state, 0, index) for state in others) + 1
+    ends = [chunks.find(state, index) for state in others]
+    return range(start, min([end for end in ends if end >= 0], default=len(chunks)))
 
 
 class CopyUpdater:
-    """Owns one file's backlog. What its cache file cannot take is marked absent."""
+    """Owns the room for one file's changes. What its cache file cannot take is marked absent."""
 
-    def __init__(self, file: OpenFile, cache: Cache, budget: BacklogBudget, spawn: Spawn) -> None:
-        self._file, self._cache, self._budget, self._spawn = file, cache, budget, spawn
+    def __init__(self, file: OpenFile, cache: Cache) -> None:
+        self._file, self._cache = file, cache
         self._catalog, self._space = cache.catalog, cache.space
-        self._backlog: Backlog | None = None
 
-    @property
-    def is_behind(self) -> bool:
-        return self._backlog is not None
+    async def reserve(self, size: int, start: int, end: int, insists: bool = False) -> Room:
+        """For a change of these bytes that leaves this size. To insist is as in `secure_room`."""
+        if not (entry := await self._entry_for(size)):
+            return Room()
+        await self._verify_edges(entry, size, start, end)
+        if insists and self._file.handles.are_passed_through():
+            return await self.secure_room(size, start, end)
+        return await self._take_room(entry, size, _storable(entry, size, start, end))
 
-    async def catch_up(self) -> None:
-        while backlog := self._backlog:
-            backlog.hurry()
-            await backlog.done.wait()
+    async def reserve_ahead(self, offset: int, length: int) -> tuple[Room, Span] | None:
+        """For writes near `offset`, which may add about `length` bytes. Also says how near."""
+        if not (entry := self._file.cached) or not entry.states:
+            return Room(), (0, NO_END)
+        index, count = min(offset // CHUNK, len(entry.states) - 1), len(entry.states)
+        if entry.states[index] in (ABSENT, RESERVED):
+            run = _run_around(entry, index, {ABSENT, RESERVED})
+            return Room(entry), (
+                run.start * CHUNK,
+                run.stop * CHUNK if run.stop < count else NO_END,
+            )
+        if entry.states[index] == STORED or self._cache.disk.hangs:
+            return None
+        run = _run_around(entry, index, {READY, WRITTEN})
+        end = offset + min(length, self._space.quota.limit // _SHARE_AHEAD)
+        if (stop := _run_around(entry, index, {READY, WRITTEN, HOLE}).stop) < count:
+            end = min(end, stop * CHUNK)
+        end = min(max(end, min(run.stop * CHUNK, entry.attrs.size)), MAX_CACHED_SIZE)
+        span, size = (run.start * CHUNK, end), max(end, entry.attrs.size)
+        room = await self._take_room(entry, size, span, run.stop * CHUNK)
+        return (room, span) if room.was_found else None
 
-    def hurry(self) -> None:
-        if self._backlog:
-            self._backlog.hurry()
-
-    async def secure_room(self, size: int, offset: int, length: int) -> int:
-        """Passed-through readers cannot be told of a gap, so a change needs its room first.
-
-        Returns how much is set aside. Raises ENOSPC if there is none.
-        """
+    async def secure_room(self, size: int, start: int, end: int) -> Room:
+        """Passed-through readers cannot be told of a gap, so with them no room means ENOSPC."""
         deadline = trio.current_time() + _ROOM_SECONDS
-        while True:
-            entry = self._file.cached
-            if not entry or not self._file.handles.are_passed_through():
-                return 0
-            needed = _room_for(entry, size, offset, length)
-            if await self._space.make_room(entry, needed, Claim.OPEN):
-                self._catalog.set_aside(entry, needed)
-                return needed
-            if self._catalog.problem:
-                return 0
+        while (entry := self._file.cached) and self._file.handles.are_passed_through():
+            room = await self._take_room(entry, size, _storable(entry, size, start, end))
+            if room.was_found or self._catalog.problem:
+                return room
             if trio.current_time() > deadline:
-                break
+                reason = "refused a write: no room to show it to passed-through readers"
+                logs.fault(entry.path, f"{reason} (see --no-passthrough)")
+                meters.errors.note_own(errno.ENOSPC, "its write found no room in the cache")
+                raise os_error(errno.ENOSPC)
             await trio.sleep(_ROOM_PAUSE_SECONDS)
-        reason = "refused a write: no room to show it to passed-through readers"
-        logs.fault(entry.path, f"{reason} (see --no-passthrough)")
-        meters.errors.note_own(errno.ENOSPC, "its write found no room in the cache")
-        raise os_error(errno.ENOSPC)
+        return Room(entry)
+
+    async def follow(
+        self, room: Room, size: int, spans: Sequence[tuple[int, int, bool]], head: bytes
+    ) -> None:
+        """The source has this size and these spans. Each says whether the room's spool took it."""
+        file, entry = self._file, room.entry
+        if not entry or entry is not file.cached or not room.spool:
+            return self._follow_without_file(size)
+        if size < entry.attrs.size:  # nobody may read past the end of the cache file
+            self._resize_entry(entry, size, room)
+        try:
+            await room.spool.finish(size)
+            if spans and file.copy.may_be_mapped:
+                file.copy.note_mapping(await file.copy.is_mapped())
+        except OSError as error:
+            self.give_up(error)
+            return file.copy.store_failed(entry, error)
+        if entry is not file.cached:
+            return self._follow_without_file(size)
+        with file.changing():
+            has_all = self._resize_entry(entry, size, room)
+            if head:
+                entry.set_head(head)
+            for start, end, is_spooled in spans:
+                first = min(max(start, room.start), end) if is_spooled else end
+                last = max(min(end, room.end), first)
+                self._note_stored(entry, first, last)
+                self._forget(start, first)
+                self._forget(last, end)
+                has_all &= (first, last) == (start, end)
+            room.give_back()
+            self._catalog.recharge(entry)
+            if not has_all and file.handles.are_passed_through():
+                self.give_up()
 
     async def resize(self, size: int) -> None:
-        await self._follow_now(size, 0, [b""], probe=False)
-
-    async def follow_write(self, size: int, offset: int, data: Sequence[Bytes]) -> None:
-        """Give it this size and these parts. If nobody else reads it, this waits for no disk."""
-        data = data if len(data) <= _FEW_PARTS else [b"".join(data)]
-        if not self._may_lag(offset):
-            await self._follow_now(size, offset, data, probe=self._file.copy.may_be_mapped)
-        elif plan := await self._prepare(size, offset, data):
-            self._add_to_backlog(*plan)
+        with await self.reserve(size, 0, 0) as room:
+            await self.follow(room, size, [], b"")
 
     async def refetch(self, start: int, end: int) -> None:
         file, entry = self._file, self._file.cached
@@ -128,7 +205,9 @@ class CopyUpdater:
             data = await reader.read_exactly(start, stop - start)
             is_hole = stop <= entry.attrs.size and entry.states[start // CHUNK] == HOLE
             if not (is_hole and data == bytes(len(data))):
-                await self._follow_now(max(stop, entry.attrs.size), start, [data], probe=False)
+                with await self.reserve(size := max(stop, entry.attrs.size), start, stop) as room:
+                    spans = [(start, stop, room.spool is not None and room.spool.add(start, data))]
+                    await self.follow(room, size, spans, b"" if start else data[:HEAD_BYTES])
             start = stop
 
     async def follow_unseen(self, size: int, start: int, end: int) -> None:
@@ -144,7 +223,6 @@ class CopyUpdater:
         self.give_up()
 
     async def extend_unfetched(self, size: int) -> None:
-        await self.catch_up()
         copy, entry, cache = self._file.copy, self._file.cached, self._cache
         if not entry or size > MAX_CACHED_SIZE:
             return copy.drop()
@@ -164,85 +242,52 @@ class CopyUpdater:
         if file.copy.entry or not file.copy.is_loaded:
             file.copy.drop(error if error and error.errno == errno.ENOENT else None)
 
-    async def _prepare(
-        self, size: int, offset: int, data: Sequence[Bytes]
-    ) -> tuple[Entry, list[Piece], int | None] | None:
-        """Returns what to write, in pieces that each lie in one chunk, and the size to set then."""
-        file, length = self._file, sum(map(len, data))
+    async def _entry_for(self, size: int) -> Entry | None:
+        """One that has a cache file, and no row."""
+        file = self._file
         entry = file.copy.current(written=not file.attrs.size)
         if not entry or size > MAX_CACHED_SIZE or self._cache.disk.hangs:
-            self.give_up()
             return None
         await self._catalog.unsave(entry)
         if not size:
             self._catalog.note_emptied(entry)
-        if not await self._space.materialize(entry):
-            if not entry.gone:
-                entry.resize(size, ABSENT)
-                entry.replace(0, len(entry.states), HOLE, ABSENT)
-            return None
-        await self._verify_edges(entry, size, offset, length)
-        old_size = entry.attrs.size
-        only_written = eviction.is_unread(entry) and not file.handles.are_passed_through()
+        if not entry.exists:
+            file.copy.note_mapping(False)
+        return entry if await self._space.materialize(entry) else None
+
+    async def _take_room(self, entry: Entry, size: int, span: Span, held_to: int = 0) -> Room:
+        """The chunks of the span that lie before `held_to` have their room."""
+        needed = _room_for(entry, size, max(span[0], held_to), span[1])
+        only_written = eviction.is_unread(entry) and not self._file.handles.are_passed_through()
         claim = Claim.MODEST if only_written else Claim.OPEN
-        is_complete = await self._resize_entry(entry, size, claim)
-        spans, has_all = await self._plan(entry, offset, length, claim)
-        if not (is_complete and has_all) and file.handles.are_passed_through():
-            self.give_up()
-            return None
-        if not offset and data and data[0]:
-            entry.set_head(data[0])
-        is_sized = size == old_size or (spans and spans[-1][1] == size)
-        return entry, _cut(data, offset, spans), None if is_sized else size
+        if not await self._space.make_room(entry, needed, claim):
+            return Room(entry)
+        self._catalog.set_aside(entry, needed)
+        return Room(entry, span, functools.partial(self._catalog.set_aside, entry, -needed))
 
-    async def _follow_now(self, size: int, offset: int, data: Sequence[Bytes], probe: bool) -> None:
-        await self.catch_up()
-        if not (plan := await self._prepare(size, offset, data)):
-            return
-        (entry, pieces, new_size), store = plan, self._cache.store
+    def _follow_without_file(self, size: int) -> None:
+        entry = self._file.copy.live
+        if not entry or entry.exists or size > MAX_CACHED_SIZE:
+            return self.give_up()
+        entry.resize(size, ABSENT)
+        entry.replace(0, len(entry.states), HOLE, ABSENT)
 
-        def write() -> bool:
-            store.patch(entry.id, pieces, new_size)
-            return probe and store.is_mapped(entry.id)
+    def _resize_entry(self, entry: Entry, size: int, room: Room) -> bool:
+        """Returns whether it has kept its last chunk."""
+        if not (fits := room.was_found or not _growth(entry, size)):
+            entry.give_up_last_chunk(entry.attrs.size)
+        if size != entry.attrs.size:
+            entry.resize(size, HOLE)
+        return fits
 
-        try:
-            is_mapped = await self._cache.disk.run(write)
-        except OSError as error:
-            self.give_up(error)
-            return self._file.copy.store_failed(entry, error)
-        if probe:
-            self._file.copy.note_mapping(is_mapped)
-        for index in {start // CHUNK for start, _ in pieces}:
-            entry.set(index, WRITTEN)
-
-    def _may_lag(self, offset: int) -> bool:
-        file, entry, backlog = self._file, self._file.cached, self._backlog
-        # A gap would be ready at once, as a hole, while the cache file is still too short for it.
-        if not entry or offset > entry.attrs.size or self._budget.is_spent:
-            return False
-        if backlog and (backlog.is_awaited or backlog.entry is not entry):
-            return False
-        return not (file.copy.may_be_mapped or file.handles.any_read_only())
-
-    def _add_to_backlog(self, entry: Entry, pieces: list[Piece], size: int | None) -> None:
-        if not pieces and size is None:
-            return
-        if not self._backlog:
-            self._backlog = Backlog(entry, self._cache, self._budget)
-            self._spawn(self._work_off, self._file.hold(), self._backlog)
-        self._backlog.add(pieces, size)
-
-    async def _work_off(self, file: OpenFile, backlog: Backlog) -> None:
-        try:
-            await backlog.work_off()
-        except OSError as error:
-            file.copy.store_failed(backlog.entry, error)
-            if backlog.entry is file.copy.entry:
-                self.give_up()
-        finally:
-            self._backlog = None
-            backlog.done.set()
-            file.release()
+    def _note_stored(self, entry: Entry, start: int, end: int) -> None:
+        for index in range(start // CHUNK, chunk_count(end) if start < end else 0):
+            first = index * CHUNK
+            is_covered = start <= first and end >= first + entry.length(index)
+            # A write that was cut short leaves a part of a chunk that it was to replace.
+            state = WRITTEN if is_covered or entry.is_ready(index) else RESERVED
+            if entry.states[index] != state:
+                entry.set(index, state)
 
     def _forget(self, start: int, end: int) -> None:
         if (entry := self._file.copy.live) and start < end:
@@ -253,44 +298,11 @@ class CopyUpdater:
             if start < HEAD_BYTES:
                 entry.set_head(b"")
 
-    async def _verify_edges(self, entry: Entry, size: int, offset: int, length: int) -> None:
+    async def _verify_edges(self, entry: Entry, size: int, start: int, end: int) -> None:
         """A chunk can take a change in part only once the rest of it is known to be right."""
-        edges = [offset, offset + length] if length else []
+        edges = [start, end] if start < end else []
         if size != entry.attrs.size:
             edges.append(min(size, entry.attrs.size))
         for index in {edge // CHUNK for edge in edges if edge % CHUNK}:
             if index < len(entry.states) and entry.states[index] == STORED:
                 await self._catalog.verify(entry, index)
-
-    async def _resize_entry(self, entry: Entry, size: int, claim: Claim) -> bool:
-        growth = _growth(entry, size)
-        fits = not growth or await self._space.make_room(entry, growth, claim)
-        if not fits:
-            entry.give_up_last_chunk(entry.attrs.size)
-        if size != entry.attrs.size:
-            entry.resize(size, HOLE)
-        self._catalog.recharge(entry)
-        return fits
-
-    async def _plan(
-        self, entry: Entry, offset: int, length: int, claim: Claim
-    ) -> tuple[list[Span], bool]:
-        """Get room for a change. Returns the ranges to write, and whether those are all."""
-        spans, has_all = [], True
-        for index in range(offset // CHUNK, chunk_count(offset + length) if length else 0):
-            first = index * CHUNK
-            start, end = max(offset, first), min(offset + length, first + CHUNK)
-            state, needed = entry.states[index], entry.room_needed(index)
-            replaces_all = start == first and end == first + entry.length(index)
-            lagging = self._backlog.chunks if self._backlog else {}
-            is_usable = state >= READY or replaces_all or (state == RESERVED and index in lagging)
-            if is_usable and await self._space.make_room(entry, needed, claim):
-                spans.append((start, end))
-                if needed or state == STORED:
-                    entry.set(index, RESERVED)
-            else:
-                entry.set(index, ABSENT if needed else RESERVED)
-                lagging.pop(index, None)
-                has_all = False
-            self._catalog.recharge(entry)
-        return spans, has_all

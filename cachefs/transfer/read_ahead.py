@@ -206,7 +206,6 @@ class ReadAhead:
         if is_wanted() and entry.states[index] != STORED:
             await self._chunks.connect()
         async with file.lock.shared():
-            await file.updater.catch_up()
             await file.check.wait()
             if not is_wanted():
                 return None

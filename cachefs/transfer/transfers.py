@@ -3,17 +3,17 @@
 from cachefs.cache.cache import Cache
 from cachefs.config import Config
 from cachefs.file.open_file import OpenFile
-from cachefs.inodes.kernel import Kernel
 from cachefs.model import Spawn
 from cachefs.source.source import Source
-from cachefs.transfer.backlog import BacklogBudget
 from cachefs.transfer.batch import Batches
 from cachefs.transfer.chunks import Chunks
 from cachefs.transfer.copy_updater import CopyUpdater
 from cachefs.transfer.fetcher import Fetcher
 from cachefs.transfer.read_ahead import ReadAhead, Slots
 from cachefs.transfer.spill import Spill, SpillBudget
+from cachefs.transfer.stat_allowance import StatAllowance
 from cachefs.transfer.traffic import Traffic
+from cachefs.transfer.write_delegator import NewFiles, WriteDelegator
 from cachefs.transfer.write_through import WriteThrough
 
 
@@ -25,20 +25,32 @@ class Transfers:
         config: Config,
         source: Source,
         cache: Cache,
-        kernel: Kernel,
         spawn: Spawn,
     ) -> None:
-        self._source, self._cache, self._kernel, self._spawn = source, cache, kernel, spawn
+        self._source, self._cache, self._spawn = source, cache, spawn
         self.traffic = Traffic()
         self.batches = Batches(source, cache) if config.fast_path else None
         self._slots = Slots(self.traffic)
-        self._spilled, self._backlogs = SpillBudget(), BacklogBudget()
+        self._spilled = SpillBudget()
+        self._new_files = NewFiles() if config.fast_path else None
 
-    def attach(self, file: OpenFile) -> tuple[Fetcher, WriteThrough, CopyUpdater]:
+    def attach(
+        self, file: OpenFile
+    ) -> tuple[Fetcher, WriteThrough, WriteDelegator | None, CopyUpdater]:
         cache, spawn = self._cache, self._spawn
         chunks = Chunks(file, self._source, cache)
         read_ahead = ReadAhead(file, chunks, self._slots, cache, spawn)
         spill = Spill(file, chunks, self._spilled, cache.disk, spawn)
-        updater = CopyUpdater(file, cache, self._backlogs, spawn)
         fetcher = Fetcher(file, chunks, read_ahead, spill, cache, self.traffic)
-        return fetcher, WriteThrough(file, updater, cache.catalog, self._kernel, spawn), updater
+        return fetcher, *self._attach_writers(file)
+
+    def _attach_writers(
+        self, file: OpenFile
+    ) -> tuple[WriteThrough, WriteDelegator | None, CopyUpdater]:
+        devices = self._source.devices
+        updater, allowance = CopyUpdater(file, self._cache), StatAllowance(file, devices)
+        through = WriteThrough(file, updater, allowance, self._cache.catalog)
+        if not self._new_files:
+            return through, None, updater
+        parts = through, updater, allowance, self._new_files
+        return through, WriteDelegator(file, *parts, devices, self._spawn), updater

@@ -1,48 +1,38 @@
-"""The `Writer` of file/ports.py. Each change goes to the source, and then to the cache file."""
+"""Each change of a file goes to the source, and then to the cache file."""
 
-import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import trio
 
 from cachefs.cache.catalog import Catalog
 from cachefs.errors import SOURCE_FAULTS, tolerate
-from cachefs.file.handles import Handle
 from cachefs.file.open_file import OpenFile
 from cachefs.file.ports import Change, Span
-from cachefs.inodes.kernel import Kernel
 from cachefs.inodes.states import RETIRED, Event, State
-from cachefs.model import Bytes, Spawn
-from cachefs.native.streaks import Streak
+from cachefs.model import Bytes
+from cachefs.native.writes import Report, Terms
 from cachefs.source.chunks import Changed
 from cachefs.source.source_file import Outcome, SourceFile, Watch
-from cachefs.transfer import streaks
-from cachefs.transfer.copy_updater import CopyUpdater
+from cachefs.transfer.copy_updater import CopyUpdater, Room
+from cachefs.transfer.stat_allowance import StatAllowance
 
-# A stat before and after each write tells our changes from those made elsewhere. On a network
-# that doubles the trips, so a stream of writes gets as many stats as fit in this share of its
-# pauses, after a first allowance.
-_STAT_SHARE = 0.03
-_STREAK_STAT_SHARE = 0.01  # of all of its time, since we do not see its pauses
-_STAT_ALLOWANCE_SECONDS = 0.01
-# Going without stats costs a file its cached copy, so the allowance grows by about what it would
-# take to fetch that again.
-_STAT_SECONDS_A_BYTE = 1e-9
+T = TypeVar("T")
+
 # After this long, the client's attribute cache is not trusted to show a change.
 _SYNC_AFTER_SECONDS = 1.0
 _ATTEMPTS = 3
 
 
 class WriteThrough:
-    """Owns how much time one file's writes may yet spend on stats."""
+    """The `Writer` of file/ports.py. It puts the steps of one file's changes in order."""
 
     def __init__(
-        self, file: OpenFile, updater: CopyUpdater, catalog: Catalog, kernel: Kernel, spawn: Spawn
+        self, file: OpenFile, updater: CopyUpdater, allowance: StatAllowance, catalog: Catalog
     ) -> None:
-        self._file, self._updater, self._catalog = file, updater, catalog
-        self._kernel, self._spawn = kernel, spawn
-        self._stat_allowance = 0.0
+        self._file, self._updater = file, updater
+        self._allowance, self._catalog = allowance, catalog
 
     async def write(
         self,
@@ -51,36 +41,38 @@ class WriteThrough:
         data: Bytes,
         sync: bool,
         before: Callable[[int], None] | None = None,
-    ) -> Outcome:
-        file = self._file
+    ) -> Span:
+        file, appends = self._file, bool(writer.flags & os.O_APPEND)
 
-        async def attempt(watch: Watch) -> Outcome:
-            start = file.attrs.size if writer.flags & os.O_APPEND else offset
-            async with self._room(max(file.attrs.size, start + len(data)), start, len(data)):
+        async def attempt(watch: Watch) -> Span:
+            known, room = file.attrs, Room()
+            start = known.size if appends else offset
+            end = start + len(data)
+            hides_nothing = not known.size and not start  # every byte will be this write's
+            checks = watch.expected is not None and not hides_nothing
+            seconds = self._allowance.seconds * watch.stat_after
+            terms = Terms(known.pack(), False, checks, appends, sync, seconds)
+            if self._copy_follows:
+                room = await self._updater.reserve(max(known.size, end), start, end, insists=True)
+            with room:
                 if before:
                     before(start)
-                write = writer.write(offset, data, sync, watch)
-                outcome = await self._apply(writer, write, (start, start + len(data)))
-            if self._copy_follows and outcome.offset != start:
-                await file.writes.doubt(writer, outcome.after)
-                return outcome
-            size = max(file.attrs.size, outcome.offset + outcome.length)
-            if self._copy_follows:
-                await self._updater.follow_write(size, start, [data[: outcome.length]])
-            await file.writes.conclude(writer, size, outcome.after)
-            return outcome
+                write = writer.write(start, data, terms, room.spool)
+                report = await self._apply(writer, write, (start, end))
+                await self.settle(writer, room, report, watch.expected is not None)
+            return report.last
 
         return await self._change(writer, attempt)
 
     async def truncate(self, writer: SourceFile, size: int) -> None:
-        async def attempt(watch: Watch) -> Outcome:
-            async with self._room(size, 0, 0):
+        async def attempt(watch: Watch) -> None:
+            with await self._updater.secure_room(size, 0, 0):
                 truncate = writer.truncate(size, watch._replace(stat_after=True))
                 outcome = await self._apply(writer, truncate, (0, 0))
+            self._note_change(outcome.stat_seconds)
             if self._copy_follows:
                 await self._updater.resize(size)
-            await self._file.writes.conclude(writer, size, outcome.after)
-            return outcome
+            await self._conclude(writer, size, watch, outcome)
 
         await self._change(writer, attempt)
 
@@ -88,130 +80,45 @@ class WriteThrough:
         async def attempt(watch: Watch) -> Outcome:
             known = self._file.attrs.size
             most = max(known, size)
-            async with self._room(most, span[0], max(0, min(span[1], most) - span[0])):
+            with await self._updater.secure_room(most, span[0], min(span[1], most)):
                 outcome = await self._apply(writer, change(watch._replace(stat_after=True)), span)
+            self._note_change(outcome.stat_seconds)
             reached = max(known, min(size, outcome.offset + outcome.length))
             if self._copy_follows:
                 end = min(span[1], outcome.offset + outcome.length, reached)
                 await self._updater.follow_unseen(reached, span[0], end)
-            await self._file.writes.conclude(writer, reached, outcome.after)
+            await self._conclude(writer, reached, watch, outcome)
             return outcome
 
         return await self._change(writer, attempt)
 
-    def expect_more(self, handle: Handle, writer: SourceFile, flags: int, pause: float) -> None:
-        seconds_to_stat = -self._stat_allowance / _STREAK_STAT_SHARE
-        terms = streaks.terms_for(handle, writer, flags, pause, seconds_to_stat)
-        if terms and (streak := self._kernel.begin_streak(terms)):
-            may_stat = seconds_to_stat <= terms.seconds
-            follow = self._follow_streak
-            streaks.begin(
-                handle, writer, streak, lambda: follow(writer, streak, may_stat), self._spawn
-            )
-
-    @property
-    def _copy_follows(self) -> bool:
-        return self._file.state in (State.STABLE, State.WRITING)
-
-    async def _follow_streak(self, writer: SourceFile, streak: Streak, may_stat: bool) -> None:
-        """The streak has the lock."""
-        file = self._file
-        try:
-            outcome = await writer.write_streak(streak, may_stat)
-        except OSError:
-            file.writes.set_streak(None)
-            file.writes.wrote(writer, streak.end)
-            await self._recover(writer, (streak.start, streak.end))
-            raise
-        if not streak.has_written:
-            return
-        self._earn_stats(_STREAK_STAT_SHARE)
-        self._note_change(outcome)
-        if outcome.length and self._copy_follows:
-            await self._updater.follow_write(streak.end, streak.start, streak.take())
-        file.writes.set_streak(None)
-        file.provisional.note_unwatched_write()
-        await file.writes.conclude(writer, streak.end, None if streak.strayed else outcome.after)
-        if streak.strayed and self._copy_follows:
-            await file.writes.doubt(writer, outcome.after)
-
-    async def _change(self, writer: SourceFile, attempt: Change) -> Outcome:
-        await self._file.copy.load()
-        async with self._file.lock.exclusive():
-            outcome = await self._change_alone(writer, attempt)
-        await self._file.writes.until_visible()
-        return outcome
-
-    async def _change_alone(self, writer: SourceFile, attempt: Change) -> Outcome:
-        file = self._file
-        await file.check.wait()
-        idle = trio.current_time() - max(file.writes.latest, file.check.stamped_at)
-        self._earn_stats(_STAT_SHARE)
-        if idle > _SYNC_AFTER_SECONDS and file.state is not State.WRITING:
-            # This also waits for a source that is away, and renews a descriptor that died.
-            await file.check.notice(await writer.stat(True))
-        for _ in range(_ATTEMPTS):
-            try:
-                return await self._attempt(attempt, file.state is State.STABLE)
-            except Changed as changed:
-                await file.check.notice(changed.found)
-        # An append needs no quiet moment: where it lands shows what came before it.
-        if not (writer.flags & os.O_APPEND and file.handles.are_passed_through()):
-            file.offer(Event.CONTESTED)
-        return await self._attempt(attempt, False)
-
-    async def _attempt(self, attempt: Change, check_first: bool) -> Outcome:
-        file = self._file
-        if holder := file.source.lock_holder:
-            holder.insist_on_locks()
-        if entry := file.copy.live:
-            await self._catalog.unsave(entry)
-        stat_after = self._copy_follows and self._stat_allowance > 0
-        outcome = await attempt(Watch(file.attrs if check_first else None, stat_after))
-        if not (check_first and outcome.after):
+    async def settle(
+        self, writer: SourceFile, room: Room, report: Report, was_checked: bool
+    ) -> None:
+        """Take in what the engine has written. The caller has the lock."""
+        file, size, after = self._file, report.size, report.found
+        if report.written:
+            self._note_change(report.stat_seconds)
+        if report.spans and self._copy_follows:
+            await self._updater.follow(room, size, report.spans, report.head)
+        if not (was_checked and after):
             file.provisional.note_unwatched_write()
-        return outcome
+        if not report.has_strayed:
+            await file.writes.conclude(writer, size, after)
+        elif self._copy_follows:
+            if report.spans:
+                file.writes.wrote(writer, size)
+            await file.writes.doubt(writer, after)
+        else:
+            await file.writes.conclude(writer, max(size, report.last[1]), after)
 
-    @contextlib.asynccontextmanager
-    async def _room(self, size: int, offset: int, length: int) -> AsyncIterator[None]:
-        secured = await self._updater.secure_room(size, offset, length)
-        try:
-            yield
-        finally:
-            if secured and (entry := self._file.cached):
-                self._catalog.set_aside(entry, -secured)
-
-    async def _apply(self, writer: SourceFile, change: Awaitable[Outcome], span: Span) -> Outcome:
-        try:
-            outcome = await change
-        except Changed:
-            raise
-        except OSError:
-            await self._recover(writer, span)
-            raise
-        self._note_change(outcome)
-        return outcome
-
-    def _earn_stats(self, share: float) -> None:
-        file = self._file
-        if not file.writes.any:
-            held = file.cached.held() if file.cached else 0
-            self._stat_allowance = _STAT_ALLOWANCE_SECONDS + held * _STAT_SECONDS_A_BYTE
-        elif self._stat_allowance < _STAT_ALLOWANCE_SECONDS:
-            earned = share * min(trio.current_time() - file.writes.latest, 1)
-            self._stat_allowance = min(_STAT_ALLOWANCE_SECONDS, self._stat_allowance + earned)
-
-    def _note_change(self, outcome: Outcome) -> None:
-        self._stat_allowance -= outcome.stat_seconds
-        self._file.writes.note_change()
-
-    async def _recover(self, writer: SourceFile, span: Span) -> None:
+    async def recover(self, writer: SourceFile, size: int, span: Span) -> None:
         """A failed change may have been applied to any part of this span."""
         file, found = self._file, None
         file.writes.note_now()
         if not file.handles.are_passed_through():
             file.copy.drop()
-        file.writes.wrote(writer, file.attrs.size)
+        file.writes.wrote(writer, size)
         with trio.move_on_after(_SYNC_AFTER_SECONDS) as scope, tolerate(SOURCE_FAULTS):
             scope.shield = True
             found = await writer.stat(True)
@@ -221,3 +128,63 @@ class WriteThrough:
             await self._updater.follow_unseen(found.size, span[0], min(span[1], found.size))
         if found and file.state not in RETIRED:
             file.writes.stamped(found)
+
+    @property
+    def _copy_follows(self) -> bool:
+        return self._file.state in (State.STABLE, State.WRITING)
+
+    async def _change(self, writer: SourceFile, attempt: Callable[[Watch], Awaitable[T]]) -> T:
+        await self._file.copy.load()
+        async with self._file.lock.exclusive():
+            outcome = await self._change_alone(writer, attempt)
+        await self._file.writes.until_visible()
+        return outcome
+
+    async def _change_alone(
+        self, writer: SourceFile, attempt: Callable[[Watch], Awaitable[T]]
+    ) -> T:
+        file = self._file
+        await file.check.wait()
+        idle = trio.current_time() - max(file.writes.latest, file.check.stamped_at)
+        self._allowance.earn()
+        if idle > _SYNC_AFTER_SECONDS and file.state is not State.WRITING:
+            # This also waits for a source that is away, and renews a descriptor that died.
+            await file.check.notice(await writer.stat(True))
+        for _ in range(_ATTEMPTS):
+            try:
+                checks = file.state is State.STABLE and not file.provisional.is_unobserved
+                return await self._attempt(attempt, checks)
+            except Changed as changed:
+                await file.check.notice(changed.found)
+        # An append needs no quiet moment: where it lands shows what came before it.
+        if not (writer.flags & os.O_APPEND and file.handles.are_passed_through()):
+            file.offer(Event.CONTESTED)
+        return await self._attempt(attempt, False)
+
+    async def _attempt(self, attempt: Callable[[Watch], Awaitable[T]], check_first: bool) -> T:
+        file = self._file
+        if holder := file.source.lock_holder:
+            holder.insist_on_locks()
+        if entry := file.copy.live:
+            await self._catalog.unsave(entry)
+        return await attempt(Watch(file.attrs if check_first else None, self._copy_follows))
+
+    async def _apply(self, writer: SourceFile, change: Awaitable[T], span: Span) -> T:
+        try:
+            return await change
+        except Changed:
+            raise
+        except OSError:
+            await self.recover(writer, self._file.attrs.size, span)
+            raise
+
+    def _note_change(self, stat_seconds: float) -> None:
+        self._allowance.spend(stat_seconds)
+        self._file.writes.note_change()
+
+    async def _conclude(
+        self, writer: SourceFile, size: int, watch: Watch, outcome: Outcome
+    ) -> None:
+        if not (watch.expected and outcome.after):
+            self._file.provisional.note_unwatched_write()
+        await self._file.writes.conclude(writer, size, outcome.after)

@@ -1,6 +1,7 @@
 """Changing attributes, and extended attributes."""
 
 import errno
+import functools
 import os
 from collections.abc import Awaitable, Callable, Hashable
 from typing import TypeVar
@@ -53,9 +54,8 @@ class Attributes:
 
     async def change(self, node: Node, change: Change, caller: Caller) -> None:
         moves_rights = change[:3] != (None, None, None)
-        await self._modify(
-            node, caller, lambda at: self._source.set_attrs(caller.who, at, change), moves_rights
-        )
+        call = functools.partial(self._source.set_attrs, caller.who, change=change)
+        await self._modify(node, caller, call, moves_rights)
 
     async def set_xattr(self, node: Node, name: bytes, value: bytes | None, caller: Caller) -> None:
         """A value of None removes the attribute."""
@@ -63,9 +63,8 @@ class Attributes:
         # does so itself at the write. The kernel has refused a program's own call already.
         is_for_a_write = (name, value) == (_CAPABILITY, None)
         with tolerate({errno.EPERM, errno.EACCES, errno.ENODATA} if is_for_a_write else ()):
-            await self._modify(
-                node, caller, lambda at: self._source.set_xattr(caller.who, at, name, value), True
-            )
+            call = functools.partial(self._source.set_xattr, caller.who, name=name, value=value)
+            await self._modify(node, caller, call, True)
         self._kernel.expire_attrs(node.id)  # an ACL changes the mode
 
     async def get_xattr(self, node: Node, name: bytes, caller: Caller) -> bytes:
@@ -96,7 +95,7 @@ class Attributes:
         self,
         node: Node,
         caller: Caller,
-        call: Callable[[Target], Awaitable[Stamps]],
+        call: Callable[[Target, bool], Awaitable[Stamps]],
         moves_rights: bool,
     ) -> None:
         """fchmod arrives as chmod does and gets no second try, so this insists if it may be one."""
@@ -107,7 +106,10 @@ class Attributes:
         async with changing_status(self._files, node) as change:
             if moves_rights:
                 await change.prepare_for_loss()
-            await change.restamp(await self._files.reach(change.node, call, insists))
+            sync = change.decide_on_a_check()
+            await change.restamp(
+                await self._files.reach(change.node, lambda at: call(at, sync), insists)
+            )
             if change.node is not node:  # the reply tells the kernel of the alias alone
                 self._kernel.expire_attrs(change.node.id)
         if moves_rights:

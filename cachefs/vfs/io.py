@@ -31,13 +31,11 @@ class Io:
             return b""
         with self._files.holding(node) as file:
             file.pages.note_read(offset, size)
-            if file.writes.streak:
-                await file.lock.await_change()
+            await file.writes.recall()
             if file.check.has_unknown_size:
                 await file.check.wait()
             if file.check.has_rested:
                 await file.check.ask_source(sync=False)
-            await file.updater.catch_up()
             return await file.fetcher.read(offset, size)
 
     async def write(
@@ -66,14 +64,19 @@ class Io:
         sync = handle.is_direct and not from_mapping and bool(flags & os.O_DSYNC)
         pause = trio.current_time() - file.writes.latest
         try:
-            outcome = await file.writer.write(writer, offset, data, sync, before)
+            start, end = await file.writer.write(writer, offset, data, sync, before)
         finally:
             handle.note_write(from_mapping)
         if not from_mapping and not handle.is_direct:
-            await file.pages.before_write_reply(offset, len(data), outcome.offset != offset)
-            if outcome.offset == offset and offset + len(data) == file.attrs.size:
-                file.writer.expect_more(handle, writer, flags, pause)
-        return outcome.length
+            await file.pages.before_write_reply(offset, len(data), start != offset)
+            if file.write_delegator and start == offset:
+                await file.write_delegator.expect_more(handle, writer, (start, end), pause)
+        return end - start
+
+    def expect_writes(self, fh: int, shown_ino: int) -> None:
+        """Of a file that was just created."""
+        if (handle := self._files.handles.get(fh)) and handle.file.write_delegator:
+            handle.file.write_delegator.expect_first(handle, shown_ino)
 
     async def flush(self, handle: Handle) -> None:
         """Report what the source would report at close."""
@@ -81,12 +84,9 @@ class Io:
         if not may_write(handle.flags):
             return
         file, link = handle.file, self._source.link
-        if file.writes.streak:
-            await file.lock.await_change()
-        file.updater.hurry()
+        await file.writes.recall()
         await handle.push(SourceFile.flush, handle.is_unflushed)
         await link.unless_away(file.writes.stamp)
-        await file.updater.catch_up()
         if not link.problem:
             await early_close.after_flush(handle, self._source.devices, self._spawn)
 

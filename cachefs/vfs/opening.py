@@ -54,6 +54,7 @@ class Opener:
         was_open = (known := self._files.get(node)) is not None and known.copy.is_loaded
         self._retry.check(node, may_write(flags), caller)
         with self._files.holding(node) as file:
+            await file.writes.recall()
             attrs, allowed_at = file.attrs, await self._check_right(node, file, flags, caller)
             opened = await self._open(node, file, flags, caller, was_open)
             if file.attrs.size != attrs.size:

@@ -60,7 +60,7 @@ class Vfs:
     ) -> None:
         self._config, self.source, self.cache = config, source, cache
         self.inodes = inodes = Inodes(config, source, cache, kernel, log, spawn)
-        self.transfers = transfers = Transfers(config, source, cache, kernel, spawn)
+        self.transfers = transfers = Transfers(config, source, cache, spawn)
         locked = LockedFiles(inodes.table.numbers, fast_locks, log)
         self.files = files = Files(inodes, source, cache, transfers, locked, log, spawn)
         self.access = access = Access(config, inodes, files, source, cache.index)

@@ -32,9 +32,6 @@ CALLER = Caller()
 class NoKernel:
     maps_direct_files = expires_folders = False
 
-    def begin_streak(self, terms):
-        return None
-
     def expire_attrs(self, node):
         pass
 

@@ -18,4 +18,5 @@ int parse_identity(PyObject *, void *identity);
 
 extern PyMethodDef journal_methods[], index_methods[], transfer_methods[], fuse_methods[];
 extern PyMethodDef engine_methods[];
+extern PyMethodDef write_methods[];
 extern PyTypeObject payload_type;

@@ -11,6 +11,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         engine_methods,
         index_methods,
         transfer_methods,
+        write_methods,
         fuse_methods,
         NULL,
     };

@@ -14,7 +14,7 @@
 #include "../index/locks.h"
 #include "../journal/journal.h"
 #include "../journal/pending.h"
-#include "../transfer/streaks.h"
+#include "../transfer/writes.h"
 #include "affinity.h"
 #include "channel.h"
 #include "openers.h"
@@ -58,14 +58,12 @@ static struct payload keep_payload(struct fuse_in_header *in) {
 
 /* A write of 1 MB does not fit a plain user's socket, so Python gets a pointer in its place. */
 static bool send_write(struct fuse_in_header *in) {
-    turn_step_aside();
     struct {
         struct fuse_in_header in;
         struct fuse_write_in request;
         struct payload payload;
     } message = {*in, *(struct fuse_write_in *)(in + 1), keep_payload(in)};
     if (!message.payload.data) return false;
-    if (streak_offer(&message.request, message.payload)) return true;
     message.in.len = sizeof message;
     message.request.size = sizeof message.payload;
     if (channel_send(&pyfuse3, &message, sizeof message)) return true;
@@ -122,7 +120,8 @@ void relay(struct fuse_in_header *in) {
     struct fuse_out_header out = {sizeof out, -ENOMEM, in->unique};
     /* libfuse does not know it. It is a create in all but its number, with the flag O_TMPFILE. */
     if (in->opcode == OP_TMPFILE) in->opcode = FUSE_CREATE;
-    if (!pending_begin(in) || !send_request(in)) reply_deliver(device, &out);
+    if (in->opcode == FUSE_WRITE) turn_step_aside();
+    if (!pending_begin(in) || !(writes_offer(in) || send_request(in))) reply_deliver(device, &out);
 }
 
 /* Python hears of each close that may end one of its locks. Returns whether it also answers: a
@@ -238,7 +237,7 @@ int relay_start(int fuse_device, int pyfuse3_socket, int extras_socket, int even
     int readers = processors < 2 ? 4 : processors > 16 ? 32 : 2 * processors;
     device = fuse_device;
     ended = event;
-    streaks_attach(device);
+    writes_attach(device);
     channel_open(&pyfuse3, pyfuse3_socket);
     channel_open(&extras, extras_socket);
     sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = wake}, NULL);

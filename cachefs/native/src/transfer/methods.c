@@ -2,7 +2,7 @@
 #include "../methods.h"
 
 #include "batch.h"
-#include "streaks.h"
+#include "writes.h"
 
 /* Owns a write's bytes for as long as a view of them lives. The interpreter's lock guards it. */
 struct owner { PyObject_HEAD struct payload payload; };
@@ -46,59 +46,6 @@ METHOD(take_payload) {
     memcpy(&payload, token, size);
     return Py_BuildValue("NINK", view_of(payload), payload.flags,
                          PyBool_FromLong(payload.from_mapping), payload.unique);
-}
-
-METHOD(begin_streak) {
-    struct streak_terms terms;
-    PARSE("KKIndd", &terms.fh, &terms.end, &terms.flags, &terms.most_bytes, &terms.seconds,
-          &terms.idle_seconds);
-    return PyLong_FromLong(streak_begin(terms));
-}
-
-METHOD(serve_streak) {
-    int number, fd;
-    ssize_t result;
-    PARSE("ii", &number, &fd);
-    Py_BEGIN_ALLOW_THREADS
-    result = streak_serve(number, fd);
-    Py_END_ALLOW_THREADS
-    if (result < 0) {
-        errno = -result;
-        return PyErr_SetFromErrno(PyExc_OSError);
-    }
-    return PyLong_FromSsize_t(result);
-}
-
-METHOD(stop_streak) {
-    int number;
-    PARSE("i", &number);
-    streak_stop(number);
-    Py_RETURN_NONE;
-}
-
-METHOD(end_of_streak) {
-    int number;
-    PARSE("i", &number);
-    return PyLong_FromUnsignedLongLong(streak_end(number));
-}
-
-METHOD(take_streak) {
-    int number;
-    struct payload *written;
-    PARSE("i", &number);
-    size_t count = streak_take(number, &written);
-    PyObject *list = PyList_New(count);
-    for (size_t i = 0; i < count; i++)
-        if (list) set_item(&list, i, view_of(written[i]));
-        else free(written[i].data);
-    return list;
-}
-
-METHOD(finish_streak) {
-    int number, error;
-    PARSE("ii", &number, &error);
-    streak_finish(number, error);
-    Py_RETURN_NONE;
 }
 
 /* Each item is (path, size) to read, or (path, bytes) to write. */
@@ -160,7 +107,5 @@ METHOD(list_folder) {
 }
 
 PyMethodDef transfer_methods[] = {
-    ENTRY(take_payload), ENTRY(begin_streak), ENTRY(serve_streak), ENTRY(stop_streak),
-    ENTRY(end_of_streak), ENTRY(take_streak), ENTRY(finish_streak), ENTRY(read_files),
-    ENTRY(write_files), ENTRY(list_folder), {0},
+    ENTRY(take_payload), ENTRY(read_files), ENTRY(write_files), ENTRY(list_folder), {0},
 };
