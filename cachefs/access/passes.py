@@ -31,9 +31,8 @@ class Passes:
         self._index.bind_caller(thread, who.uid, who.gid, number, until)
         until = self._expiry.right_end(min(asked, node.checked))
         if folder and isinstance(node, Directory) and until > NEVER:
-            packed = node.attrs._replace(ino=self._table.numbers.shown(node)).pack()
-            self._index.offer_names(folder.id, [(node.name, node.id)], NEVER)
-            self._index.let_enter(number, node.id, packed, until)
+            self._expiry.publish(node, with_name=True)
+            self._index.let_enter(number, node.id, until)
 
     def note_open(self, who: Identity, node: Node, version: Attrs, asked: float) -> None:
         """The source let this caller read that version when it was `asked`."""

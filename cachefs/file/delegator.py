@@ -60,10 +60,7 @@ class Delegator:
         chunks: bytes | None = b""
         if entry and terms.may_read:
             chunks = None if facts.is_whole else entry.visible_states()
-        packed = node.packed
-        if number != int.from_bytes(packed[:8], "little"):
-            packed = node.attrs._replace(ino=number).pack()
         if terms.flags & MAY_OPEN:
             node.note_pages_used()
-        until = self._expiry.delegation_end(node)
-        self._index.delegate(node.id, entry.id if entry else 0, packed, terms.flags, until, chunks)
+        self._index.delegate(node.id, entry.id if entry else 0, node.packed, terms.flags, chunks)
+        self._expiry.publish(node)

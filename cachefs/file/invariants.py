@@ -21,9 +21,6 @@ class Invariants:
         by_node, handles = self._files.table.by_node, self._files.handles
         for number in self._rounds.take(_FILES_A_CHECK):
             file = by_node[number]
-            # The kernel may have forgotten references that the fast path has yet to report.
-            if file.node.lookups <= 0:
-                self._files.inodes.table.take_back(file.node)
             assert number in [node.id for node in (file.node, *file.aliases)]
             _check(file)
         if next(self._checks) % (1 + len(handles) // _FILES_A_CHECK) == 0:

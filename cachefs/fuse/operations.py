@@ -12,7 +12,7 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, RequestContext
 
 from cachefs import meters
 from cachefs.config import Config
-from cachefs.errors import SourceChanged, os_error
+from cachefs.errors import os_error
 from cachefs.file.handles import Handle
 from cachefs.fuse.entries import Entries, bare_entry
 from cachefs.fuse.guard import Guard
@@ -127,11 +127,7 @@ class Operations(pyfuse3.Operations):
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         with self._question(ctx.pid, is_open=True):
             node = self._table.get(inode)
-            try:
-                opened = await self._vfs.opener.open(node, flags, self._caller_at(node, ctx))
-            except SourceChanged:
-                self._index.relay_lookups(ctx.pid)  # the second try must open the file ahead
-                raise
+            opened = await self._vfs.opener.open(node, flags, self._caller_at(node, ctx))
             return self._info(opened, ctx)
 
     async def create(

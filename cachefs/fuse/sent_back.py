@@ -4,6 +4,7 @@ import time
 from typing import NamedTuple
 
 from cachefs.journal import Journal, Kind
+from cachefs.native.index import Index
 
 _SECOND_TRY_SECONDS = 5.0
 
@@ -44,6 +45,7 @@ class SentBacks:
 
     def _set(self, thread: int, value: SentBack) -> None:
         self._threads[thread] = value
+        Index.relay_lookups(thread, value.until - time.monotonic())  # they prepare its second try
         self._journal.save(Kind.SENT_BACK, thread, tuple(value))
 
 

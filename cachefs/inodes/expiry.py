@@ -17,7 +17,7 @@ from cachefs.inodes.node import Directory, Node
 from cachefs.inodes.states import State
 from cachefs.inodes.table import InodeTable
 from cachefs.model import NEVER
-from cachefs.native.index import Index
+from cachefs.native.index import CURRENT, LASTING, NAMED, Index
 from cachefs.source.source import Source
 
 FOREVER = float(1 << 30)
@@ -75,9 +75,8 @@ class Expiry:
     def is_vouched(self, node: Node) -> bool:
         """Whether the server has shown it since the last cause for doubt."""
         vouched, since = node.vouched, self._doubted_before
-        # An open on the source itself asks the server, however long its client keeps attributes.
-        if self._devices.longest_cache_seconds > _MOST_CLIENT_SECONDS:
-            since = max(since, trio.current_time() - max(self._ttl, _MOST_CLIENT_SECONDS))
+        if (seconds := self._vouch_seconds) < math.inf:
+            since = max(since, trio.current_time() - seconds)
         return vouched > since or (vouched > NEVER and self.is_immutable(node))
 
     def must_wait(self, node: Node) -> bool:
@@ -100,10 +99,10 @@ class Expiry:
 
     def expire(self, node: Node) -> None:
         """Have the server asked at the next lookup or open."""
+        node.offer(0, CURRENT | NAMED | LASTING)
         node.set_times(NEVER, NEVER)
-        if node.parent and not isinstance(node, Directory):  # this ends its delegation's time
-            self._index.offer_names(node.parent.id, [(node.name, node.id)], NEVER)
-        self._table.take_back(node)
+        if isinstance(node, Directory):
+            node.end_probes_by(NEVER)
 
     def expire_all_of(self, node: Node) -> None:
         """The same for a folder's attributes and its listing too."""
@@ -122,11 +121,14 @@ class Expiry:
 
     # What the fast path and the kernel may keep
 
-    def delegation_end(self, node: Node) -> float:
-        """Until when the fast path may answer for it."""
-        if node.checked > NEVER and self.is_vouched(node):
-            return node.checked + self.delegation_seconds(node)
-        return NEVER
+    def publish(self, node: Node, with_name: bool = False) -> None:
+        """Let the fast path rely on a node's attributes and times, which are now in step."""
+        lasts = not self._shared and self.is_immutable(node)
+        self._index.offer(node, CURRENT | NAMED * with_name | LASTING * lasts)
+
+    def publish_terms(self) -> None:
+        """By these the fast path judges as `holds` and `is_vouched` do."""
+        self._index.set_terms(self._ttl, self._doubted_before, self._vouch_seconds)
 
     def delegation_seconds(self, node: Node) -> float:
         """On a shared mount a delegation also stands for rights, which end with the TTL."""
@@ -187,7 +189,13 @@ class Expiry:
 
     def _announce_doubt(self) -> None:
         self._doubted_before = max([self._job_began, *self._locks])
-        self._index.doubt_until(self._doubted_before + self._finite_ttl)
+        self.publish_terms()
+
+    @property
+    def _vouch_seconds(self) -> float:
+        """An open on the source itself asks the server, however long its client keeps attributes."""
+        is_long = self._devices.longest_cache_seconds > _MOST_CLIENT_SECONDS
+        return max(self._ttl, _MOST_CLIENT_SECONDS) if is_long else math.inf
 
     def _time_left(self, checked: float) -> float:
         age = trio.current_time() - checked

@@ -1,4 +1,8 @@
-"""An inode, as small as it can be: there can be millions."""
+"""An inode, as small as it can be: there can be millions.
+
+Its fields are in C, where the fast path reads them too: native/_native.pyi describes them. Its
+attributes and its name lie in its record in the journal, and nowhere else.
+"""
 
 import enum
 from collections.abc import Iterator
@@ -6,52 +10,52 @@ from collections.abc import Iterator
 from cachefs.inodes.missing_names import MissingNames
 from cachefs.inodes.states import State
 from cachefs.model import NEVER, Attrs
+from cachefs.native._native import Folder, Inode, NodeSet
 
 ROOT = 1
+STATES = tuple(State)  # their places here are in the journal
 
 
-class PageState(enum.Enum):
+class PageState(enum.IntEnum):
     """What the kernel's page cache holds of a node."""
 
-    NONE = enum.auto()
-    CURRENT = enum.auto()
-    STALE = enum.auto()
+    NONE = 0
+    CURRENT = 1
+    STALE = 2
 
 
-class Node:
+_PAGE_STATES = tuple(PageState)
+
+
+class Node(Inode):
     """Owns an inode's attributes, and the times at which the source showed them.
 
-    `InodeTable` alone writes its name and its lookup count, and `Lifecycle` alone sets its state.
+    `InodeTable` alone gives it a name, and `Lifecycle` alone sets its state. The fast path may add
+    to `lookups` and move its times forward at any moment, unless its name has been taken back.
     """
 
-    __slots__ = (
-        *("checked", "id", "lent", "lookups", "name", "packed", "pages", "parent", "state"),
-        "vouched",
-    )
-
-    def __init__(self, number: int, packed: bytes) -> None:
-        self.id = number
-        self.packed = packed
-        self.parent: Directory | None = None
-        self.name = b""
-        self.checked = NEVER  # when the source last showed it, under its name if it has one
-        # The source's client may answer from its cache. The server had these attributes this late.
-        self.vouched = NEVER
-        self.lent = NEVER  # until when the kernel may keep its name
-        self.lookups = 0  # the kernel's references, and our own
-        self.state = State.STABLE  # only a regular file has others
-        self.pages = PageState.NONE
+    __slots__ = ()
+    parent: "Directory | None"
 
     @property
     def attrs(self) -> Attrs:
         return Attrs.unpack(self.packed)
 
+    @property
+    def state(self) -> State:
+        """Only a regular file has others than STABLE."""
+        return STATES[self._state]
+
+    @property
+    def pages(self) -> PageState:
+        return _PAGE_STATES[self._pages]
+
     def route(self) -> tuple["Node", bytes]:
         """The root, or else the first node above that has no name; and the path from there."""
         node, names = self, []
-        while node.parent:
+        while folder := node.parent:
             names.append(node.name)
-            node = node.parent
+            node = folder
         return node, b"/".join(reversed(names))
 
     def lineage(self) -> Iterator["Node"]:
@@ -61,56 +65,37 @@ class Node:
             yield (node := node.parent)
 
     def set_attrs(self, attrs: Attrs) -> None:
-        self.packed = attrs.pack()
+        self._set_packed(attrs.pack())
 
     def set_state(self, state: State) -> None:
-        self.state = state
-
-    def note_checked(self, asked: float) -> None:
-        self.checked = asked
-
-    def vouch(self, asked: float, true_at: float) -> None:
-        """After a node was expired, no answer from the client's cache counts, however late."""
-        if true_at > self.vouched and (self.vouched > NEVER or true_at == asked):
-            self.vouched = true_at
-
-    def set_times(self, checked: float, vouched: float) -> None:
-        self.checked, self.vouched = checked, vouched
-
-    def lend_until(self, time: float) -> None:
-        self.lent = time
+        self._set_state(STATES.index(state))
 
     def note_pages_used(self) -> None:
         """It may be opened from now on."""
-        if self.pages is PageState.NONE:
-            self.pages = PageState.CURRENT
+        if self._pages == PageState.NONE:
+            self._set_pages(PageState.CURRENT)
 
     def note_pages_stale(self) -> None:
-        if self.pages is not PageState.NONE:
-            self.pages = PageState.STALE
+        if self._pages != PageState.NONE:
+            self._set_pages(PageState.STALE)
 
     def note_pages_dropped(self) -> None:
-        self.pages = PageState.CURRENT
+        self._set_pages(PageState.CURRENT)
 
 
-class Directory(Node):
+class Directory(Node, Folder):
     """A folder. Others keep their facts about it under weak keys, so that those go with it."""
 
-    __slots__ = ("__weakref__", "attrs_checked", "children", "listed", "losses", "missing")
+    __slots__ = ("__weakref__", "listed", "losses", "missing")
+    children: "NodeSet[bytes, Node]"
 
     def __init__(self, number: int, packed: bytes) -> None:
-        super().__init__(number, packed)
-        self.children: dict[bytes, Node] = {}
-        self.attrs_checked = NEVER
         self.listed: float | None = None  # when it was scanned, while `children` holds every name
         self.losses = 0  # counts the children that went without being deleted
         self.missing: MissingNames | None = None
 
-    def note_attrs_checked(self, asked: float) -> None:
-        self.attrs_checked = asked
-
     def expire_attrs(self) -> None:
-        self.attrs_checked = NEVER
+        self.note_attrs_checked(NEVER)
 
     def note_listed(self, asked: float) -> None:
         self.listed = asked

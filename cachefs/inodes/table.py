@@ -1,7 +1,7 @@
 """The nodes that the kernel knows, and their names. Bookkeeping never awaits, so it needs no lock.
 
-A node stays while anybody counts a reference to it. The fast path gives references too, which are
-counted only when its offer of a name is taken back.
+A node stays while anybody counts a reference to it. The fast path gives references too, so a node
+is dropped only after the offer of its name has been taken back.
 """
 
 import contextlib
@@ -21,6 +21,8 @@ from cachefs.inodes.numbers import InodeNumbers, Numbers, natural_number
 from cachefs.inodes.own_changes import OwnChanges
 from cachefs.inodes.states import RETIRED
 from cachefs.model import NEVER, Attrs, join, relative_to
+from cachefs.native._native import NodeSet
+from cachefs.native.index import NAMED
 
 _HISTORY_SECONDS = 10.0
 _UNCLAIMED_SECONDS = 20.0
@@ -49,8 +51,10 @@ class InodeTable:
         self._index, self._catalog = cache.index, cache.catalog
         self._immutable, self._changes, self._log = immutable, changes, log
         self.root = Directory(ROOT, root.pack())
-        self.root.lookups = 1
-        self.nodes: dict[int, Node] = {ROOT: self.root}
+        self.root.count(1)
+        self.nodes: NodeSet[int, Node] = NodeSet()
+        self.nodes.add(self.root)
+        self._index.serve_nodes(self.nodes)
         self.numbers = InodeNumbers()
         self.folder_moves = 0
         self._spare_ids = itertools.count(1 << 62 | log.generation << 40)
@@ -123,8 +127,8 @@ class InodeTable:
 
     def add(self, number: int, attrs: Attrs, lookups: int = 0) -> Node:
         kind = Directory if stat.S_ISDIR(attrs.mode) else Node
-        self.nodes[number] = node = kind(number, attrs.pack())
-        node.lookups = lookups
+        self.nodes.add(node := kind(number, attrs.pack()))
+        node.count(lookups)
         return node
 
     def share_locks(self, old: Node, new: Node) -> None:
@@ -133,6 +137,7 @@ class InodeTable:
 
     def set_numbers(self, node: Node, numbers: Numbers) -> None:
         self.numbers.set(node, numbers)
+        node.show_number(numbers.shown)
         self._log.note_numbers(node, numbers)
 
     def checkpoint(self, node: Node) -> None:
@@ -194,27 +199,29 @@ class InodeTable:
     def add_name(self, folder: Directory, name: bytes, node: Node) -> None:
         if (old := folder.children.get(name)) is node:
             return
-        folder.children[name] = node
         if folder.missing:
             folder.missing.note_name(name)
         if old:
             self._take_name(old, folder, name)
         if node.parent is None:
-            node.parent, node.name = folder, name
+            node.attach(folder, name)
             self.checkpoint(node)
         else:
+            folder.children.add_link(name, node)
             self._other_names.setdefault(node.id, []).append((folder, name))
 
     def prefer_name(self, node: Node, at: Name) -> None:
         """Reach a hard-linked file by this name from now on. `checked` speaks of it alone."""
         if node.id in self._other_names and at in (names := self.names(node))[1:]:
-            self.take_back(node)
-            node.parent, node.name = at
+            node.detach()
+            names[0][0].children.add_link(names[0][1], node)
+            at[0].children.remove_link(at[1])
+            node.attach(*at)
             self._other_names[node.id] = [other for other in names if other != at]
             self.checkpoint(node)
 
     def remove_name(self, folder: Directory, name: bytes) -> None:
-        if node := folder.children.pop(name, None):
+        if node := folder.children.get(name):
             self._take_name(node, folder, name)
 
     def drop_other_names(self, node: Node) -> None:
@@ -237,11 +244,11 @@ class InodeTable:
 
     def hold(self, node: Node) -> None:
         """Keep it until a `forget`."""
-        node.lookups += 1
+        node.count(1)
 
     @contextlib.contextmanager
     def holding(self, node: Node) -> Iterator[None]:
-        node.lookups += 1
+        node.count(1)
         try:
             yield
         finally:
@@ -249,25 +256,22 @@ class InodeTable:
 
     def lend(self, node: Node, seconds: float) -> None:
         """The kernel gets a reference, and may keep the name this long."""
-        node.lookups += 1
+        node.count(1)
         if seconds:
             node.lend_until(trio.current_time() + seconds)
-            self.take_back(node)  # so that Python sees a lookup that comes before then
 
     def take_back(self, node: Node) -> None:
-        """Stop the fast path from answering for its names, and count the references it gave."""
-        for folder, name in self.names(node):
-            self._take_back_name(node, folder, name)
+        """Stop the fast path from answering for its name."""
+        node.offer(0, NAMED)
 
     def forget(self, node: Node, count: int) -> None:
-        node.lookups -= count
-        self._drop_if_unused(node)
+        if node.count(-count) <= 0:
+            self._drop_if_unused(node)
 
     def forget_later(self, node: Node, count: int) -> None:
         """Like `forget`, but the node stays a while for the kernel to claim."""
         if node.lookups <= count and node.parent:
-            # Below 0 it lacks the references that the fast path gave, which `take_back` counts.
-            node.lookups -= count
+            node.count(-count)
             self.note_unclaimed(node.parent)
         else:
             self.forget(node, count)
@@ -287,29 +291,20 @@ class InodeTable:
         self._lost_names = {at: end for at, end in self._lost_names.items() if end > cutoff}
         for folder in [f for f, used in self._unclaimed.items() if used < now - _UNCLAIMED_SECONDS]:
             self._unclaimed.pop(folder, None)
-            for count, node in enumerate(list(folder.children.values()), 1):
+            for count, node in enumerate(folder.children.values(), 1):
                 self._drop_if_unused(node)
                 if count % 4096 == 0:
                     await trio.lowlevel.checkpoint()
             self._drop_if_unused(folder)
             await trio.lowlevel.checkpoint()
 
-    def compact(self) -> bool:
-        """A dict never shrinks by itself. Returns whether there was much to give back."""
+    def has_shrunk(self) -> bool:
+        """Whether it is far smaller than it was when this last said so."""
         self._peak = max(self._peak, len(self.nodes))
         if self._peak < 2 * len(self.nodes) + 4096:
             return False
-        self.nodes, self._peak = dict(self.nodes.items()), len(self.nodes)
-        for node in self.nodes.values():
-            if isinstance(node, Directory):
-                node.children = dict(node.children.items())
+        self._peak = len(self.nodes)
         return True
-
-    def _take_back_name(self, node: Node, folder: Directory, name: bytes) -> None:
-        lookups, seconds = self._index.take_back_name(folder.id, name)
-        if lookups:
-            node.lookups += lookups
-            node.lend_until(max(node.lent, trio.current_time() + seconds))
 
     def _note_lost_name(self, node: Node, at: Name) -> None:
         # The kernel knows of our own changes.
@@ -317,27 +312,32 @@ class InodeTable:
             self._lost_names[at] = node.lent
 
     def _take_name(self, node: Node, folder: Directory, name: bytes) -> None:
-        self._take_back_name(node, folder, name)
+        self.take_back(node)
         self._note_lost_name(node, (folder, name))
-        names = self.names(node)
-        names.remove((folder, name))
-        node.parent, node.name = names[0] if names else (None, b"")
-        if names[1:]:
-            self._other_names[node.id] = names[1:]
+        others = self._other_names.pop(node.id, [])
+        if (folder, name) in others:
+            others.remove((folder, name))
+            folder.children.remove_link(name)
         else:
-            self._other_names.pop(node.id, None)
+            node.detach()
+            if others:
+                new_folder, new_name = others.pop(0)
+                new_folder.children.remove_link(new_name)
+                node.attach(new_folder, new_name)
+        if others:
+            self._other_names[node.id] = others
         self.checkpoint(node)
-        if not names:
+        if not node.parent:
             self._drop_if_unused(node)
 
     def _unlist(self, node: Node) -> None:
         self.take_back(node)
-        for folder, name in self.names(node):
-            self._note_lost_name(node, (folder, name))
-            del folder.children[name]
-            folder.note_unknown_name()
-        node.parent = None
-        self._other_names.pop(node.id, None)
+        for at in self.names(node):
+            self._note_lost_name(node, at)
+            at[0].note_unknown_name()
+        node.detach()
+        for folder, name in self._other_names.pop(node.id, ()):
+            folder.children.remove_link(name)
 
     def _saves_a_lookup(self, node: Node) -> bool:
         """An immutable node stays though nobody uses it."""
@@ -355,18 +355,18 @@ class InodeTable:
                 continue
             if self._saves_a_lookup(node):
                 continue
-            self.take_back(node)
-            if node.lookups > 0:
-                continue
             if isinstance(node, Directory) and node.children:
                 self._unclaimed.setdefault(node, NEVER)
+                continue
+            self.take_back(node)
+            if node.lookups > 0:
                 continue
             pending += [folder for folder, _ in self.names(node)]
             self._drop(node)
 
     def _drop(self, node: Node) -> None:
         self._unlist(node)
-        del self.nodes[node.id]
+        self.nodes.discard(node)
         if (file := self._index.delegation(node.id).file) and (when := self._index.take_use(file)):
             self._catalog.note_past_use(file, when)
         self._index.recall(node.id)

@@ -1,6 +1,7 @@
 """What the source shows under a name, taken into the inode table. Nothing here awaits."""
 
 import os
+import stat
 
 import trio
 
@@ -9,7 +10,7 @@ from cachefs.file.files import Files
 from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Name, Node
 from cachefs.inodes.states import RETIRED, State
-from cachefs.model import NEVER, Attrs, Page, Spawn, agree
+from cachefs.model import NEVER, Attrs, Page, Spawn
 from cachefs.namespace.pin_audit import PinAudit
 from cachefs.source.devices import Devices
 from cachefs.source.mutations import Stamps
@@ -55,6 +56,7 @@ class DentryCache:
                 if not (node := self._arrive(at, attrs)):
                     self._files.revalidator.first_seen(node := self.new_node(at, attrs))
                     self._expiry.note_first_seen(node, asked, true_at)
+                    self.offer(node)
                     return True
         table.prefer_name(node, at)
         self._files.revalidator.note_seen_again(node, attrs)
@@ -72,31 +74,8 @@ class DentryCache:
     def confirm(
         self, folder: Directory, page: Page, asked: float, from_server: bool = False
     ) -> Page:
-        """`observe` in bulk, for files that have not changed. Returns the other entries."""
-        find, touched_since, stable = folder.children.get, self._touched_since, State.STABLE
-        expiry, has_bypass = self._expiry, bool(self._inodes.bypass)
-        offers, others, is_immutable = [], [], expiry.covers(folder)
-        true_at = expiry.true_at(folder.attrs.dev, asked, from_server)
-        for entry in page:
-            node = find(entry[0])
-            if (
-                type(node) is Node
-                and node.state is stable
-                and node.parent is folder
-                and (not is_immutable or expiry.is_immutable(node))
-                and node.checked <= asked
-                and (node.checked > NEVER or not has_bypass)
-                and agree(node.packed, entry[1])
-                and not touched_since((folder, entry[0]), asked)
-            ):
-                node.note_checked(asked)
-                node.vouch(asked, true_at)
-                if expiry.is_vouched(node):
-                    offers.append((node.name, node.id))
-            else:
-                others.append(entry)
-        self._index.offer_names(folder.id, offers, asked + expiry.delegation_seconds(folder))
-        return others
+        """`observe` in bulk, for what has not changed. Returns the other entries."""
+        return folder.renew(page, asked, self._expiry.true_at(folder.attrs.dev, asked, from_server))
 
     def observe_missing(self, at: Name, asked: float) -> bool:
         if self._touched_since(at, asked):
@@ -116,25 +95,18 @@ class DentryCache:
     # The kernel and the fast path
 
     def offer(self, node: Node) -> None:
-        """Let the fast path answer lookups of a file's name for what is left of its TTL."""
-        if type(node) is Node and node.parent and node.checked > NEVER:
-            if self._paths.has_lost_a_name(node) or self._table.spellings(node):
-                return
-            until = self._expiry.delegation_end(node)
-            self._index.offer_names(node.parent.id, [(node.name, node.id)], until)
-            if node.lent > trio.current_time():  # that has renewed its delegation: see `lend`
-                self._table.take_back(node)
+        """Let the fast path answer lookups of a file's or a folder's name, and renew it."""
+        if node.parent and (isinstance(node, Directory) or stat.S_ISREG(node.attrs.mode)):
+            if not (self._paths.has_lost_a_name(node) or self._table.spellings(node)):
+                self._expiry.publish(node, with_name=True)
 
     def forget(self, node: Node, count: int) -> None:
         """The kernel drops references to a node, usually because it is short of memory.
 
         The next epoch will ask for a cached file again, so it stays while its folder is in use.
         """
-        self._table.take_back(node)
-        node.lend_until(NEVER)
         if node.parent and node.state is State.STABLE and self._index.delegation(node.id).file:
             self._table.forget_later(node, count)
-            self.offer(node)
         else:
             self._table.forget(node, count)
 

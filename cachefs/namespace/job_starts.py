@@ -9,7 +9,6 @@ from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import ROOT, Directory, Name
 from cachefs.model import Caller
 from cachefs.namespace.lookups import Lookups
-from cachefs.native.index import Index
 
 _SLACK_SECONDS = 1.0  # the kernel starts a timeout only when it has read our reply
 _CHECKERS = 16
@@ -18,9 +17,9 @@ _CHECKERS = 16
 class JobStarts:
     """Puts all that is known in doubt when a job starts."""
 
-    def __init__(self, inodes: Inodes, lookups: Lookups, index: Index) -> None:
+    def __init__(self, inodes: Inodes, lookups: Lookups) -> None:
         self._inodes, self._kernel = inodes, inodes.kernel
-        self._lookups, self._index = lookups, index
+        self._lookups = lookups
 
     async def begin(self) -> None:
         """One deadline ends what we know. Only what the kernel holds now is expired by name."""
@@ -29,7 +28,6 @@ class JobStarts:
         await table.until_restored()
         cutoff = trio.current_time() - _SLACK_SECONDS
         lent = {node for node in table.nodes.values() if node.lent > cutoff}
-        lent.update(filter(None, map(table.nodes.get, self._index.lent_nodes())))
         folders: list[tuple[Name, Directory]] = []
         names = [at for at in table.take_lost_names() if at[0].children.get(at[1]) not in lent]
         self._kernel.expire_attrs(ROOT)

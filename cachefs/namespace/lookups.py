@@ -43,10 +43,8 @@ class Lookups:
         node = at[0].children.get(at[1])
         if node is None or node.state is State.VIRTUAL or self._expiry.is_immutable(node):
             return False
-        self._table.take_back(node)  # which tells for how long the fast path has lent it
-        if node.lent > trio.current_time():
-            return True
-        return not (stat.S_ISREG(node.attrs.mode) or self._scan_ahead.is_busy(at[0]))
+        now = trio.current_time()
+        return node.lent > now or not (stat.S_ISREG(node.attrs.mode) or at[0].busy_until > now)
 
     async def lookup(
         self, folder: Directory, name: bytes, caller: Caller, anew: bool = False
@@ -86,8 +84,7 @@ class Lookups:
         except SourceChanged:
             if caller.insists:
                 raise
-            if known := at[0].children.get(at[1]):
-                self._table.take_back(known)  # which counts the fast path's references
+            known = at[0].children.get(at[1])
             is_held = known is not None and known.lookups > 0
             if not is_held and await self._source.exists(caller.who, path):
                 raise
@@ -105,6 +102,7 @@ class Lookups:
             return
         asked, losses = trio.current_time(), at[0].losses
         await self._refresher.refresh_name(at, caller, anew)
+        self._scan_ahead.after_asking(at[0])
         if at[1] not in at[0].children:
             self._negatives.note_missing(at, caller.who, asked, losses)
             await self._scan_ahead.after_miss(at[0], caller.who)

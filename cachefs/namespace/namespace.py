@@ -14,6 +14,7 @@ from cachefs.namespace.lookups import Lookups
 from cachefs.namespace.mutations import Mutations
 from cachefs.namespace.negatives import NegativeCache
 from cachefs.namespace.pin_audit import PinAudit
+from cachefs.namespace.prober import Prober
 from cachefs.namespace.refresher import Refresher
 from cachefs.namespace.scan_ahead import ScanAhead
 from cachefs.namespace.scanner import Scanner
@@ -43,4 +44,5 @@ class Namespace:
         self.listings = Listings(config, inodes, scanner, ahead, lookups, access, source)
         self.links = Links(config, inodes, lookups, access.cache, source)
         self.mutations = Mutations(inodes, files, dentries, lookups, access, source)
-        self.job_starts = JobStarts(inodes, lookups, cache.index)
+        self.job_starts = JobStarts(inodes, lookups)
+        self.prober = Prober(config, inodes, dentries, refresher, source)

@@ -1,6 +1,8 @@
 """Asking the source about one name or node, and what to answer while it is away."""
 
+import collections
 import contextlib
+import statistics
 from collections.abc import Awaitable
 
 import trio
@@ -21,6 +23,8 @@ from cachefs.quirks import formats
 from cachefs.source.source import Source
 from cachefs.source.targets import NameIn
 
+_ROUND_TRIPS = 15
+
 
 class Refresher:
     """Renews what has expired, one call at a time. It owns the measure of what that costs."""
@@ -37,7 +41,12 @@ class Refresher:
         self._table, self._paths, self._expiry = inodes.table, inodes.paths, inodes.expiry
         self._bypass, self._files, self._dentries = inodes.bypass, files, dentries
         self._access, self._source, self._records = access, source, cache.records
-        self.stat_seconds = 0.0
+        self._round_trips = collections.deque[float](maxlen=_ROUND_TRIPS)
+        self.stat_seconds = 0.0  # what a lookup has had to wait for the source lately
+
+    def note_round_trips(self, *seconds: float) -> None:
+        self._round_trips += seconds
+        self.stat_seconds = statistics.median(self._round_trips)
 
     def fresh(self, folder: Directory, name: bytes, who: Who) -> Node | None:
         """The node of this name, if the source need not be asked."""
@@ -118,7 +127,7 @@ class Refresher:
             except PermissionError:
                 self._access.note_refused_lookup(at, caller.who)
                 raise
-            self.stat_seconds += (min(trio.current_time() - asked, 0.1) - self.stat_seconds) / 8
+            self.note_round_trips(trio.current_time() - asked)
             if attrs:
                 taken = self._dentries.observe(at, attrs, asked, sync)
             else:

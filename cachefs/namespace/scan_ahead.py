@@ -1,10 +1,14 @@
-"""One scan of a folder in place of a stat for each of its names.
+"""One scan of a folder in place of a stat for each of its names, where that costs less.
 
 An epoch outlasts the TTL, so a busy folder is scanned again before its names expire. A job that
 comes back after the TTL, as each start of Python does, asks little in each of many small folders.
 So the first of them is scanned, and ahead of the job those below it that it used last time.
+
+Lookups pay for every scan. Each buys a few names, and more the longer it waits for the source, so
+the cost follows the job's opens and never the size of the tree. Elsewhere the fast path probes.
 """
 
+import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -24,15 +28,13 @@ _MOST_SCANS = 8  # that nobody waits for
 _LONGEST_ROUND_SECONDS = 60.0
 
 _BUSY_LOOKUPS = 8
-_MIN_NAMES_TO_TIME = 512
-# A lookup keeps a reader waiting and a scan does not. And a slow reader makes few lookups, so
-# without this weight it would never earn the scans that make it fast.
-_LOOKUP_WEIGHT = 4
+# A lookup buys a name for each such time that it waits, which is several times what a name costs.
+_WAIT_A_NAME_SECONDS = 40e-6
+_MOST_NAMES_A_LOOKUP = 64
 
 _SMALL_FOLDER = 2048
 _LOOKUPS_A_SCAN = 3  # what a scan of a small folder costs the source
-_NAMES_A_LOOKUP = 64
-_A_LISTING = _SMALL_FOLDER  # counts as this many lookups: a job that lists needs the scan anyway
+_FADING = 4  # by this much a visit's lookups count for less with each later visit
 _MOST_FOLDERS_AHEAD = 512
 _PATIENCE_SECONDS = 0.25
 _SHORTEST_TTL_SECONDS = 1.0  # with less, what is scanned ahead expires before its use
@@ -49,10 +51,11 @@ class _Usage:
     lookups: int = 0  # in the visit that `began` then
     began: float = NEVER
     earlier_lookups: int = 0  # in the visit before
+    lists: bool = False  # the job has listed it in this visit, and so needs the scan anyway
+    listed_earlier: bool = False
     visited: float = NEVER
     led: float = NEVER  # when a job last came back to this folder first
     scanned: float = NEVER
-    busy_at: float = NEVER  # when it was last scanned for being busy
     is_kept_fresh: bool = False  # the scan that is running is such a one
     scan_seconds: float = 0.0
     length: int = 0
@@ -86,19 +89,17 @@ class ScanAhead:
         self._round = min(config.ttl, _LONGEST_ROUND_SECONDS)
         self._visit_seconds = max(self._round, _SHORTEST_TTL_SECONDS) / 2
         self._usages = WeakKeyDictionary[Directory, _Usage]()
-        self._entry_seconds = 30e-6  # what scanning one entry has cost lately
         self._turns = trio.CapacityLimiter(_MOST_SCANS)
         self._ahead: dict[Directory, _Return] = {}
         self._workers = 0
 
-    def is_busy(self, folder: Directory) -> bool:
-        """Whether scans keep its names fresh."""
-        return trio.current_time() - self._usage(folder).busy_at < self._round
-
     def note_lookups(self, folder: Directory, who: Who, count: int = 1) -> None:
-        self._note_visit(folder, count)
+        usage = self._note_visit(folder)
+        usage.lookups += count
         if self._shared or not self._expiry.covers(folder):
             self._keep_fresh(folder, who, count)
+        if self._awaits_return(folder, usage):
+            folder.end_probes_by(self._end_of_visit(folder, usage))
 
     async def before_asking(self, at: Name, who: Who) -> None:
         """The source would have to be asked about this name."""
@@ -108,26 +109,49 @@ class ScanAhead:
             self._keep_fresh(folder, who, 1)
         await self._come_back(folder, who, name.startswith(_PACKAGE_PROBE))
 
+    def after_asking(self, folder: Directory) -> None:
+        """The source has just been reached through this folder, so workers may go there too."""
+        devices, number, usage = self._source.devices, folder.attrs.dev, self._usage(folder)
+        device = devices.in_kernel(number)
+        if device is None or devices.is_automounter(number) or self._expiry.covers(folder):
+            return
+        until = self._end_of_visit(folder, usage) if self._awaits_return(folder, usage) else math.inf
+        folder.allow_probes(trio.current_time(), until, device, devices.cache_seconds(number))
+
     async def before_listing(self, folder: Directory, who: Who) -> None:
-        self._note_visit(folder, _A_LISTING)
+        usage = self._note_visit(folder)
+        usage.lists = True
+        folder.end_probes_by(self._end_of_visit(folder, usage))
         await self._come_back(folder, who, False)
 
     async def after_miss(self, folder: Directory, who: Who) -> None:
         """One scan of a small immutable folder answers for all the names that it lacks."""
         if self._expiry.covers(folder) and not has_whole_listing(folder, self._expiry):
-            if self._may_try(folder) and self._is_small(folder, _A_LISTING):
+            if self._may_try(folder) and self._is_small(folder):
                 self._start(folder, who, None)
             await self._join(folder)
 
     def _usage(self, folder: Directory) -> _Usage:
         return self._usages.get(folder) or self._usages.setdefault(folder, _Usage())
 
-    def _note_visit(self, folder: Directory, lookups: int) -> None:
+    def _note_visit(self, folder: Directory) -> _Usage:
         usage = self._usage(folder)
         usage.visited = now = trio.current_time()
         if now - usage.began > self._visit_seconds:
-            usage.began, usage.earlier_lookups, usage.lookups = now, usage.lookups, 0
-        usage.lookups += lookups
+            usage.earlier_lookups = max(usage.lookups, usage.earlier_lookups // _FADING)
+            usage.began, usage.listed_earlier, usage.lookups, usage.lists = now, usage.lists, 0, False
+        return usage
+
+    def _length(self, folder: Directory) -> int:
+        if folder.listed is not None:
+            return len(folder.children)
+        return max(self._usage(folder).length or folder.attrs.size // BYTES_A_NAME, len(folder.children))
+
+    def _is_paid(self, folder: Directory, lookups: int) -> bool:
+        """Whether so many lookups are worth a scan."""
+        names = min(self._refresher.stat_seconds / _WAIT_A_NAME_SECONDS, _MOST_NAMES_A_LOOKUP)
+        is_enough = lookups * names >= len(folder.children) and lookups * names >= self._length(folder)
+        return is_enough and not self._scanner.costs_a_call_a_name(folder)
 
     # A busy folder
 
@@ -144,9 +168,7 @@ class ScanAhead:
         listed = NEVER if folder.listed is None or self._shared else folder.listed
         if now - usage.scanned < due or now - listed < due + (self._ttl - self._round):
             return
-        length = max(usage.length or folder.attrs.size // BYTES_A_NAME, len(folder.children))
-        saved = _LOOKUP_WEIGHT * usage.unscanned_lookups * self._refresher.stat_seconds
-        if saved > length * self._entry_seconds:
+        if self._is_paid(folder, usage.unscanned_lookups):
             usage.running, usage.is_kept_fresh = trio.Event(), True
             self._spawn(self._scan, folder, who, None)
 
@@ -159,8 +181,8 @@ class ScanAhead:
         if visit := self._ahead.pop(folder, None):
             self._start(folder, who, visit)
         elif self._may_try(folder):
-            lookups = _A_LISTING if will_list else usage.earlier_lookups
-            if lookups >= _LOOKUPS_A_SCAN and self._is_small(folder, lookups):
+            lookups, will_list = usage.earlier_lookups, will_list or usage.listed_earlier
+            if (will_list or lookups >= _LOOKUPS_A_SCAN) and self._is_worth(folder, lookups, will_list):
                 visit, usage.led = _Return(who, usage.led), trio.current_time()
                 self._start(folder, who, visit)
         await self._join(folder)
@@ -170,22 +192,35 @@ class ScanAhead:
         is_due = trio.current_time() - usage.scanned > self._visit_seconds
         return is_due and usage.running is None and not self._source.link.problem
 
-    def _is_small(self, folder: Directory, lookups: int) -> bool:
-        """Enough for a job to wait for its scan, rather than make so many lookups."""
-        if self._source.devices.lists_names_only(folder.attrs.dev):
+    def _is_small(self, folder: Directory) -> bool:
+        """Enough for a job to wait for its scan."""
+        is_cheap = not self._source.devices.lists_names_only(folder.attrs.dev)
+        return is_cheap and self._length(folder) <= _SMALL_FOLDER
+
+    def _is_worth(self, folder: Directory, lookups: int, will_list: bool) -> bool:
+        """A wait for its scan, rather than so many lookups."""
+        return (will_list or self._is_paid(folder, lookups + 1)) and self._is_small(folder)
+
+    def _awaits_return(self, folder: Directory, usage: _Usage) -> bool:
+        """Whether the job's next visit would start with a scan, for which Python must see it."""
+        lookups = max(usage.lookups, usage.earlier_lookups // _FADING)
+        if self._ttl < _SHORTEST_TTL_SECONDS or not (usage.lists or lookups >= _LOOKUPS_A_SCAN):
             return False
-        guess = folder.attrs.size // BYTES_A_NAME if folder.listed is None else 0
-        most = min(_SMALL_FOLDER, (lookups + 1) * _NAMES_A_LOOKUP)
-        return max(len(folder.children), guess) <= most
+        return self._is_worth(folder, lookups, usage.lists)
+
+    def _end_of_visit(self, folder: Directory, usage: _Usage) -> float:
+        return max(usage.began + self._visit_seconds, (folder.listed or NEVER) + self._ttl)
 
     def _look_below(self, folder: Directory, visit: _Return) -> None:
         for child in folder.children.values():
             if isinstance(child, Directory) and (usage := self._usages.get(child)):
                 lookups = max(usage.lookups, usage.earlier_lookups)
-                was_used = lookups and usage.visited >= visit.since
-                if was_used and visit.folders_left and self._is_small(child, lookups):
+                lists = usage.lists or usage.listed_earlier
+                was_used = (lookups or lists) and usage.visited >= visit.since
+                if was_used and visit.folders_left and self._is_worth(child, lookups, lists):
                     visit.folders_left -= 1
                     self._ahead[child] = visit
+                    child.end_probes_by(NEVER)
         for _ in range(min(len(self._ahead), _MOST_SCANS - self._workers)):
             self._workers += 1
             self._spawn(self._work_ahead)
@@ -240,11 +275,12 @@ class ScanAhead:
     async def _time_scan(self, folder: Directory, usage: _Usage, who: Who) -> None:
         usage.unscanned_lookups = 0
         usage.since = usage.scanned = trio.current_time()
-        usage.busy_at = usage.scanned if usage.is_kept_fresh else usage.busy_at
         if self._source.link.problem:
             return
-        usage.length = len((await self._scanner.scan(folder, who, usage.is_kept_fresh)).names)
-        usage.scan_seconds = trio.current_time() - usage.scanned
-        if usage.length >= _MIN_NAMES_TO_TIME:
-            each = usage.scan_seconds / usage.length / max(1, self._turns.borrowed_tokens)
-            self._entry_seconds += (each - self._entry_seconds) / 4
+        is_optional = not (usage.lists or usage.listed_earlier or self._expiry.covers(folder))
+        scan = await self._scanner.scan(folder, who, usage.is_kept_fresh, is_optional)
+        if scan.done:
+            usage.length, usage.scan_seconds = len(scan.names), trio.current_time() - usage.scanned
+            if usage.is_kept_fresh:
+                folder.note_busy_until(usage.scanned + self._round)
+        self.after_asking(folder)

@@ -1,8 +1,10 @@
 """Reading a folder on the source, with the attributes of all its entries."""
 
+import math
 from weakref import WeakKeyDictionary
 
 import trio
+from cachetools import TTLCache
 
 from cachefs.access.cache import AccessCache
 from cachefs.config import Config
@@ -17,6 +19,8 @@ from cachefs.source.scans import Cursor
 from cachefs.source.source import Source
 
 BYTES_A_NAME = 32  # to guess a folder's length from its size
+_FEWEST_NAMES_TO_JUDGE = 16
+_JUDGED_SECONDS = 300.0
 
 
 class Scan:
@@ -38,7 +42,10 @@ class Scan:
 
 
 class Scanner:
-    """Takes scans into the table, and owns the version that each folder had at its last one."""
+    """Takes scans into the table, and owns the version that each folder had at its last one.
+
+    It also learns where a listing brings no attributes, so that each entry's cost a call.
+    """
 
     def __init__(
         self,
@@ -52,18 +59,25 @@ class Scanner:
         self._inodes, self._dentries, self._access = inodes, dentries, access
         self._pin_audit, self._source, self._shared = pin_audit, source, config.shared
         self._versions = WeakKeyDictionary[Directory, tuple[float, tuple[int, ...]]]()
+        self._costly: TTLCache[int, bool] = TTLCache(math.inf, _JUDGED_SECONDS)  # by device
+
+    def costs_a_call_a_name(self, folder: Directory) -> bool:
+        device = folder.attrs.dev
+        return device in self._costly or self._source.devices.lists_names_only(device)
 
     def listed_version(self, folder: Directory) -> tuple[int, ...] | None:
         """Its version when the table got its names, if any new name would change that."""
         listed, version = self._versions.get(folder, (None, None))
         return version if listed == folder.listed else None
 
-    async def scan(self, folder: Directory, who: Who, insists: bool = True) -> Scan:
+    async def scan(self, folder: Directory, who: Who, insists: bool = True, is_optional: bool = False
+    ) -> Scan:
+        """One that `is_optional` stops as soon as it turns out to cost a call for each name."""
         if self._inodes.table.nodes.get(folder.id) is not folder:  # dropped since it was queued
             raise SourceChanged
         scan = Scan(folder, who, insists=insists)
         with self._inodes.table.holding(folder):
-            while not scan.done:
+            while not (scan.done or (is_optional and self.costs_a_call_a_name(folder))):
                 await self.advance(scan)
         return scan
 
@@ -73,6 +87,8 @@ class Scanner:
         page = await self._inodes.paths.reach(
             folder, lambda place: self._source.scan(scan.who, place, scan.cursor), scan.insists
         )
+        if len(page) >= _FEWEST_NAMES_TO_JUDGE and scan.cursor.waits > len(page) / 2:
+            self._costly[folder.attrs.dev] = True
         for name, packed in page if self._shared else dentries.confirm(folder, page, asked):
             attrs = Attrs.unpack(packed)
             if not is_examined(packed):
@@ -96,7 +112,7 @@ class Scanner:
 
     def _finish(self, scan: Scan) -> None:
         folder = scan.folder
-        for name in folder.children.keys() - scan.names:
+        for name in set(folder.children).difference(scan.names):
             if (node := folder.children.get(name)) and node.state is State.VIRTUAL:
                 scan.names.append(name)
             self._dentries.observe_missing((folder, name), scan.started)

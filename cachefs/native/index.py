@@ -1,9 +1,10 @@
 """What the fast path may answer without Python.
 
 As in NFSv4, a delegation lets another party answer for a file until it is recalled. Here it names
-a node, its attributes, its cache file and the chunks that are ready.
+a node, its cache file and the chunks that are ready. The node itself says for how long.
 """
 
+import math
 import time
 from typing import NamedTuple
 
@@ -22,6 +23,11 @@ MAY_PASS = 2  # pass them through
 MAY_STAT = 4  # answer for the attributes
 MAY_SHARE_LOCK = 8  # answer a request for a shared flock
 HELD = 16  # Python has handles, so the cache file stays
+
+# What the fast path may do with a node, as in native/src/index/node.h.
+CURRENT = 1  # rely on its attributes and times
+NAMED = 2  # answer lookups of its name, and renew it
+LASTING = 4  # take it for immutable
 
 MAX_IDENTITIES = 32  # as in native/src/index/access.h
 
@@ -58,25 +64,29 @@ def _monotonic(until: float) -> float:
 
 
 class Index:
-    """Owns the tables in src/index/: delegations, names, and on a shared mount the access cache.
+    """Owns the tables in src/index/: nodes, delegations, and on a shared mount the access cache.
 
     Only `open_backing` and `close_unused` wait for the disk. Times are trio's.
     """
 
+    _clock_offset = -math.inf
     passthrough = False
     refusal = 0  # the errno with which the kernel refused passthrough
 
     def note_passthrough(self, refusal: int) -> None:
         self.refusal, self.passthrough = refusal, not refusal
 
-    def delegate(
-        self, node: int, file: int, packed: bytes, flags: int, until: float, chunks: bytes | None
-    ) -> None:
-        """Serve a node from a cache file: the ready `chunks`, or all if None.
+    def set_terms(self, ttl: float, doubted_before: float, vouch_seconds: float) -> None:
+        """How long answers hold. The threads' clock is never ahead of trio's."""
+        self._clock_offset = max(self._clock_offset, trio.current_time() - time.monotonic())
+        _native.set_terms(ttl, doubted_before, vouch_seconds, self._clock_offset)
 
-        `packed` holds its attributes, which are valid `until` then.
-        """
-        _native.delegate(node, file, packed, flags, _monotonic(until), chunks)
+    def offer(self, node: _native.Inode, offers: int) -> None:
+        node.offer(offers, LASTING)
+
+    def delegate(self, node: int, file: int, packed: bytes, flags: int, chunks: bytes | None) -> None:
+        """Serve a node with these attributes from a cache file: the ready `chunks`, or all if None."""
+        _native.delegate(node, file, packed, flags, chunks)
 
     def recall(self, node: int) -> Delegation:
         """End a node's delegation, and return how it stood. Its native handles read on."""
@@ -84,10 +94,6 @@ class Index:
 
     def delegation(self, node: int) -> Delegation:
         return Delegation(*_native.delegation(node))
-
-    def doubt_until(self, until: float) -> None:
-        """Answer nothing but reads for a node whose attributes are valid no longer than that."""
-        _native.doubt_until(_monotonic(until))
 
     def open(self, node: int, backing: object = None) -> int:
         """Open a native handle, whose reads and release Python never sees. 0 if it cannot.
@@ -106,17 +112,13 @@ class Index:
     def counters(self) -> Counters:
         return Counters(*_native.counters())
 
-    def offer_names(self, folder: int, names: list[tuple[bytes, int]], until: float) -> None:
-        """Answer lookups of these names while their nodes' delegations allow, and renew those."""
-        _native.offer_names(folder, names, _monotonic(until))
-
     def bind_caller(self, thread: int, uid: int, gid: int, identity: int, until: float) -> None:
         """An identity is a number from 1 to MAX_IDENTITIES."""
         _native.bind_caller(thread, uid, gid, identity, _monotonic(until))
 
-    def let_enter(self, identity: int, folder: int, packed: bytes, until: float) -> None:
+    def let_enter(self, identity: int, folder: int, until: float) -> None:
         """Answer its lookups of this folder's name."""
-        _native.let_enter(identity, folder, packed, _monotonic(until))
+        _native.let_enter(identity, folder, _monotonic(until))
 
     def add_reader(self, node: int, identity: int, until: float) -> None:
         """Answer its lookups and opens of this file, while its delegation and attributes last."""
@@ -134,8 +136,7 @@ class Index:
     open_files = staticmethod(_native.open_files)
     open_nodes = staticmethod(_native.open_nodes)
     take_passed = staticmethod(_native.take_passed)
-    take_back_name = staticmethod(_native.take_back_name)
-    lent_nodes = staticmethod(_native.lent_nodes)
+    serve_nodes = staticmethod(_native.serve_nodes)
     relay_lookups = staticmethod(_native.relay_lookups)
     take_busy_folders = staticmethod(_native.take_busy_folders)
     require_passes = staticmethod(_native.require_passes)
@@ -148,18 +149,16 @@ class Index:
 class RelayingIndex(Index):
     """For --no-fast-path: it delegates nothing, so the threads relay every request."""
 
-    def delegate(
-        self, node: int, file: int, packed: bytes, flags: int, until: float, chunks: bytes | None
-    ) -> None:
+    def delegate(self, node: int, file: int, packed: bytes, flags: int, chunks: bytes | None) -> None:
         if flags & HELD:  # an entry that allows nothing, for `count_fetched`
-            super().delegate(node, 0, packed, HELD, until, b"")
+            super().delegate(node, 0, packed, HELD, b"")
         else:
             self.recall(node)
 
     def open(self, node: int, backing: object = None) -> int:
         return 0
 
-    def offer_names(self, folder: int, names: list[tuple[bytes, int]], until: float) -> None:
+    def offer(self, node: _native.Inode, offers: int) -> None:
         pass
 
 

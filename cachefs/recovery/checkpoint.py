@@ -7,7 +7,7 @@ from cachefs.file.handles import Handle
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.node import Node, PageState
 from cachefs.inodes.numbers import Numbers
-from cachefs.inodes.states import IN_MEMORY, State
+from cachefs.inodes.states import IN_MEMORY
 from cachefs.journal import Journal, Kind
 from cachefs.locks.locked_files import LockedFile
 from cachefs.source.source_file import SourceFile
@@ -15,7 +15,6 @@ from cachefs.source.source_file import SourceFile
 # A node's folder or 0, its state, and whether its pages are stale. Then come its packed attributes,
 # and its name or, with no folder, the path at which it was last seen.
 NODE_HEAD = struct.Struct("=QB?")
-STATES = list(State)
 
 
 class FileRecord(NamedTuple):
@@ -42,16 +41,13 @@ class Checkpoint:
         self._journal, self.generation = journal, journal.generation
 
     def note_node(self, node: Node, last_seen: bytes) -> None:
-        folder, state = node.parent, STATES.index(node.state)
-        head = NODE_HEAD.pack(folder.id if folder else 0, state, node.pages is PageState.STALE)
-        name = node.name if folder else last_seen
-        self._journal.put(Kind.NODE, node.id, head + node.packed + name)
+        node.save(node.pages is PageState.STALE, last_seen)
 
     def note_numbers(self, node: Node, numbers: Numbers) -> None:
         self._journal.save(Kind.NUMBERS, node.id, tuple(numbers))
 
     def forget_node(self, node: Node, had_numbers: bool) -> None:
-        self._journal.drop(Kind.NODE, node.id)
+        node.unsave()
         if had_numbers:
             self._journal.drop(Kind.NUMBERS, node.id)
 

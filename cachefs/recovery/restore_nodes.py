@@ -7,12 +7,12 @@ import trio
 
 from cachefs.config import Config
 from cachefs.file.files import Files
-from cachefs.inodes.node import Directory, Node
+from cachefs.inodes.node import STATES, Directory, Node
 from cachefs.inodes.numbers import Numbers
 from cachefs.inodes.states import State
 from cachefs.journal import Journal, Kind, Note
 from cachefs.model import PACKING, Attrs
-from cachefs.recovery.checkpoint import NODE_HEAD, STATES
+from cachefs.recovery.checkpoint import NODE_HEAD
 
 _NAME_AT = NODE_HEAD.size + PACKING.size
 _BATCH = 256
@@ -63,7 +63,7 @@ class NodeRestorer:
         names = []
         for node in nodes:
             if node.lookups and not self._config.shared:
-                node.lend_until(max(node.lent, lent))
+                node.lend_until(lent)
             if is_stricter:
                 self._kernel.expire_attrs(node.id)
                 if node.parent and not isinstance(node, Directory):

@@ -81,8 +81,6 @@ class Takeover:
         FileRestorer(self._journal, self._vfs, left).restore()
         opened, folder = self._find_handles(Kind.OPEN_FOLDER).items(), self._table.directory
         self._folders.restore({fh: Listing(folder(node), who) for fh, (node, who) in opened})
-        for thread in self._journal.keys(Kind.SENT_BACK):
-            self._vfs.cache.index.relay_lookups(thread)
 
     async def finish(self, died_at: float) -> None:
         """`died_at` is on the monotonic clock."""

@@ -57,6 +57,7 @@ class Devices:
         self._lock = threading.Lock()
         self._roots = {device}
         self._numbers = {device: 0}
+        self._in_kernel = {0: device}
         self._by_place: dict[bytes | int, int] = {}
         self._made_up: set[int] = set()
         self._fixed_births: set[int] = set()
@@ -80,15 +81,19 @@ class Devices:
                 self._learn(number := self._number_of(place), mount)
                 self._mounts[place] = mount and tuple(mount)
                 self._journal.save(Kind.NOTE, Note.DEVICES, self._mounts)
-                self._numbers[device] = number
+                self._numbers[device], self._in_kernel[number] = number, device
         return number
+
+    def in_kernel(self, number: int) -> int | None:
+        """The kernel's latest number for one of ours."""
+        return self._in_kernel.get(number)
 
     def add_root(self, device: int, mount: MountInfo) -> None:
         """The source was mounted anew, or with other options: SMB drops `serverino` by itself."""
         with self._lock:
             self._learn(0, mount)
             self._roots.add(device)
-            self._numbers[device] = 0
+            self._numbers[device], self._in_kernel[0] = 0, device
 
     def forget_unmounted(self, table: list[MountInfo]) -> None:
         """The kernel gives their numbers to the next mounts."""

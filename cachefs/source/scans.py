@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import resource
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
@@ -14,6 +15,7 @@ from cachefs.system import syscalls
 
 # Lists an open folder, given its st_dev and our number for that. It may leave entries unexamined.
 Lister = Callable[[int, int, int], Iterator[Page]]
+Pages = Iterator[tuple[Page, int]]
 
 LISTING = os.O_RDONLY | os.O_DIRECTORY
 _BATCH = 512
@@ -34,10 +36,15 @@ def _kind(entry: os.DirEntry[str]) -> int:
     return S_IFDIR if entry.is_dir() else S_IFREG if entry.is_file() else 0
 
 
-def scan(paths: Paths, lister: Lister | None, folder: Place) -> Iterator[Page]:
-    """A folder's entries. Those that the caller may only list stay unexamined.
+def _waits() -> int:
+    """How often this thread has given up its processor, as it does for each call to a server."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
-    With no `lister`, all do.
+
+def scan(paths: Paths, lister: Lister | None, folder: Place) -> Pages:
+    """A folder's entries, page by page, and how often the lister had to wait for each.
+
+    Those that the caller may only list stay unexamined. With no `lister`, all do.
     """
 
     def examine(name: bytes, listed: bytes) -> bytes | None:
@@ -58,12 +65,12 @@ def scan(paths: Paths, lister: Lister | None, folder: Place) -> Iterator[Page]:
             lister = list_unexamined
         elif paths.devices.keeps_listings(number):
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        before = _waits()
         for page in lister(fd, device, number):
-            yield [
-                (name, packed)
-                for name, listed in page
-                if not protected.is_store(name) and (packed := examine(name, listed))
-            ]
+            waits = _waits() - before if len(page) > 1 else 0
+            shown = (entry for entry in page if not protected.is_store(entry[0]))
+            yield [(name, packed) for name, at in shown if (packed := examine(name, at))], waits
+            before = _waits()
     finally:
         os.close(fd)
 
@@ -75,30 +82,32 @@ class Cursor:
         self.names_only = names_only
         self.names: list[bytes] = []
         self.done = False
+        self.waits = 0  # for the last batch
         # A thread that is left behind keeps the iterator, and the next call starts anew.
-        self._pages: list[Iterator[Page]] = []
+        self._pages: list[Pages] = []
 
     async def advance(
-        self, link: Link, who: Who, start: Callable[[], Iterator[Page]], about: bytes
+        self, link: Link, who: Who, start: Callable[[], Pages], about: bytes
     ) -> Page:
         """The next entries. This alone does not block."""
         spare, self._pages = self._pages, []
 
-        def read() -> tuple[Iterator[Page] | None, Page]:
+        def read() -> tuple[Pages | None, Page, int]:
             pages = spare.pop() if spare else None
             if pages is None:
                 pages = start()
                 if seen := set(self.names):
-                    pages = ([entry for entry in page if entry[0] not in seen] for page in pages)
+                    pages = (([e for e in page if e[0] not in seen], 0) for page, _ in pages)
             # Whole pages only: what is left for a later call would be older than that call.
-            batch: Page = []
-            for page in pages:
+            batch, waits = Page(), 0
+            for page, page_waits in pages:
                 batch += page
+                waits += page_waits
                 if len(batch) >= _BATCH:
-                    return pages, batch
-            return None, batch
+                    return pages, batch, waits
+            return None, batch, waits
 
-        pages, batch = await link.ask(who, read, about)
+        pages, batch, self.waits = await link.ask(who, read, about)
         self._pages, self.done = [pages] if pages else [], pages is None
         self.names += [name for name, _ in batch]
         return batch

@@ -93,6 +93,11 @@ class Source:
         self.restore = self._once(mutations.restore)
 
     @property
+    def root(self) -> int:
+        """A descriptor of its root, which keeps its number when the source is mounted anew."""
+        return self._paths.root
+
+    @property
     def mount(self) -> mounts.MountInfo | None:
         return self._paths.mount
 

@@ -13,6 +13,10 @@ class Stopwatch:
     def seconds(self) -> float:
         return self._earlier + (time.monotonic() - self._since if self._inside else 0)
 
+    def add(self, seconds: float) -> None:
+        """Time in which something else was going on. It may overlap what was counted."""
+        self._earlier += seconds
+
     def __enter__(self) -> None:
         if not self._inside:
             self._since = time.monotonic()

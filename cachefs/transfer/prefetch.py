@@ -99,7 +99,7 @@ class Prefetcher:
 
             def is_untouched() -> bool:
                 return (
-                    node.packed is packed and moves == table.folder_moves and self._is_plain(node)
+                    node.packed == packed and moves == table.folder_moves and self._is_plain(node)
                 )
 
             def on_ready(entry: Entry) -> None:

@@ -80,6 +80,7 @@ class Vfs:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.namespace.pin_audit.run)
+            nursery.start_soon(self.namespace.prober.run)
             nursery.start_soon(self.open_watch.run)
             if self._config.protect and not self._config.read_only:
                 nursery.start_soon(self._prune_kept)
@@ -103,15 +104,17 @@ class Vfs:
                     await file.writes.finish()
 
     def _count_fast_lookups(self) -> None:
-        for number, lookups in self.cache.index.take_busy_folders():
+        for number, hits, misses in self.cache.index.take_busy_folders():
             if isinstance(folder := self.inodes.table.nodes.get(number), Directory):
                 who = self.files.table.opener_in(folder)
-                self.namespace.scan_ahead.note_lookups(folder, who, lookups)
+                self.namespace.scan_ahead.note_lookups(folder, who, hits)
+                if misses:
+                    self.namespace.pin_audit.suspect(folder)
 
     def _give_memory_back(self) -> None:
         # A full collection also empties Python's free lists, whose strays each hold a megabyte.
         # It takes long with many nodes.
-        if self.inodes.table.compact() or len(self.inodes.table.nodes) < _FEW_NODES:
+        if self.inodes.table.has_shrunk() or len(self.inodes.table.nodes) < _FEW_NODES:
             gc.collect()
         syscalls.release_memory()
 

@@ -83,7 +83,7 @@ def test_the_invariants_are_checked_however_many_files_are_open(tmp_path, monkey
         if lost == "its file":
             vfs.files.table.remove(handles[300].file.node)
         else:
-            handles[300].file.node.lookups = 0
+            (node := handles[300].file.node).count(-node.lookups)
         with pytest.raises(AssertionError, match=f"has lost {lost}"):
             check_a_round()
 

@@ -7,7 +7,7 @@
  *   transfer/  moving bytes to and from the source
  *   fuse/      the threads
  *
- * In each, methods.c holds what Python calls. Locks are taken in the order stalls, names,
+ * In each, methods.c holds what Python calls. Locks are taken in the order stalls, nodes,
  * delegations, journal.
  */
 #pragma once

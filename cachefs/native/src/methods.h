@@ -16,6 +16,8 @@ static inline void set_item(PyObject **list, size_t index, PyObject *item) {
 /* For "O&": from a `Who` to the `struct identity` of engine/engine.h. */
 int parse_identity(PyObject *, void *identity);
 
+int add_node_types(PyObject *module); /* 0 on success */
+
 extern PyMethodDef journal_methods[], index_methods[], transfer_methods[], fuse_methods[];
 extern PyMethodDef engine_methods[];
 extern PyMethodDef write_methods[];

@@ -17,5 +17,6 @@ PyMODINIT_FUNC PyInit__native(void) {
     };
     for (PyMethodDef **table = tables; module && *table; table++)
         if (PyModule_AddFunctions(module, *table)) Py_CLEAR(module);
+    if (module && add_node_types(module)) Py_CLEAR(module);
     return module;
 }

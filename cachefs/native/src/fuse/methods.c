@@ -2,6 +2,7 @@
 #include "../methods.h"
 
 #include "openers.h"
+#include "probes.h"
 #include "reads.h"
 #include "relay.h"
 #include "stalls.h"
@@ -68,7 +69,63 @@ METHOD(note_openers) {
     Py_RETURN_NONE;
 }
 
+METHOD(attach_probes) {
+    int root, bell;
+    PARSE("ii", &root, &bell);
+    probes_attach(root, bell);
+    Py_RETURN_NONE;
+}
+
+METHOD(allow_probes) {
+    int is_allowed;
+    PARSE("p", &is_allowed);
+    probes_allow(is_allowed);
+    Py_RETURN_NONE;
+}
+
+static void append_finding(void *list, struct finding finding) {
+    const struct question *question = finding.question;
+    if (PyErr_Occurred()) return;
+    PyObject *item = Py_BuildValue("Kyy#dN", question->folder, finding.name, finding.attributes,
+                                   (Py_ssize_t)sizeof *finding.attributes, question->asked,
+                                   PyBool_FromLong(question->from_server));
+    if (item) PyList_Append(list, item);
+    Py_XDECREF(item);
+}
+
+METHOD(take_findings) {
+    PARSE("");
+    PyObject *list = PyList_New(0);
+    if (list) probes_each_finding(append_finding, list);
+    if (PyErr_Occurred()) Py_CLEAR(list);
+    return list;
+}
+
+METHOD(resume_probes) {
+    PARSE("");
+    probes_resume();
+    Py_RETURN_NONE;
+}
+
+METHOD(hand_over_probes) {
+    double seconds;
+    PARSE("d", &seconds);
+    probes_hand_over(seconds);
+    Py_RETURN_NONE;
+}
+
+METHOD(take_probe_times) {
+    PARSE("");
+    struct probe_times times = probes_take_times();
+    PyObject *list = PyList_New(times.count);
+    for (size_t i = 0; list && i < times.count; i++)
+        set_item(&list, i, PyFloat_FromDouble(times.round_trips[i]));
+    return Py_BuildValue("dN", times.busy_seconds, list);
+}
+
 PyMethodDef fuse_methods[] = {
+    ENTRY(attach_probes), ENTRY(allow_probes), ENTRY(take_findings), ENTRY(resume_probes),
+    ENTRY(hand_over_probes), ENTRY(take_probe_times),
     ENTRY(start), ENTRY(stop), ENTRY(failure), ENTRY(send_barrier), ENTRY(replay), ENTRY(stall_age),
     ENTRY(keep_off_disk), ENTRY(keep_one_copy), ENTRY(note_openers), {0},
 };

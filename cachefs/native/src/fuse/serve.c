@@ -4,30 +4,19 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
-#include <sys/uio.h>
-#include <unistd.h>
 
 #include "../index/access.h"
 #include "../index/capabilities.h"
 #include "../index/delegations.h"
 #include "../index/locks.h"
-#include "../index/names.h"
-#include "../journal/journal.h"
+#include "../index/nodes.h"
 #include "../journal/pending.h"
+#include "answers.h"
+#include "probes.h"
 #include "reads.h"
 #include "stalls.h"
 
-#define FOREVER (1u << 30) /* seconds */
 #define OPEN_TO_EXECUTE 0x20
-#define BLOCK_SIZE (128 << 10)
-
-static bool reply(int device, uint64_t unique, int error, const void *body, size_t size) {
-    struct fuse_out_header header = {sizeof header + size, -error, unique};
-    struct iovec parts[] = {{&header, sizeof header}, {(void *)body, size}};
-    /* The kernel refuses a reply only when the connection has ended. */
-    (void)!writev(device, parts, 2);
-    return true;
-}
 
 static bool is_allowed(const struct fuse_in_header *in, uint32_t flags) {
     if (!access_is_checked()) return true;
@@ -38,7 +27,8 @@ static bool is_allowed(const struct fuse_in_header *in, uint32_t flags) {
 static bool serve_open(int device, struct fuse_in_header *in) {
     const struct fuse_open_in *request = (const void *)(in + 1);
     if (request->flags & (O_ACCMODE | O_TRUNC | OPEN_TO_EXECUTE) || !disk_is_usable()) return false;
-    if (!is_allowed(in, request->flags)) return false;
+    uint64_t number;
+    if (!is_allowed(in, request->flags) || !node_is_sure(in->nodeid, false, &number)) return false;
     /* We see no read of a passed-through handle, so its cache file is checked at each open: here
      * if it joins other handles, and in `backing_open` if it is the first. */
     struct delegation_state state = delegation_state(in->nodeid);
@@ -70,59 +60,34 @@ static bool serve_release(int device, const struct fuse_in_header *in) {
     return fh & FH_NATIVE && reply(device, in->unique, 0, NULL, 0);
 }
 
-static void split_time(int64_t time, uint64_t *seconds, uint32_t *nanos) {
-    *nanos = (time % NANOS + NANOS) % NANOS;
-    *seconds = time / NANOS - (time % NANOS < 0);
+/* A request that is replayed has a record already, which a probe could not keep for itself. */
+static bool serve_node(int device, const struct fuse_in_header *in, bool is_replayed) {
+    struct answer answer;
+    struct question question;
+    question_text text;
+    enum verdict verdict = in->opcode == FUSE_LOOKUP
+                               ? nodes_look_up(in, &answer, &question, text)
+                               : nodes_stat(in->nodeid, &answer, &question, text);
+    if (verdict == ANSWERED) return reply_with_node(device, in, &answer);
+    return verdict == ASK_SOURCE && !is_replayed && probe_begin(device, in, &question, text);
 }
 
-static void split_timeout(double left, uint64_t *seconds, uint32_t *nanos) {
-    split_time((left < FOREVER ? left : FOREVER) * NANOS, seconds, nanos);
-}
-
-static struct fuse_attr describe(struct attributes a) {
-    struct fuse_attr attr = {.ino = a.ino, .size = a.size, .blocks = a.blocks, .mode = a.mode,
-                             .nlink = a.nlink, .uid = a.uid, .gid = a.gid, .blksize = BLOCK_SIZE};
-    split_time(a.atime, (uint64_t *)&attr.atime, &attr.atimensec);
-    split_time(a.mtime, (uint64_t *)&attr.mtime, &attr.mtimensec);
-    split_time(a.ctime, (uint64_t *)&attr.ctime, &attr.ctimensec);
-    return attr;
-}
-
-static bool serve_getattr(int device, const struct fuse_in_header *in) {
-    struct attributes attributes;
-    double seconds;
-    if (!delegation_attributes(in->nodeid, MAY_STAT, &attributes, &seconds)) return false;
-    struct fuse_attr_out out = {.attr = describe(attributes)};
-    split_timeout(seconds, (uint64_t *)&out.attr_valid, &out.attr_valid_nsec);
-    return reply(device, in->unique, 0, &out, sizeof out);
-}
-
-static bool serve_lookup(int device, const struct fuse_in_header *in) {
-    struct attributes attributes;
-    double seconds;
-    uint64_t node = name_look_up(in, &attributes, &seconds);
-    if (!node) return false;
-    journal_count(node, 1);
-    struct fuse_entry_out out = {.nodeid = node, .attr = describe(attributes)};
-    split_timeout(seconds, (uint64_t *)&out.attr_valid, &out.attr_valid_nsec);
-    /* The kernel's names are common to all users. */
-    if (!access_is_checked()) {
-        out.entry_valid = out.attr_valid;
-        out.entry_valid_nsec = out.attr_valid_nsec;
-    }
-    return reply(device, in->unique, 0, &out, sizeof out);
+static void note_forgets(const struct fuse_batch_forget_in *batch) {
+    const struct fuse_forget_one *forgets = (const void *)(batch + 1);
+    for (uint32_t i = 0; i < batch->count; i++)
+        node_note_forget(forgets[i].nodeid, forgets[i].nlookup);
 }
 
 static bool serve_flock(int device, const struct fuse_in_header *in) {
     const struct fuse_lk_in *request = (const void *)(in + 1);
-    struct attributes attributes;
-    double seconds;
+    uint64_t number;
     if (!(request->lk_flags & FUSE_LK_FLOCK)) return false;
     if (request->lk.type == F_UNLCK)
         return locks_unshare(request->owner) && reply(device, in->unique, 0, NULL, 0);
     if (request->lk.type != F_RDLCK || !(request->fh & FH_READ_ONLY)) return false;
-    if (!delegation_attributes(in->nodeid, MAY_SHARE_LOCK, &attributes, &seconds)) return false;
-    if (!locks_share(attributes.ino, request->owner, request->fh)) return false;
+    if (!(delegation_flags(in->nodeid) & MAY_SHARE_LOCK)) return false;
+    if (!node_is_sure(in->nodeid, true, &number)) return false;
+    if (!locks_share(number, request->owner, request->fh)) return false;
     return reply(device, in->unique, 0, NULL, 0);
 }
 
@@ -140,12 +105,17 @@ static bool answer(int device, struct fuse_in_header *in, char *scratch) {
     case FUSE_READ:
         return serve_read(device, in, scratch);
     case FUSE_OPEN:
-        names_note_open(in->pid);
+        nodes_note_open(in->pid);
         return serve_open(device, in);
     case FUSE_LOOKUP:
-        return serve_lookup(device, in);
     case FUSE_GETATTR:
-        return serve_getattr(device, in);
+        return serve_node(device, in, !scratch);
+    case FUSE_FORGET:
+        node_note_forget(in->nodeid, ((const struct fuse_forget_in *)body)->nlookup);
+        return false;
+    case FUSE_BATCH_FORGET:
+        note_forgets((const void *)body);
+        return false;
     case FUSE_RELEASE:
         return serve_release(device, in);
     case FUSE_SETLK:

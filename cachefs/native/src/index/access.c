@@ -4,6 +4,8 @@
 
 #include <stdatomic.h>
 
+#include "../engine/hash.h"
+
 #define CALLERS 4096
 #define PASSES 16384
 #define PROBES 8
@@ -18,7 +20,6 @@ static struct pass {
     uint64_t folder;
     uint32_t identity, era;
     double until;
-    struct attributes attributes;
 } passes[PASSES];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -60,24 +61,27 @@ unsigned caller_identity(const struct fuse_in_header *in) {
     return same && holds(caller->era, caller->until) ? caller->identity : 0;
 }
 
-void allow_to_enter(unsigned identity, uint64_t folder, const void *attributes, double until) {
+void allow_to_enter(unsigned identity, uint64_t folder, double until) {
     LOCKED;
-    *place_for(identity, folder) =
-        (struct pass){folder, identity, era, until, *(const struct attributes *)attributes};
+    *place_for(identity, folder) = (struct pass){folder, identity, era, until};
 }
 
-bool may_enter(unsigned identity, uint64_t folder, struct attributes *attributes) {
+bool may_enter(unsigned identity, uint64_t folder) {
     LOCKED;
     const struct pass *pass = place_for(identity, folder);
     if (pass->folder != folder || pass->identity != identity) return false;
-    *attributes = pass->attributes;
     return holds(pass->era, pass->until);
+}
+
+void readers_note_version(struct readers *readers, const struct attributes *attributes) {
+    uint64_t version = hash_of(attributes, offsetof(struct attributes, blocks));
+    if (version != readers->version) *readers = (struct readers){.version = version};
 }
 
 /* One deadline stands for all of a file's readers, so it is the earliest of theirs. */
 void readers_add(struct readers *readers, unsigned identity, double until) {
     if (!readers->identities || !holds(readers->era, readers->until))
-        *readers = (struct readers){0, era, until};
+        *readers = (struct readers){0, era, until, readers->version};
     if (until < readers->until) readers->until = until;
     readers->identities |= 1u << (identity - 1);
 }

@@ -9,14 +9,12 @@
 
 #include "../journal/journal.h"
 #include "access.h"
-#include "bytes_refs.h"
 
 #define PASSED 32    /* it was passed through since Python last asked */
 #define WITHDRAWN 64 /* its cache file must not be read */
 
 #define CHUNK_SHIFT 20
 #define CHUNK_READY 4 /* the bit in a chunk's state that says it may be served */
-#define LATEST ((1ull << 40) - 1)
 #define MAX_SLOTS (1u << 24)
 
 enum { BY_NODE, BY_FILE };
@@ -26,11 +24,10 @@ enum { BY_NODE, BY_FILE };
 struct delegation {
     uint64_t key[2];
     struct delegation *next[2];
-    const void *attributes; /* shared */
-    uint64_t used : 56;     /* the last close that Python has not collected, in Unix microseconds */
+    uint64_t size;
+    uint64_t used : 56; /* the last close that Python has not collected, in Unix microseconds */
     uint64_t flags : 8;
-    uint64_t until : 40; /* when the attributes expire, in milliseconds */
-    uint64_t slot : 24;
+    uint32_t slot;
     struct readers readers[]; /* one, on a shared mount */
 };
 
@@ -56,7 +53,6 @@ static struct counters counters;
 static unsigned descriptors, most_descriptors;
 static bool any_passed;
 static bool has_adopted; /* so `first_free` may lead to slots that are in use */
-static uint64_t doubted_until;
 static _Atomic uint64_t withdrawals;
 static struct descriptor *_Atomic unused; /* to be closed by a thread that may wait */
 
@@ -175,7 +171,6 @@ static double take_use(struct delegation *entry) {
 static void destroy(struct delegation *entry) {
     entry->flags = 0;
     take_use(entry);
-    share(&entry->attributes, NULL);
     if (entry->slot) {
         free(slots[entry->slot].chunks);
         slots[entry->slot].chunks = NULL;
@@ -186,10 +181,6 @@ static void destroy(struct delegation *entry) {
     free(entry);
     entry_count--;
     if (entry_count < bucket_count / 8 && bucket_count > 1024) resize(bucket_count / 4);
-}
-
-static uint64_t milliseconds(double time) {
-    return time <= 0 ? 0 : time * 1e3 < LATEST ? time * 1e3 : LATEST;
 }
 
 static struct delegation_state state_of(const struct delegation *entry) {
@@ -225,14 +216,14 @@ static void note_native(const struct delegation *entry) {
 }
 
 /* Takes on a handle that an earlier daemon opened. Python answers its reads until it delegates. */
-bool delegation_adopt(uint64_t node, uint64_t file, const void *attributes, uint64_t fh,
-                      int backing_id) {
+bool delegation_adopt(uint64_t node, uint64_t file, const struct attributes *attributes,
+                      uint64_t fh, int backing_id) {
     LOCKED;
     while ((fh & FH_NUMBER) >= slot_count)
         if (!grow_slots()) return false;
     struct delegation *entry = find_or_make(node, file);
     if (!entry) return false;
-    share(&entry->attributes, attributes);
+    entry->size = attributes->size;
     entry->flags = WITHDRAWN | (backing_id ? PASSED : 0);
     any_passed |= backing_id != 0;
     entry->slot = fh & FH_NUMBER;
@@ -245,8 +236,8 @@ bool delegation_adopt(uint64_t node, uint64_t file, const void *attributes, uint
 }
 
 /* Returns false when out of memory. */
-bool delegation_set(uint64_t node, uint64_t file, const void *attributes, unsigned flags,
-                    double until, const uint8_t *chunks, size_t count) {
+bool delegation_set(uint64_t node, uint64_t file, const struct attributes *attributes,
+                    unsigned flags, const uint8_t *chunks, size_t count) {
     LOCKED;
     struct delegation *entry = find_or_make(node, file);
     if (!entry) return false;
@@ -267,12 +258,9 @@ bool delegation_set(uint64_t node, uint64_t file, const void *attributes, unsign
         }
         if (opens_of(entry)) note_native(entry);
     }
-    if (access_is_checked() && entry->attributes &&
-        memcmp(entry->attributes, attributes, offsetof(struct attributes, blocks)))
-        entry->readers->identities = 0;
-    share(&entry->attributes, attributes);
+    if (access_is_checked()) readers_note_version(entry->readers, attributes);
+    entry->size = attributes->size;
     entry->flags = flags | (entry->flags & PASSED);
-    entry->until = milliseconds(until);
     if (!slot) return true;
     free(slot->chunks);
     if (copy) memcpy(copy, chunks, count);
@@ -280,12 +268,6 @@ bool delegation_set(uint64_t node, uint64_t file, const void *attributes, unsign
     slot->count = count;
     vacate_if_idle(entry);
     return true;
-}
-
-void delegation_renew(uint64_t node, double until) {
-    LOCKED;
-    struct delegation *entry = find(BY_NODE, node);
-    if (entry) entry->until = milliseconds(until);
 }
 
 /* Ends all delegations on a cache file, unless one is open. */
@@ -302,11 +284,6 @@ void delegation_withdraw(uint64_t file) {
     LOCKED;
     withdrawals++;
     EACH_OF_FILE(entry, file) entry->flags = (entry->flags & ~(MAY_OPEN | MAY_PASS)) | WITHDRAWN;
-}
-
-void delegations_doubt_until(double until) {
-    LOCKED;
-    doubted_until = until > 0 ? milliseconds(until) + 1 : 0;
 }
 
 /* Its handles read on. Returns its state until now. */
@@ -341,7 +318,7 @@ static uint64_t open_handle(struct delegation *entry, bool for_python, struct ba
     if (slot->opens == 1) note_native(entry);
     if (!for_python) {
         counters.cached_opens++;
-        counters.cached_open_bytes += ((const struct attributes *)entry->attributes)->size;
+        counters.cached_open_bytes += entry->size;
     }
     uint64_t serial = ++journal_head->handle_serial;
     uint64_t fh = entry->slot | FH_NATIVE | FH_READ_ONLY | serial << FH_BITS;
@@ -359,7 +336,7 @@ uint64_t delegation_open(uint64_t node, bool for_python, struct backing *backing
     LOCKED;
     struct delegation *entry = find(BY_NODE, node);
     if (!entry) return 0;
-    if (!for_python && (!(entry->flags & MAY_OPEN) || entry->until < doubted_until)) return 0;
+    if (!for_python && !(entry->flags & MAY_OPEN)) return 0;
     return open_handle(entry, for_python, backing);
 }
 
@@ -405,23 +382,17 @@ uint64_t delegation_node(uint64_t fh) {
     return number < slot_count && slots[number].entry ? slots[number].entry->key[BY_NODE] : 0;
 }
 
-/* False unless the delegation has these flags, and attributes that are valid for some `seconds`. */
-bool delegation_attributes(uint64_t node, unsigned flags, struct attributes *attributes,
-                           double *seconds) {
-    double now = nanos_on(CLOCK_MONOTONIC) * 1e-9;
+unsigned delegation_flags(uint64_t node) {
     LOCKED;
     struct delegation *entry = find(BY_NODE, node);
-    if (!entry || flags & ~entry->flags || entry->until < doubted_until) return false;
-    *attributes = *(const struct attributes *)entry->attributes;
-    *seconds = entry->until * 1e-3 - now;
-    return *seconds > 0;
+    return entry ? entry->flags : 0;
 }
 
 /* The slot that can serve this range, with `size` cut to the end of the file. */
 static struct slot *covering(uint64_t node, uint64_t offset, uint32_t *size) {
     struct delegation *entry = find(BY_NODE, node);
     if (!entry || !entry->slot || entry->flags & WITHDRAWN) return NULL;
-    uint64_t end = ((const struct attributes *)entry->attributes)->size;
+    uint64_t end = entry->size;
     if (offset >= end) return NULL;
     struct slot *slot = &slots[entry->slot];
     if (*size > end - offset) *size = end - offset;
@@ -437,7 +408,7 @@ struct descriptor *delegation_begin_read(uint64_t node, uint64_t offset, uint32_
     LOCKED;
     struct slot *slot = covering(node, offset, size);
     if (!slot) return NULL;
-    extent->size = ((const struct attributes *)slot->entry->attributes)->size;
+    extent->size = slot->entry->size;
     extent->is_whole = !slot->chunks;
     extent->file = slot->entry->key[BY_FILE];
     extent->withdrawals = withdrawals;

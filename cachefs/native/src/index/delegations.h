@@ -33,22 +33,20 @@ struct extent { uint64_t file, size, withdrawals; bool is_whole; };
 
 /* Times are seconds on the monotonic clock. None of these waits for the disk. */
 void delegations_limit_descriptors(unsigned most);
-bool delegation_set(uint64_t node, uint64_t file, const void *attributes, unsigned flags,
-                    double until, const uint8_t *chunks, size_t count);
-bool delegation_adopt(uint64_t node, uint64_t file, const void *attributes, uint64_t fh,
+bool delegation_set(uint64_t node, uint64_t file, const struct attributes *, unsigned flags,
+                    const uint8_t *chunks, size_t count);
+bool delegation_adopt(uint64_t node, uint64_t file, const struct attributes *, uint64_t fh,
                       int backing_id);
-void delegation_renew(uint64_t node, double until);
 struct delegation_state delegation_recall(uint64_t node);
 bool delegation_revoke(uint64_t file);
 void delegation_withdraw(uint64_t file);
-void delegations_doubt_until(double until);
 struct delegation_state delegation_state(uint64_t node);
 uint64_t delegation_open(uint64_t node, bool for_python, struct backing *);
 uint64_t delegation_open_fetched(uint64_t node, uint64_t file);
 int delegation_release(uint64_t fh);
 void delegation_describe(struct open_reply *, bool must_flush);
 uint64_t delegation_node(uint64_t fh);
-bool delegation_attributes(uint64_t node, unsigned flags, struct attributes *, double *seconds);
+unsigned delegation_flags(uint64_t node);
 void delegation_count_read(uint64_t node, uint32_t served);
 void delegation_end_read(struct descriptor *);
 void delegation_add_reader(uint64_t node, unsigned identity, double until);

@@ -4,7 +4,8 @@
 #include "access.h"
 #include "delegations.h"
 #include "locks.h"
-#include "names.h"
+#include "node.h"
+#include "nodes.h"
 
 METHOD(attach) {
     int device, descriptors;
@@ -18,11 +19,10 @@ METHOD(delegate) {
     uint64_t node, file;
     PyObject *packed;
     unsigned flags;
-    double until;
     Py_buffer chunks;
-    PARSE("KKSIdz*", &node, &file, &packed, &flags, &until, &chunks);
-    const char *attributes = PyBytes_AS_STRING(packed);
-    bool done = delegation_set(node, file, attributes, flags, until, chunks.buf, chunks.len);
+    PARSE("KKSIz*", &node, &file, &packed, &flags, &chunks);
+    const void *attributes = PyBytes_AS_STRING(packed);
+    bool done = delegation_set(node, file, attributes, flags, chunks.buf, chunks.len);
     PyBuffer_Release(&chunks);
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
@@ -85,13 +85,6 @@ METHOD(end_change) {
     Py_END_ALLOW_THREADS
     free(change);
     return PyLong_FromLong(error);
-}
-
-METHOD(doubt_until) {
-    double until;
-    PARSE("d", &until);
-    delegations_doubt_until(until);
-    Py_RETURN_NONE;
 }
 
 static PyObject *build_state(struct delegation_state state) {
@@ -159,7 +152,7 @@ METHOD(adopt_handle) {
     PyObject *packed;
     int backing_id;
     PARSE("KKSKi", &node, &file, &packed, &fh, &backing_id);
-    bool done = delegation_adopt(node, file, PyBytes_AS_STRING(packed), fh, backing_id);
+    bool done = delegation_adopt(node, file, (void *)PyBytes_AS_STRING(packed), fh, backing_id);
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
@@ -238,47 +231,35 @@ METHOD(take_passed) {
     return gather(delegations_take_passed);
 }
 
-METHOD(offer_names) {
-    uint64_t folder, node;
-    PyObject *names, *name;
-    double until;
-    PARSE("KO!d", &folder, &PyList_Type, &names, &until);
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(names); i++) {
-        if (!PyArg_ParseTuple(PyList_GET_ITEM(names, i), "SK", &name, &node)) return NULL;
-        name_offer(folder, PyBytes_AS_STRING(name), node);
-        delegation_renew(node, until);
-    }
+METHOD(serve_nodes) {
+    struct node_set *table;
+    PARSE("O!", &node_set_type, &table);
+    nodes_serve(table);
     Py_RETURN_NONE;
 }
 
-METHOD(take_back_name) {
-    uint64_t folder;
-    const char *name;
-    PARSE("Ky", &folder, &name);
-    double seconds = 0;
-    uint64_t lookups = name_take_back(folder, name, &seconds);
-    return Py_BuildValue("Kd", lookups, seconds);
-}
-
-METHOD(lent_nodes) {
-    PARSE("");
-    return gather(names_each_lent);
+METHOD(set_terms) {
+    struct terms terms;
+    PARSE("dddd", &terms.ttl, &terms.doubted_before, &terms.vouch_seconds, &terms.clock_offset);
+    nodes_set_terms(terms);
+    Py_RETURN_NONE;
 }
 
 METHOD(relay_lookups) {
     unsigned thread;
-    PARSE("I", &thread);
-    names_relay_for(thread);
+    double seconds;
+    PARSE("Id", &thread, &seconds);
+    nodes_relay_for(thread, seconds);
     Py_RETURN_NONE;
 }
 
 METHOD(take_busy_folders) {
     PARSE("");
     struct folder_use uses[MAX_BUSY_FOLDERS];
-    size_t count = names_take_busy(uses);
+    size_t count = nodes_take_busy(uses);
     PyObject *list = PyList_New(count);
     for (size_t i = 0; list && i < count; i++)
-        set_item(&list, i, Py_BuildValue("KK", uses[i].folder, uses[i].lookups));
+        set_item(&list, i, Py_BuildValue("KII", uses[i].folder, uses[i].hits, uses[i].misses));
     return list;
 }
 
@@ -305,10 +286,9 @@ METHOD(bind_caller) {
 METHOD(let_enter) {
     unsigned identity;
     uint64_t folder;
-    PyObject *packed;
     double until;
-    PARSE("IKSd", &identity, &folder, &packed, &until);
-    allow_to_enter(identity, folder, PyBytes_AS_STRING(packed), until);
+    PARSE("IKd", &identity, &folder, &until);
+    allow_to_enter(identity, folder, until);
     Py_RETURN_NONE;
 }
 
@@ -366,11 +346,11 @@ METHOD(unwatch_closes) {
 PyMethodDef index_methods[] = {
     ENTRY(attach), ENTRY(delegate), ENTRY(revoke), ENTRY(withdraw), ENTRY(use_folder),
     ENTRY(seal), ENTRY(check_seal), ENTRY(begin_change), ENTRY(end_change),
-    ENTRY(doubt_until), ENTRY(recall), ENTRY(delegation), ENTRY(open_backing), ENTRY(close_backing),
+    ENTRY(recall), ENTRY(delegation), ENTRY(open_backing), ENTRY(close_backing),
     ENTRY(try_passthrough), ENTRY(open), ENTRY(adopt_handle), ENTRY(close_unused),
     ENTRY(count_fetched), ENTRY(node_of), ENTRY(counters), ENTRY(take_use), ENTRY(take_uses),
-    ENTRY(open_files), ENTRY(open_nodes), ENTRY(take_passed), ENTRY(offer_names),
-    ENTRY(take_back_name), ENTRY(lent_nodes), ENTRY(relay_lookups), ENTRY(take_busy_folders),
+    ENTRY(open_files), ENTRY(open_nodes), ENTRY(take_passed), ENTRY(serve_nodes),
+    ENTRY(set_terms), ENTRY(relay_lookups), ENTRY(take_busy_folders),
     ENTRY(require_passes), ENTRY(clear_passes), ENTRY(bind_caller), ENTRY(let_enter),
     ENTRY(add_reader), ENTRY(share_lock), ENTRY(claim_locks), ENTRY(unclaim_locks),
     ENTRY(watch_closes), ENTRY(unwatch_closes), {0},

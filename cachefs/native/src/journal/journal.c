@@ -260,10 +260,12 @@ uint64_t *journal_keys(unsigned kind, size_t *count) {
     return keys;
 }
 
-void journal_count(uint64_t node, int64_t references) {
+int64_t journal_count(uint64_t node, int64_t change) {
     LOCKED;
     struct record *record = get(NODE, node);
-    if (record) record->references += references;
+    if (!record) return 0;
+    record->references += change;
+    return record->references;
 }
 
 uint64_t journal_inherited(uint64_t node) {

@@ -29,5 +29,5 @@ const void *journal_get(unsigned kind, uint64_t key, size_t *size);
 uint64_t *journal_keys(unsigned kind, size_t *count);
 
 /* The kernel's references to a node: those that it has, and those that it had at `journal_open`. */
-void journal_count(uint64_t node, int64_t references);
+int64_t journal_count(uint64_t node, int64_t change); /* returns the new count */
 uint64_t journal_inherited(uint64_t node);

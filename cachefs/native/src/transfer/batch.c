@@ -5,44 +5,14 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-#include <sys/sysmacros.h>
 #include <unistd.h>
 
-/* Headers older than Linux 5.6 lack these. */
-#define OPENAT2 437
-#define NO_SYMLINKS_BENEATH (0x04 | 0x08)
-struct how_to_open { uint64_t flags, mode, resolve; };
+#include "../engine/paths.h"
 
 #define SEAL_LEAD_NANOS 10000000
-
-static int open_by_steps(int folder, const char *path, int flags) {
-    char name[NAME_MAX + 1];
-    for (int at = folder;;) {
-        size_t length = strcspn(path, "/");
-        int fd = -1;
-        int how = path[length] ? O_PATH | O_DIRECTORY | O_CLOEXEC : flags;
-        if (length <= NAME_MAX) {
-            memcpy(name, path, length);
-            name[length] = 0;
-            if (strcmp(name, "..")) fd = openat(at, name, how | O_NOFOLLOW);
-        }
-        if (at != folder) close(at);
-        if (fd < 0 || !path[length]) return fd;
-        at = fd;
-        path += length + 1;
-    }
-}
-
-/* As in syscalls.py. Old kernels answer ENOSYS, and old container profiles EPERM. */
-static int open_beneath(int folder, const char *path, int flags) {
-    struct how_to_open how = {.flags = flags, .resolve = NO_SYMLINKS_BENEATH};
-    int fd = syscall(OPENAT2, folder, path, &how, sizeof how);
-    return fd < 0 && (errno == ENOSYS || errno == EPERM) ? open_by_steps(folder, path, flags) : fd;
-}
 
 static int64_t nanos(struct statx_timestamp time) {
     return (uint64_t)time.tv_sec * NANOS + time.tv_nsec;
@@ -80,27 +50,13 @@ void batch_write(int folder, struct whole_file *file) {
     file->done &= !close(fd);
 }
 
-static bool to_nanos(struct statx_timestamp time, int64_t *out) {
-    return !__builtin_mul_overflow(time.tv_sec, NANOS, out) &&
-           !__builtin_add_overflow(*out, time.tv_nsec, out);
-}
-
 /* An entry that is not plain gets only its inode number and kind, and Python examines it. */
-static struct attributes examine(int folder, const struct dirent64 *entry, uint64_t device,
-                                 uint16_t number) {
-    struct statx s;
-    int64_t mtime, ctime, atime, birth;
-    int flags = AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT;
-    if (statx(folder, entry->d_name, flags, STATX_BASIC_STATS | STATX_BTIME, &s) ||
-        s.stx_attributes & STATX_ATTR_AUTOMOUNT ||
-        makedev(s.stx_dev_major, s.stx_dev_minor) != device || !to_nanos(s.stx_mtime, &mtime) ||
-        !to_nanos(s.stx_ctime, &ctime) || !to_nanos(s.stx_atime, &atime))
-        return (struct attributes){.ino = entry->d_ino,
-                                   .mode = entry->d_type == DT_DIR ? S_IFDIR : S_IFREG};
-    if (!(s.stx_mask & STATX_BTIME) || !to_nanos(s.stx_btime, &birth)) birth = 0;
-    return (struct attributes){s.stx_ino, s.stx_size, mtime, ctime, number, s.stx_mode, s.stx_nlink,
-                               s.stx_uid, s.stx_gid, makedev(s.stx_rdev_major, s.stx_rdev_minor),
-                               s.stx_blocks, atime, birth};
+static struct attributes describe(int folder, const struct dirent64 *entry, uint64_t device,
+                                  uint16_t number) {
+    struct attributes found;
+    if (!examine(folder, entry->d_name, 0, device, number, &found)) return found;
+    return (struct attributes){.ino = entry->d_ino,
+                               .mode = entry->d_type == DT_DIR ? S_IFDIR : S_IFREG};
 }
 
 /* The next entries of a folder on `device`, which Python calls `number`. 0 at the end, or -1. */
@@ -114,7 +70,7 @@ int batch_list(int folder, uint64_t device, uint16_t number, struct page *page) 
             at += entry->d_reclen;
             if (strcmp(entry->d_name, ".") && strcmp(entry->d_name, ".."))
                 page->entries[count++] =
-                    (struct listed){entry->d_name, examine(folder, entry, device, number)};
+                    (struct listed){entry->d_name, describe(folder, entry, device, number)};
         }
     }
     return count;

@@ -1,0 +1,217 @@
+/* A probe is a worker's stat of the name that a LOOKUP or GETATTR is about.
+ *
+ * If the name is as the table has it, or is missing from both, the worker replies. If it is a
+ * regular file that the table lacks or has otherwise, Python takes that *finding* in, and the reply
+ * is made from the table. Anything else, and any wait, goes to Python as if there had been no probe.
+ */
+#include "probes.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "../engine/engine.h"
+#include "../engine/paths.h"
+#include "../journal/pending.h"
+#include "answers.h"
+#include "relay.h"
+
+#define LEAST_ROUND_TRIP_NANOS 50000 /* a quicker answer came from the client's cache */
+
+/* Its worker owns it, and after a finding Python. Whoever takes it out of `waiting` owns its
+ * request. `lock` guards `next` and `link`. */
+struct probe {
+    struct order order;
+    struct probe *next, **link; /* `link` points to it while it is in `waiting` */
+    int device;
+    int64_t began, round_trip;
+    struct question question;
+    struct attributes found;
+    const char *path, *name;
+    struct fuse_in_header in[]; /* the request, and then the question's text */
+};
+
+static atomic_int root = -1, bell = -1;
+static atomic_bool allowed;
+
+/* It guards all below. The journal's lock may be taken under it. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct probe *waiting, *findings;
+static struct probe_times times;
+static int64_t busy_since;
+static struct probe *taken; /* findings that Python has. Only its thread uses this */
+
+void probes_attach(int source_root, int findings_bell) {
+    root = source_root;
+    bell = findings_bell;
+}
+
+void probes_allow(bool is_allowed) { allowed = is_allowed; }
+
+static void count_busy_time(void) {
+    int64_t now = nanos_on(CLOCK_MONOTONIC);
+    if (waiting) times.busy_seconds += (now - busy_since) * 1e-9;
+    busy_since = now;
+}
+
+static void leave_waiting(struct probe *probe) {
+    count_busy_time();
+    *probe->link = probe->next;
+    if (probe->next) probe->next->link = probe->link;
+    probe->link = NULL;
+}
+
+static bool is_waiting(const struct probe *probe) {
+    LOCKED;
+    return probe->link;
+}
+
+/* Returns -1 unless the very folder is at its path. */
+static int open_folder(const struct probe *probe) {
+    const struct attributes *known = &probe->question.folder_attributes;
+    struct attributes found;
+    int fd = *probe->path ? open_beneath(root, probe->path, O_PATH | O_DIRECTORY | O_CLOEXEC) : root;
+    if (fd < 0 || fd == root) return fd;
+    if (!examine(fd, "", AT_STATX_DONT_SYNC, probe->question.device, known->dev, &found) &&
+        found.ino == known->ino && (found.birth == known->birth || !found.birth || !known->birth))
+        return fd;
+    close(fd);
+    return -1;
+}
+
+static enum lane ask_source(struct order *order) {
+    struct probe *probe = (struct probe *)order;
+    struct question *question = &probe->question;
+    question->asked = nodes_now();
+    int folder = is_waiting(probe) ? open_folder(probe) : -1;
+    order->error = ESTALE;
+    if (folder < 0) return ORDER_DONE;
+    int64_t began = nanos_on(CLOCK_MONOTONIC);
+    order->error = examine(folder, probe->name, question->from_server ? AT_STATX_FORCE_SYNC : 0,
+                           question->device, question->folder_attributes.dev, &probe->found);
+    probe->round_trip = nanos_on(CLOCK_MONOTONIC) - began;
+    if (folder != root) close(folder);
+    return ORDER_DONE;
+}
+
+static bool reply_from_table(const struct probe *probe) {
+    struct answer answer;
+    return nodes_answer(&probe->question, probe->name, probe->in->opcode == FUSE_LOOKUP, &answer) &&
+           reply_with_node(probe->device, probe->in, &answer);
+}
+
+static void end(struct probe *probe, bool is_answered) {
+    if (is_answered) pending_end(probe->in->unique);
+    else relay(probe->in);
+    free(probe);
+}
+
+static void report_finding(struct probe *probe) {
+    pthread_mutex_lock(&lock);
+    bool rings = !findings;
+    probe->next = findings;
+    findings = probe;
+    pthread_mutex_unlock(&lock);
+    if (rings) eventfd_write(bell, 1);
+}
+
+/* Returns false if Python has its request. */
+static bool end_wait(struct probe *probe) {
+    LOCKED;
+    if (probe->round_trip >= LEAST_ROUND_TRIP_NANOS)
+        times.round_trips[times.count++ % MAX_ROUND_TRIPS] = probe->round_trip * 1e-9;
+    if (!probe->link) return false;
+    leave_waiting(probe);
+    return true;
+}
+
+/* A GETATTR has no finding: the notice of the change would void its reply. */
+static void conclude(struct order *order) {
+    struct probe *probe = (struct probe *)order;
+    bool is_lookup = probe->in->opcode == FUSE_LOOKUP;
+    if (!end_wait(probe)) {
+        free(probe);
+    } else if (order->error) {
+        end(probe, order->error == ENOENT && is_lookup &&
+                       nodes_confirm_missing(&probe->question, probe->name) &&
+                       reply(probe->device, probe->in->unique, ENOENT, NULL, 0));
+    } else if (nodes_confirm(&probe->question, probe->name, &probe->found)) {
+        end(probe, reply_from_table(probe));
+    } else if (is_lookup && S_ISREG(probe->found.mode)) {
+        report_finding(probe);
+    } else {
+        end(probe, false);
+    }
+}
+
+bool probe_begin(int device, const struct fuse_in_header *in, const struct question *question,
+                 const question_text text) {
+    static const struct order_kind kind = {ask_source, NULL, conclude};
+    size_t text_size = question->name_at + strlen(text + question->name_at) + 1;
+    struct probe *probe = allowed ? malloc(sizeof *probe + in->len + text_size) : NULL;
+    if (!probe || !pending_begin(in)) {
+        free(probe);
+        return false;
+    }
+    *probe = (struct probe){.order.kind = &kind, .device = device, .question = *question};
+    memcpy(probe->in, in, in->len);
+    probe->path = memcpy((char *)probe->in + in->len, text, text_size);
+    probe->name = probe->path + question->name_at;
+    pthread_mutex_lock(&lock);
+    count_busy_time();
+    probe->began = busy_since;
+    probe->next = waiting;
+    probe->link = &waiting;
+    if (waiting) waiting->link = &probe->next;
+    waiting = probe;
+    pthread_mutex_unlock(&lock);
+    engine_submit(&probe->order, LANE_ASK);
+    return true;
+}
+
+void probes_each_finding(void (*visit)(void *, struct finding), void *context) {
+    eventfd_t rings;
+    eventfd_read(bell, &rings);
+    pthread_mutex_lock(&lock);
+    struct probe *latest = findings;
+    findings = NULL;
+    pthread_mutex_unlock(&lock);
+    for (struct probe *probe = latest, *next; probe; probe = next) {
+        next = probe->next;
+        probe->next = taken;
+        taken = probe;
+    }
+    for (const struct probe *probe = taken; probe; probe = probe->next)
+        visit(context, (struct finding){&probe->question, probe->name, &probe->found});
+}
+
+void probes_resume(void) {
+    for (struct probe *probe; (probe = taken);) {
+        taken = probe->next;
+        end(probe, reply_from_table(probe));
+    }
+}
+
+void probes_hand_over(double seconds) {
+    int64_t cutoff = nanos_on(CLOCK_MONOTONIC) - seconds * NANOS;
+    LOCKED;
+    for (struct probe *probe = waiting; probe; probe = probe->next) {
+        if (probe->began > cutoff) continue;
+        leave_waiting(probe);
+        relay(probe->in);
+    }
+}
+
+struct probe_times probes_take_times(void) {
+    LOCKED;
+    count_busy_time();
+    struct probe_times result = times;
+    times = (struct probe_times){0};
+    if (result.count > MAX_ROUND_TRIPS) result.count = MAX_ROUND_TRIPS;
+    return result;
+}

@@ -1,0 +1,57 @@
+/* What the threads may answer from the inode table, and what they must ask the source first. */
+#pragma once
+#include "../common.h"
+
+#include <limits.h>
+
+#define MAX_BUSY_FOLDERS 4096
+
+/* How long answers hold, as inodes/expiry.py has decided. Times are on Python's clock. */
+struct terms {
+    double ttl, doubted_before;
+    double vouch_seconds; /* for which the server's word on a file counts */
+    double clock_offset;  /* from the monotonic clock */
+};
+
+/* For the kernel, with the seconds for which it may keep the name and the attributes. */
+struct answer { uint64_t node; struct attributes attributes; double name_seconds, attr_seconds; };
+
+/* A stat of one name on the source. */
+struct question {
+    uint64_t folder, node; /* the node that the table has under the name, or 0 */
+    struct attributes folder_attributes;
+    uint64_t device;
+    double cache_seconds;
+    double asked;     /* whoever asks sets it */
+    bool from_server; /* the client's cache will not do */
+    size_t name_at;
+};
+/* The folder's path from the source's root, a NUL, and from `name_at` on the name and a NUL. */
+typedef char question_text[PATH_MAX];
+
+enum verdict { ANSWERED, ASK_SOURCE, ASK_PYTHON };
+struct folder_use { uint64_t folder; uint32_t hits, misses; };
+
+/* Their lock comes before that of the delegations. A lookup that is answered is counted. */
+enum verdict nodes_look_up(const struct fuse_in_header *, struct answer *, struct question *,
+                           question_text);
+enum verdict nodes_stat(uint64_t node, struct answer *, struct question *, question_text);
+/* If the source shows a known name unchanged, this renews it. */
+bool nodes_confirm(const struct question *, const char *name, const struct attributes *found);
+/* False unless the table has taken in what the source showed when it was asked. */
+bool nodes_answer(const struct question *, const char *name, bool is_lookup, struct answer *);
+bool nodes_confirm_missing(const struct question *, const char *name);
+/* Whether the server has vouched for a file since the last cause for doubt, and if that matters,
+ * whether it is within the TTL. `number` gets its `st_ino`. */
+bool node_is_sure(uint64_t node, bool within_ttl, uint64_t *number);
+void node_note_forget(uint64_t node, uint64_t references);
+
+bool node_attributes(uint64_t node, struct attributes *); /* as the source shows them */
+bool node_path(uint64_t node, char *path, size_t size);   /* false if it is lost, or too long */
+
+double nodes_now(void);
+void nodes_set_terms(struct terms);
+size_t nodes_take_busy(struct folder_use[MAX_BUSY_FOLDERS]);
+/* Python answers this thread's lookups until its next open, or for so long. */
+void nodes_relay_for(uint32_t thread, double seconds);
+void nodes_note_open(uint32_t thread);
