@@ -130,6 +130,12 @@ class Expiry:
         """By these the fast path judges as `holds` and `is_vouched` do."""
         self._index.set_terms(self._ttl, self._doubted_before, self._vouch_seconds)
 
+    def delegation_end(self, node: Node) -> float:
+        """Until when it can be opened with no call on the source."""
+        if node.checked > NEVER and self.is_vouched(node):
+            return node.checked + self.delegation_seconds(node)
+        return NEVER
+
     def delegation_seconds(self, node: Node) -> float:
         """On a shared mount a delegation also stands for rights, which end with the TTL."""
         return math.inf if not self._shared and self.is_immutable(node) else self._finite_ttl
@@ -193,7 +199,7 @@ class Expiry:
 
     @property
     def _vouch_seconds(self) -> float:
-        """An open on the source itself asks the server, however long its client keeps attributes."""
+        """An open on the source asks the server, however long its client keeps attributes."""
         is_long = self._devices.longest_cache_seconds > _MOST_CLIENT_SECONDS
         return max(self._ttl, _MOST_CLIENT_SECONDS) if is_long else math.inf
 

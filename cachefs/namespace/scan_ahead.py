@@ -115,7 +115,9 @@ class ScanAhead:
         device = devices.in_kernel(number)
         if device is None or devices.is_automounter(number) or self._expiry.covers(folder):
             return
-        until = self._end_of_visit(folder, usage) if self._awaits_return(folder, usage) else math.inf
+        until = (
+            self._end_of_visit(folder, usage) if self._awaits_return(folder, usage) else math.inf
+        )
         folder.allow_probes(trio.current_time(), until, device, devices.cache_seconds(number))
 
     async def before_listing(self, folder: Directory, who: Who) -> None:
@@ -139,18 +141,27 @@ class ScanAhead:
         usage.visited = now = trio.current_time()
         if now - usage.began > self._visit_seconds:
             usage.earlier_lookups = max(usage.lookups, usage.earlier_lookups // _FADING)
-            usage.began, usage.listed_earlier, usage.lookups, usage.lists = now, usage.lists, 0, False
+            usage.began, usage.listed_earlier, usage.lookups, usage.lists = (
+                now,
+                usage.lists,
+                0,
+                False,
+            )
         return usage
 
     def _length(self, folder: Directory) -> int:
         if folder.listed is not None:
             return len(folder.children)
-        return max(self._usage(folder).length or folder.attrs.size // BYTES_A_NAME, len(folder.children))
+        return max(
+            self._usage(folder).length or folder.attrs.size // BYTES_A_NAME, len(folder.children)
+        )
 
     def _is_paid(self, folder: Directory, lookups: int) -> bool:
         """Whether so many lookups are worth a scan."""
         names = min(self._refresher.stat_seconds / _WAIT_A_NAME_SECONDS, _MOST_NAMES_A_LOOKUP)
-        is_enough = lookups * names >= len(folder.children) and lookups * names >= self._length(folder)
+        is_enough = lookups * names >= len(folder.children) and lookups * names >= self._length(
+            folder
+        )
         return is_enough and not self._scanner.costs_a_call_a_name(folder)
 
     # A busy folder
@@ -182,7 +193,9 @@ class ScanAhead:
             self._start(folder, who, visit)
         elif self._may_try(folder):
             lookups, will_list = usage.earlier_lookups, will_list or usage.listed_earlier
-            if (will_list or lookups >= _LOOKUPS_A_SCAN) and self._is_worth(folder, lookups, will_list):
+            if (will_list or lookups >= _LOOKUPS_A_SCAN) and self._is_worth(
+                folder, lookups, will_list
+            ):
                 visit, usage.led = _Return(who, usage.led), trio.current_time()
                 self._start(folder, who, visit)
         await self._join(folder)

@@ -70,7 +70,8 @@ class Scanner:
         listed, version = self._versions.get(folder, (None, None))
         return version if listed == folder.listed else None
 
-    async def scan(self, folder: Directory, who: Who, insists: bool = True, is_optional: bool = False
+    async def scan(
+        self, folder: Directory, who: Who, insists: bool = True, is_optional: bool = False
     ) -> Scan:
         """One that `is_optional` stops as soon as it turns out to cost a call for each name."""
         if self._inodes.table.nodes.get(folder.id) is not folder:  # dropped since it was queued

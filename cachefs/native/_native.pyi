@@ -28,7 +28,7 @@ class Inode:
 
     @property
     def vouched(self) -> float:
-        """The source's client may answer from its cache. The server had its attributes this late."""
+        """The client may answer from its cache. The server had its attributes this late."""
 
     @property
     def lent(self) -> float:
@@ -68,7 +68,9 @@ class Folder(Inode):
 
     def note_attrs_checked(self, asked: float) -> None: ...
     def note_busy_until(self, time: float) -> None: ...
-    def allow_probes(self, since: float, until: float, device: int, cache_seconds: float) -> None: ...
+    def allow_probes(
+        self, since: float, until: float, device: int, cache_seconds: float
+    ) -> None: ...
     def end_probes_by(self, time: float) -> None: ...
     def renew(
         self, page: list[tuple[bytes, bytes]], asked: float, true_at: float

@@ -84,8 +84,10 @@ class Index:
     def offer(self, node: _native.Inode, offers: int) -> None:
         node.offer(offers, LASTING)
 
-    def delegate(self, node: int, file: int, packed: bytes, flags: int, chunks: bytes | None) -> None:
-        """Serve a node with these attributes from a cache file: the ready `chunks`, or all if None."""
+    def delegate(
+        self, node: int, file: int, packed: bytes, flags: int, chunks: bytes | None
+    ) -> None:
+        """Serve this version of a node from a cache file: the ready `chunks`, or all if None."""
         _native.delegate(node, file, packed, flags, chunks)
 
     def recall(self, node: int) -> Delegation:
@@ -149,7 +151,9 @@ class Index:
 class RelayingIndex(Index):
     """For --no-fast-path: it delegates nothing, so the threads relay every request."""
 
-    def delegate(self, node: int, file: int, packed: bytes, flags: int, chunks: bytes | None) -> None:
+    def delegate(
+        self, node: int, file: int, packed: bytes, flags: int, chunks: bytes | None
+    ) -> None:
         if flags & HELD:  # an entry that allows nothing, for `count_fetched`
             super().delegate(node, 0, packed, HELD, b"")
         else:

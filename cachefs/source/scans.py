@@ -86,9 +86,7 @@ class Cursor:
         # A thread that is left behind keeps the iterator, and the next call starts anew.
         self._pages: list[Pages] = []
 
-    async def advance(
-        self, link: Link, who: Who, start: Callable[[], Pages], about: bytes
-    ) -> Page:
+    async def advance(self, link: Link, who: Who, start: Callable[[], Pages], about: bytes) -> Page:
         """The next entries. This alone does not block."""
         spare, self._pages = self._pages, []
 

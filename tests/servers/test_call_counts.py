@@ -58,7 +58,8 @@ def test_a_listing_costs_about_as_much(dataset, slow, mount, kind, attr_timeout)
 
 
 def test_a_warm_epoch_past_the_ttl_costs_at_most_a_tenth(dataset, slow, mount):
-    bare, nas = (slow(dataset, attr_timeout=60) for _ in range(2))
+    """On a NAS that is far enough for a scan to be worth its processor time."""
+    bare, nas = slow(dataset, attr_timeout=60), slow(dataset, attr_timeout=60, latency=0.002)
     made = mount("--ttl=2", source=nas.path)
     epoch(bare.path)
     epoch(made.path)
