@@ -1,0 +1,102 @@
+"""Warm epochs that outlast the TTL, on a fast NAS"""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from bench.results import Figure, Result
+from bench.stage import ATTR_TIMEOUT, Stage, finish_writeback
+from bench.timing import Lap, Work, read_files, timed_together
+from rig.datasets import SmallFiles, shuffled
+from rig.mounts import Mount
+from rig.slow import SlowSource
+
+LATENCY = 0.0002
+READERS = 8
+OPENS_A_SECOND = 2000
+
+_seeds = itertools.count(1)
+
+
+def _tree(stage: Stage) -> SmallFiles:
+    return SmallFiles(stage.pick(200_000, 1000), 4096, stage.pick(1000, 250))
+
+
+def prepare(stage: Stage) -> None:
+    _tree(stage).write(stage.data)
+
+
+def fast_nas(backing: Path, path: Path, lists_attributes: bool = True) -> SlowSource:
+    """Without attributes in its listings, it charges a call for each name."""
+    options = {"attr_timeout": ATTR_TIMEOUT, "no_readdirplus": not lists_attributes}
+    return SlowSource(backing, path, latency=LATENCY, kind="nfs", **options)
+
+
+def fill(stage: Stage, nas: SlowSource, mount: Mount, tree: SmallFiles) -> None:
+    stage.say("filling the cache")
+    nas.set_link(0)
+    mount.run("warm", mount.path, timeout=None)
+    stage.check_tree(mount.path, tree, range(0, tree.count, 100))
+    nas.set_link(LATENCY)
+    finish_writeback(stage.folder)
+
+
+def _paced(work: Work, rate: float) -> Work:
+    start = time.monotonic()
+    for count, amount in enumerate(work, 1):
+        yield amount
+        time.sleep(max(0, start + count / rate - time.monotonic()))
+
+
+def epoch(root: Path, tree: SmallFiles, seconds: float, rate: float | None = None) -> Lap:
+    """The start of one, in a new order."""
+    order = shuffled(tree.count, next(_seeds))
+    paths = [(f"{root}/{tree.name(n)}" for n in order[start::READERS]) for start in range(READERS)]
+    shares = [read_files(share, tree.size) for share in paths]
+    if rate:
+        shares = [_paced(share, rate / READERS) for share in shares]
+    return timed_together(shares, seconds)
+
+
+def cpu_seconds(mount: Mount) -> float:
+    return sum(psutil.Process(mount.pid).cpu_times()[:2])
+
+
+def costs(
+    label: str, nas: SlowSource, mount: Mount, tree: SmallFiles, seconds: float
+) -> Iterator[Figure]:
+    """Of each open of a job that keeps its pace. What `warm` has set off passes first."""
+    epoch(mount.path, tree, seconds / 2, OPENS_A_SECOND)
+    nas.reset()
+    before = cpu_seconds(mount)
+    opens = epoch(mount.path, tree, seconds, OPENS_A_SECOND).amount
+    spent, label = cpu_seconds(mount) - before, f"{label}, {OPENS_A_SECOND:,} opens a second"
+    yield Figure(f"{label}: calls", nas.counters().calls / opens, "an open", at_most=1.5)
+    yield Figure(f"{label}: CPU", spent / opens * 1e6, "µs an open", at_most=120)
+
+
+def measure(stage: Stage) -> Iterator[Result]:
+    tree, seconds = _tree(stage), stage.pick(10, 0.5)
+    for label, lists_attributes in ("listings with attributes", True), ("a call a name", False):
+        with contextlib.ExitStack() as stack:
+            nas = stack.enter_context(fast_nas(stage.data, stage.folder / "fast", lists_attributes))
+            mount = stack.enter_context(stage.cachefs(source=nas.path, plain=True))
+            fill(stage, nas, mount, tree)
+            yield from costs(label, nas, mount, tree, seconds)
+            roots = {"source": nas.path, "cachefs": mount.path}
+            if lists_attributes and (rclone := stack.enter_context(stage.rclone(nas.path))):
+                stage.check_tree(rclone, tree, range(tree.count))
+                roots["rclone"] = rclone
+            laps = {n: functools.partial(epoch, root, tree, seconds) for n, root in roots.items()}
+            race = stage.race(f"warm, {label}", "files/s", laps)
+        yield race
+        yield race.speed("cachefs", "source", 1.5)
+    yield (
+        f"{tree.count:,} files of {tree.size // 1024} KiB, {tree.per_folder:,} in a folder, and "
+        f"{READERS} readers. A call takes {LATENCY * 1000:g} ms. The mount is a plain user's."
+    )
