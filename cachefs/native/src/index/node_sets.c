@@ -102,15 +102,13 @@ static void dealloc(struct node_set *set) {
 /* A borrowed reference. NULL with no error set means that there is none. */
 static PyObject *find(struct node_set *set, PyObject *wanted) {
     struct key key = {0};
-    if (!set->is_by_name) {
-        key.id = PyLong_AsUnsignedLongLong(wanted);
-    } else if (PyBytes_Check(wanted)) {
+    if (set->is_by_name ? !PyBytes_Check(wanted) : !PyLong_Check(wanted)) return NULL;
+    if (set->is_by_name) {
         key.name = PyBytes_AS_STRING(wanted);
         key.size = PyBytes_GET_SIZE(wanted);
     } else {
-        PyErr_SetString(PyExc_TypeError, "a name must be bytes");
+        key.id = PyLong_AsUnsignedLongLongMask(wanted);
     }
-    if (PyErr_Occurred()) return NULL;
     pthread_mutex_lock(&node_lock); /* a name's size lies beside what the threads write */
     PyObject *found = (PyObject *)set_find(set, key);
     pthread_mutex_unlock(&node_lock);
