@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from cachefs.units import Size
 
@@ -13,6 +14,25 @@ MOUNTPOINT_VARIABLE = "CACHEFS_MOUNTPOINT"  # `cachefs run` sets it, and _1, _2 
 JOB_MOUNTS_VARIABLE = "CACHEFS_MOUNTS"  # a job's mount points, joined by colons
 JOB_POINTS = ".cachefs-jobs-"  # with a uid, the folder in which they lie
 _YEARS_IN_SECONDS = 1e8
+_FLAG_OF = {"passthrough": "no_passthrough", "fast_path": "no_fast_path"}
+_NOT_FLAGS = {
+    *("source", "mountpoint", "source_as_typed", "mountpoint_as_typed"),
+    *("cache_dir", "log_file", "budget", "transient"),
+}
+
+
+def flag_of(setting: str) -> str:
+    return "--" + _FLAG_OF.get(setting, setting).replace("_", "-")
+
+
+def _as_typed(name: str, value: Any) -> object:
+    if isinstance(value, bool):
+        return True
+    if isinstance(value, float):
+        return f"{value:.10g}s" if value < math.inf else "inf"
+    if name == "metrics":
+        return "{}:{}".format(*value)
+    return list(value) if type(value) is tuple else str(value)
 
 
 @dataclass(frozen=True)
@@ -62,6 +82,16 @@ class Config:
         """What two mounts must agree on to be the same, in a form that JSON carries."""
         names = (each.name for each in fields(self) if each.compare)
         return {name: repr(getattr(self, name)) for name in names if not name.endswith("_as_typed")}
+
+    def as_flags(self) -> dict[str, object]:
+        """The limits, the TTL, and each other flag that is not at its default, as it is typed."""
+        found: dict[str, object] = {}
+        for each in fields(self):
+            value, name = getattr(self, each.name), each.name
+            is_flag = each.compare and name not in _NOT_FLAGS
+            if is_flag and (value != each.default or name in ("cache_size", "min_free", "ttl")):
+                found[flag_of(name)] = _as_typed(name, value)
+        return found
 
     @property
     def cache_folders(self) -> tuple[Path, ...]:

@@ -33,6 +33,12 @@ class Size(NamedTuple):
     def of(self, disk_bytes: int) -> int:
         return self.fixed + int(self.share * disk_bytes)
 
+    def __str__(self) -> str:
+        if self.share or not self.fixed:
+            return f"{100 * self.share:g}%"
+        power = min((self.fixed.bit_length() - 1) // 10, 5)
+        return f"{self.fixed / 1024**power:g}{'BKMGTP'[power]}"
+
 
 def _split(text: str) -> tuple[float, str]:
     match = _QUANTITY.fullmatch(text.lower())
@@ -62,6 +68,13 @@ def parse_rate(text: str) -> int:
     if unit not in _BYTES or number * _BYTES[unit] < 1024:
         raise ValueError(f"{text!r} is not a rate in bytes such as 50M or 50MB/s (at least 1K)")
     return int(number * _BYTES[unit])
+
+
+def size_to_type(count: int) -> str:
+    """Rounded up to two or three digits, for a flag."""
+    unit, letter = next((1024**p, x) for p, x in enumerate("MGTP", 2) if count < 1024**p * 1000)
+    steps = 10 if count < 10 * unit and letter != "M" else 1
+    return f"{math.ceil(count * steps / unit) / steps:g}{letter}"
 
 
 def show_size(count: float) -> str:

@@ -2,7 +2,9 @@
 
 from cachefs.admin.ahead import Orders
 from cachefs.admin.flush import Flusher
+from cachefs.admin.globs import GlobCheck
 from cachefs.admin.ls import Lister
+from cachefs.admin.needs import Needs
 from cachefs.admin.pins import Pinner
 from cachefs.admin.restore import Restorer
 from cachefs.admin.scrub import Scrubber
@@ -40,6 +42,10 @@ class Admin:
         self.flush, self.verify = Flusher(vfs).flush, verifier.verify
         self.list_kept, self.restore = restorer.list_kept, restorer.restore
         self.follow_order = Orders(vfs).follow
+        self.needs_since, self.unmatched_globs = (
+            Needs(cache).since,
+            GlobCheck(config, vfs).unmatched,
+        )
         self.begin_job = vfs.namespace.job_starts.begin
 
     async def settings(self) -> dict[str, str]:

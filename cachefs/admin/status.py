@@ -74,6 +74,8 @@ class Status:
             report |= {
                 "cache_dir": str(config.cache_dir),
                 "cache_dirs": list(map(str, config.cache_folders)),
+                "settings": config.as_flags(),
+                "outside_paths": list(map(os.fsdecode, self._vfs.namespace.links.leading_out)),
                 "log_file": config.log_file and str(config.log_file),
                 "pins": [os.fsdecode(pin) for pin in pins if pin is not None],
             }
@@ -125,6 +127,8 @@ class Status:
             "passthrough_opens": native.passthrough_opens,
             "cached_opens": traffic.cached_opens + native.cached_opens,
             "cached_open_bytes": traffic.cached_open_bytes + native.cached_open_bytes,
+            "cold_opens": traffic.cold_opens,
+            "cold_open_bytes": traffic.cold_open_bytes,
             "roomless_reads": traffic.roomless_reads,
             "source_seconds": round(link.busy.seconds, 3),
             "source_bytes": link.bytes_read,

@@ -19,6 +19,7 @@ from cachefs.cache import eviction, owners
 from cachefs.cache.disk import Disk, DiskHung
 from cachefs.cache.entry import HEAD_BYTES, HOLE, READY, RESERVED, STORED, Entry, stored_attrs
 from cachefs.cache.ledger import PINNED, Ledger, Row, Use
+from cachefs.cache.losses import Losses
 from cachefs.cache.owners import UNKNOWN, Owners
 from cachefs.cache.pins import Pins
 from cachefs.cache.rounds import Rounds
@@ -66,7 +67,7 @@ class Records:
         self.unlisted: dict[int, Row] = {}
         # Only the loop changes the first of these, and only the threads the second.
         self._reserved, self.freed = self.ledger.totals().charge, 0
-        self.scans = ScanPositions()
+        self.scans, self.losses = ScanPositions(), Losses()
         self._error: OSError | None = None
         self._lock = threading.Lock()
         self._posted: collections.deque[Callable[[], object]] = collections.deque()
@@ -290,6 +291,7 @@ class Records:
 
     def remember(self, row: Row, priority: int) -> None:
         self.ledger.remember(_history_key(row.path), priority, row.prior_use, row.last_use)
+        self.losses.note(row)
 
     def note_uses(self, uses: dict[int, float]) -> None:
         """When files were last used, for those that have no entry in memory."""

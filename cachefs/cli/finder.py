@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from cachefs.cache.folder import FOLDER, is_in_use
 from cachefs.cache.roster import Note
@@ -35,6 +36,13 @@ def idle_cache(path: str) -> Config | None:
             "give this command inside that job"
         )
     return None
+
+
+def refuse(path: str) -> NoReturn:
+    raise client.NotMounted(
+        f"{path} is not in a cachefs mount, nor in a source that has a cache; "
+        "`cachefs caches` lists those"
+    )
 
 
 def _settings(note: Note) -> Config:
@@ -95,10 +103,7 @@ class Finder(contextlib.ExitStack):
                         return folder
             elif (nas := mounts.holding(bytes(resolved))) and nas.is_remote:
                 return Path(os.fsdecode(nas.path))
-        raise client.NotMounted(
-            f"{path} is not in a cachefs mount, nor in a source that has a cache; "
-            "`cachefs caches` lists those"
-        )
+        refuse(path)
 
 
 def _on_one_mount(folder: Path, path: Path) -> bool:

@@ -13,7 +13,9 @@ from cachefs.cache import copies, dormant
 from cachefs.cache.folder import FOLDER, is_mounted
 from cachefs.cache.pins import Pins
 from cachefs.cache.roster import Note, Roster
+from cachefs.cache.spread import Spread
 from cachefs.cli import places
+from cachefs.config import Config
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import GONE, REFUSED, SOURCE_FAULTS, UserError, explain, tolerate
@@ -77,6 +79,31 @@ def named(names: Sequence[str]) -> list[Cache]:
             raise UserError(f"{name} is not one of your caches, nor the source of one")
         found |= {cache.folder: cache for cache in matches}
     return list(found.values())
+
+
+def idle_status(config: Config) -> Message:
+    """What `status` can tell of a cache that is not mounted. It does not ask the source."""
+    written = (
+        note.written_at for _, note in places.notes() if note.folder == str(config.cache_dir)
+    )
+    with dormant.opened(str(config.cache_dir)) as records:
+        totals, disk, store = records.ledger.totals(), records.store.space(), records.store
+        members = store.members if isinstance(store, Spread) else []
+        return {
+            "source": str(config.source),
+            "mountpoint": None,
+            "last_used": max(written, default=0.0),
+            "cache_dir": str(config.cache_dir),
+            "cache_dirs": list(map(str, config.cache_folders)),
+            "settings": config.as_flags(),
+            "capacity_bytes": config.cache_size.of(disk.f_blocks * disk.f_frsize),
+            "used_bytes": totals.charge + records.ledger.size,
+            "cached_bytes": totals.held,
+            "cached_files": totals.files,
+            "pinned_bytes": totals.pinned,
+            "pins": sorted(map(os.fsdecode, records.pins.paths)),
+            "disk_problems": [f"{m.folder}: {m.problem}" for m in members if m.problem],
+        }
 
 
 def _caches() -> dict[str, Cache]:

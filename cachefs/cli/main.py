@@ -10,6 +10,7 @@ from cachefs.cli import (
     caches,
     caching,
     doctor,
+    ls,
     mount,
     mount_options,
     output,
@@ -26,7 +27,7 @@ from cachefs.errors import UserError, explain
 @click.group(
     commands=[
         *(run.run, mount.mount, unmount.unmount, restart.restart),
-        *(status.status, status.ls, top.top),
+        *(status.status, ls.ls, top.top),
         *(caching.warm, caching.pin, caching.unpin, caching.flush, caching.verify),
         *(restore.restore, caches.caches, doctor.doctor),
     ],

@@ -7,14 +7,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from cachefs.cli import output, places
-from cachefs.config import Config
+from cachefs.config import Config, flag_of
 from cachefs.control import client
 from cachefs.errors import UserError, cause
 from cachefs.system import fuse_device, mounts
 from cachefs.system.mounts import MountInfo
 
 _NAMES_SHOWN = 3
-_FLAG_OF = {"passthrough": "no_passthrough", "fast_path": "no_fast_path"}
 
 
 def mounted_at(path: Path) -> MountInfo | None:
@@ -51,7 +50,7 @@ def differences(mount: MountInfo, config: Config) -> list[str]:
 
 
 def as_flags(settings: Collection[str]) -> str:
-    return " and ".join("--" + _FLAG_OF.get(name, name).replace("_", "-") for name in settings)
+    return " and ".join(map(flag_of, settings))
 
 
 def find_same(config: Config, ignored: Collection[str]) -> MountInfo | None:

@@ -26,6 +26,8 @@ PATH = _Unchecked()
 
 def printable(text: object) -> str:
     """File names can hold control characters, which a terminal would obey."""
+    if str(text).isprintable():
+        return str(text)
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 

@@ -1,8 +1,10 @@
-"""cachefs status and cachefs ls."""
+"""cachefs status."""
 
 import os
 import pwd
+import shlex
 import sys
+import time
 
 import click
 
@@ -25,10 +27,6 @@ def fetch_status(mount: MountInfo) -> Message:
     return report
 
 
-def hit_rate(hit_bytes: int, miss_bytes: int) -> str:
-    return f"{hit_bytes / (hit_bytes + miss_bytes):.0%}" if hit_bytes + miss_bytes else "-"
-
-
 def problems(report: Message) -> list[tuple[str, str]]:
     names = {"source_problem": "Source problem", "cache_problem": "Cache problem"}
     names["job_problem"] = "Problem for jobs"
@@ -37,12 +35,14 @@ def problems(report: Message) -> list[tuple[str, str]]:
 
 
 @click.command()
-@click.argument("mountpoint", type=output.PATH, required=False)
+@click.argument("mountpoint", metavar="[PATH]", type=output.PATH, required=False)
 @click.option("--check", is_flag=True, help="Exit 1, with the cause, if a mount is unfit for jobs.")
 @click.option("--by-user", is_flag=True, help="Show who uses the room, and who holds files open.")
 @output.json_option
 def status(mountpoint: str | None, check: bool, by_user: bool, as_json: bool) -> None:
     """Show a mount's space, traffic and health, or list all mounts.
+
+    PATH is a mount point or a source. Between jobs it shows what the source's cache holds.
 
     \b
     Examples:
@@ -57,10 +57,9 @@ def status(mountpoint: str | None, check: bool, by_user: bool, as_json: bool) ->
         mounts = [locator.locate(mountpoint, True)[0]] if mountpoint else locator.mounts
         return _check(mounts, bool(mountpoint), as_json) if check else _by_user(mounts, as_json)
     if mountpoint:
-        report = fetch_status(locator.locate(mountpoint, or_source=True)[0])
-        return (
-            output.print_json(report) if as_json else output.print_table(["", ""], _details(report))
-        )
+        report = _of_path(locator, mountpoint)
+        rows = _details(report) if report["mountpoint"] else _of_idle_cache(report)
+        return output.print_json(report) if as_json else output.print_table(["", ""], rows)
     reports = [_status_or_error(mount) for mount in locator.mounts]
     if as_json:
         output.print_json(reports)
@@ -68,29 +67,58 @@ def status(mountpoint: str | None, check: bool, by_user: bool, as_json: bool) ->
         headings = ["Mount point", "Source", ">Cached", ">Limit", ">Open", "Read path", "State"]
         output.print_table(headings, map(_summary, reports))
     else:
-        output.say("No cachefs mounts.")
+        output.say("No cachefs mounts. `cachefs caches` lists the caches that wait for a job.")
 
 
-@click.command()
-@click.argument("path", type=output.PATH, default=".")
-@output.json_option
-def ls(path: str, as_json: bool) -> None:
-    """Show how much of each entry is cached, and what pins it.
+def _of_path(locator: client.Locator, path: str) -> Message:
+    try:
+        mount = locator.locate(path, or_source=True)[0]
+    except client.NotMounted:
+        from cachefs.cli import finder, inventory
 
-    \b
-    Example:
-      cachefs ls /mnt/imagenet/train
-    """
-    from cachefs.cli.finder import Finder
+        return inventory.idle_status(finder.idle_cache(path) or finder.refuse(path))
+    report = fetch_status(mount)
+    if {"--bypass", "--immutable", "--protect"} & report.get("settings", {}).keys():
+        report["unmatched_globs"] = client.ask(mount, "globs")
+    return report
 
-    mount, inner = click.get_current_context().with_resource(Finder()).locate(path)
-    entries = [
-        entry | {"path": client.shown(mount, entry["path"])}
-        for entry in client.call(mount, "ls", [inner])
+
+def _settings(report: Message) -> list[tuple[str, object]]:
+    words = []
+    for flag, value in report.get("settings", {}).items():
+        for each in value if isinstance(value, list) and flag != "--peers" else [value]:
+            text = ",".join(each) if isinstance(each, list) else str(each)
+            words.append(flag if each is True else f"{flag} {shlex.quote(text)}")
+    unmatched = (
+        f"{each['flag']} {shlex.quote(each['glob'])}" for each in report.get("unmatched_globs", ())
+    )
+    return [("Settings", " ".join(words) or None), *(("No match yet", text) for text in unmatched)]
+
+
+def _of_idle_cache(report: Message) -> list[tuple[str, object]]:
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(report["last_used"]))
+    return [
+        ("Source", f"{report['source']} (not mounted since {when})"),
+        *(("Cache folder", each) for each in report["cache_dirs"]),
+        *_settings(report),
+        *_room(report),
+        *(("Disk problem", problem) for problem in report["disk_problems"]),
     ]
-    if as_json:
-        return output.print_json(entries)
-    output.print_table([">Size", ">Cached", ">", "Pinned by", "Name"], map(_entry, entries))
+
+
+def _room(report: Message) -> list[tuple[str, object]]:
+    cached, capacity = show_size(report["cached_bytes"]), show_size(report["capacity_bytes"])
+    return [
+        ("Cached", f"{cached} of {capacity}, {output.count(report['cached_files'], 'file')}"),
+        ("Pinned", show_size(report["pinned_bytes"])),
+        *(("Pin", pin) for pin in report.get("pins", [])[:20]),
+    ]
+
+
+def _opens(report: Message, kind: str) -> str | None:
+    size = show_size(report.get(f"{kind}_open_bytes", 0))
+    count = report.get(f"{kind}_opens")
+    return f"{output.count(count, 'open')}, of files that hold {size} in all" if count else None
 
 
 def _check(mounts: list[MountInfo], is_named: bool, as_json: bool) -> None:
@@ -141,17 +169,6 @@ def _user_row(line: Message) -> list[object]:
     return [line["mountpoint"], line["user"], *figures, "".join(paths[:1]) + more]
 
 
-def _entry(entry: Message) -> list[str]:
-    is_file, size, cached = entry["type"] == "file", entry["size"], entry["cached_bytes"]
-    return [
-        show_size(size) if is_file else "",
-        show_size(cached) if is_file or cached else "",
-        f"{100 * cached // size}%" if is_file and size else "",
-        ", ".join(entry["pinned_by"]),
-        os.path.basename(entry["path"]) + {"folder": "/", "link": "@"}.get(entry["type"], ""),
-    ]
-
-
 def _status_or_error(mount: MountInfo) -> Message:
     try:
         return fetch_status(mount)
@@ -185,6 +202,7 @@ def _details(report: Message) -> list[tuple[str, object]]:
         ("Source", report["source"]),
         *(("Cache folder", each) for each in report.get("cache_dirs") or [report.get("cache_dir")]),
         ("Log", report.get("log_file")),
+        *_settings(report),
         ("Read path", describe_read_path(report)),
         ("Locks", _LOCKS[report["locks"]]),
         (
@@ -193,18 +211,13 @@ def _details(report: Message) -> list[tuple[str, object]]:
             if (links := report.get("links_past_cache"))
             else None,
         ),
-        (
-            "Cached",
-            f"{sizes['cached_bytes']} of {sizes['capacity_bytes']}, "
-            f"{output.count(report['cached_files'], 'file')}",
-        ),
-        ("Pinned", sizes["pinned_bytes"]),
-        *(("Pin", pin) for pin in report.get("pins", [])[:20]),
+        *_room(report),
         ("Open handles", report["open_handles"]),
-        (
-            "Cached opens",
-            f"{report['cached_opens']:,}, of files that hold {sizes['cached_open_bytes']} in all",
-        ),
+        ("Found cached", _opens(report, "cached")),
+        ("By the library", _opens(report, "preload")),
+        ("Found cold", _opens(report, "cold")),
+        ("Past the cache", _opens(report, "direct")),
+        *(("Leads outside", path) for path in report.get("outside_paths", ())[:3]),
         (
             "Hits",
             f"at least {report['hits']:,} ({sizes['hit_bytes']}); "

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cachefs.cli import output, peer_report
-from cachefs.cli.status import fetch_status, hit_rate, problems
+from cachefs.cli.status import fetch_status, problems
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import UserError
@@ -30,6 +30,7 @@ _COUNTERS = (
     "served_bytes",
     "passthrough_opens",
     "evictions",
+    *("preload_opens", "preload_open_bytes", "direct_opens", "direct_open_bytes"),
 )
 
 
@@ -75,7 +76,9 @@ def _sample(mount: MountInfo, last: Message | None) -> Message:
     return {
         "time": now,
         "status": status,
-        "per_second": {key: (status[key] - before[key]) / seconds for key in _COUNTERS},
+        "per_second": {
+            key: (status.get(key, 0) - before.get(key, 0)) / seconds for key in _COUNTERS
+        },
         # From /proc, which shows each user their own processes and root all.
         "open_files": [
             {"path": os.fsdecode(use.path), "pid": use.pid, "command": use.command}
@@ -83,6 +86,13 @@ def _sample(mount: MountInfo, last: Message | None) -> Message:
             if use.is_open
         ],
     }
+
+
+def _hit_rate(counts: Message) -> str:
+    """A file that the library has opened counts whole."""
+    hits = counts["hit_bytes"] + counts.get("preload_open_bytes", 0)
+    misses = counts["miss_bytes"] + counts.get("direct_open_bytes", 0)
+    return f"{hits / (hits + misses):.0%}" if hits + misses else "-"
 
 
 def _view(sample: Message) -> "Group":
@@ -99,12 +109,13 @@ def _view(sample: Message) -> "Group":
             f"{speed['hit_bytes']}, and {rates['passthrough_opens']:.0f} "
             "passed-through opens/s (reads not counted)",
         ),
-        ("Misses", speed["miss_bytes"]),
         (
-            "Hit rate",
-            f"{hit_rate(rates['hit_bytes'], rates['miss_bytes'])} now, "
-            f"{hit_rate(status['hit_bytes'], status['miss_bytes'])} since the mount",
+            "Library",
+            f"{rates['preload_opens']:.0f} opens/s from the cache ({speed['preload_open_bytes']} "
+            f"of files), {rates['direct_opens']:.0f} past it ({speed['direct_open_bytes']})",
         ),
+        ("Misses", speed["miss_bytes"]),
+        ("Hit rate", f"{_hit_rate(rates)} now, {_hit_rate(status)} since the mount"),
         ("Source", f"{speed['source_bytes']} read, {speed['written_bytes']} written"),
         *peer_report.rows(status, rates, "/s"),
         *problems(status),

@@ -172,12 +172,14 @@ def call(
     paths: Sequence[bytes] = (),
     progress: Callable[[protocol.Message], None] | None = None,
     timeout: float | None = None,
+    on_page: Callable[[list[protocol.Message]], None] | None = None,
     **options: object,
 ) -> Any:
+    how = {"op": op, **options}, paths, progress, timeout, on_page
     for _ in range(0 if op in _NOT_REPEATED else _TRIES - 1):
         with contextlib.suppress(_Ended):  # the next daemon takes it
-            return _call(mount, {"op": op, **options}, paths, progress, timeout)
-    return _call(mount, {"op": op, **options}, paths, progress, timeout)
+            return _call(mount, *how)
+    return _call(mount, *how)
 
 
 def _call(
@@ -186,6 +188,7 @@ def _call(
     paths: Sequence[bytes],
     progress: Callable[[protocol.Message], None] | None,
     timeout: float | None,
+    on_page: Callable[[list[protocol.Message]], None] | None,
 ) -> Any:
     where = os.fsdecode(mount.path)
     with connect(mount) as connection, connection.makefile("rb") as replies:
@@ -201,7 +204,9 @@ def _call(
                     raise UserError(about + reply["error"])
                 if "result" in reply:
                     return reply["result"]
-                if progress:
+                if on_page and "page" in reply:
+                    on_page(reply["page"])
+                elif progress:
                     progress(reply["progress"])
         except TimeoutError:
             raise NoDaemon(f"the daemon of {where} does not answer") from None

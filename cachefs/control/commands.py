@@ -16,7 +16,9 @@ def for_admin(admin: Admin) -> dict[str, Command]:
     return {
         "status": Command(lambda r: admin.status(r.is_admin, "probe" in r.options), ANYONE),
         "users": Command(lambda r: admin.by_user(None if r.is_admin else r.who), USERS),
-        "ls": Command(lambda r: admin.ls(r.path, r.who, r.is_admin), USERS),
+        "ls": Command(lambda r: admin.ls(r.path, r.who, r.is_admin, r.send_page), USERS),
+        "needs": Command(lambda r: admin.needs_since(_since(r)), ADMINS),
+        "globs": Command(lambda r: admin.unmatched_globs("search" in r.options), ADMINS),
         "warm": Command(
             lambda r: admin.warm(
                 r.paths, r.who, r.progress, bool(r.options.get("share")), _after(r)
@@ -54,6 +56,12 @@ def _after(request: Request) -> tuple[float, int]:
         case [float(started), int(room)] if started >= 0 and 0 <= room < 1 << 63:
             return started, room
     raise UserError("the request's `after` is not what a report gave")
+
+
+def _since(request: Request) -> float:
+    if not isinstance(since := request.options.get("since"), float):
+        raise UserError("the request's `since` is not a time")
+    return since
 
 
 def _size(request: Request) -> Size:

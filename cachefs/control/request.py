@@ -16,6 +16,8 @@ class Request:
     is_admin: bool  # the mount's owner, or root
     # For a client that goes on talking: its next line, and the paths in that.
     next_line: Callable[[], Awaitable[tuple[Message, list[bytes]]]]
+    # For a result that is too long to hold: the parts of it that go ahead.
+    send_page: Callable[[list[Message]], Awaitable[None]]
     # What a long command has done so far. The server sends it on now and then.
     progress: Message = field(default_factory=dict)
 

@@ -89,8 +89,9 @@ class Server:
                 command, options, paths = await self._receive(stream, buffer, is_admin)
             who = _identity(stream, peer) if self._shared else None
             next_line = functools.partial(_next_line, stream, buffer)
-            request = Request(options, paths, who, is_admin, next_line)
-            return await self._execute(stream, command, request)
+            send_page = functools.partial(_send_page, stream, sending := trio.Lock())
+            request = Request(options, paths, who, is_admin, next_line, send_page)
+            return await self._execute(stream, sending, command, request)
         except trio.TooSlowError:
             return {"error": "the request did not arrive in time"}
         except trio.BrokenResourceError:
@@ -120,11 +121,10 @@ class Server:
             line = await _read_message(stream, buffer)
 
     async def _execute(
-        self, stream: trio.SocketStream, command: Command, request: Request
+        self, stream: trio.SocketStream, sending: trio.Lock, command: Command, request: Request
     ) -> Message:
         """Run a command for as long as its client stays."""
         reply: Message = {"error": "the request was cancelled"}
-        sending = trio.Lock()
 
         async def report() -> None:
             with contextlib.suppress(trio.BrokenResourceError):
@@ -144,6 +144,14 @@ class Server:
             async with sending:
                 nursery.cancel_scope.cancel()
         return reply
+
+
+async def _send_page(stream: trio.SocketStream, sending: trio.Lock, page: list[Message]) -> None:
+    try:
+        async with sending:
+            await stream.send_all(protocol.encode({"page": page}))
+    except trio.BrokenResourceError:
+        raise UserError("the client has left") from None
 
 
 def _has_left(stream: trio.SocketStream) -> bool:

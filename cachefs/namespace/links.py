@@ -23,7 +23,7 @@ from cachefs.namespace.lookups import Lookups
 from cachefs.source.source import Source
 
 _MAX_LINKS = 40
-_MOST_COUNTED = 10_000
+_MOST_COUNTED, _MOST_SHOWN = 10_000, 10
 # Follows the source's path in a target that was given with the mount's. It changes nothing for
 # whoever follows the link, and lets us show its maker the text that they wrote.
 _MADE_IN_MOUNT = b"/."
@@ -59,6 +59,12 @@ class Links:
         # `cachefs run` asks for raw links when its job sees the mount at the source's path.
         self._counts = not config.raw_symlinks and config.source != config.mountpoint
         self._past_cache: set[bytes] = set()
+        self._leading_out: dict[bytes, None] = {}
+
+    @property
+    def leading_out(self) -> list[bytes]:
+        """Some of the links that were read and lead out of the source, the latest first."""
+        return list(reversed(self._leading_out))
 
     @property
     def past_cache(self) -> int:
@@ -67,6 +73,8 @@ class Links:
 
     async def read(self, node: Node, caller: Caller) -> bytes:
         target = await self._target(node, caller, self._rewrite)
+        if target.startswith((b"/", b"..")):
+            self._note_if_leading_out(self._table.path(node), target)
         if self._counts and len(self._past_cache) < _MOST_COUNTED:
             if self._leads_to_source(path := self._table.path(node), target):
                 self._past_cache.add(path)
@@ -119,6 +127,14 @@ class Links:
                     target, node = _leads_outside() if inner is None else inner, table.root
                 pending += target.split(b"/")[::-1]
         return node
+
+    def _note_if_leading_out(self, link: bytes, target: bytes) -> None:
+        whole = os.path.normpath(os.path.join(self._sources[0], os.path.dirname(link), target))
+        if all(relative_to(whole, top) is None for top in (*self._sources, *self._mountpoints)):
+            self._leading_out.pop(link, None)
+            self._leading_out[link] = None
+            if len(self._leading_out) > _MOST_SHOWN:
+                del self._leading_out[next(iter(self._leading_out))]
 
     def _leads_to_source(self, link: bytes, target: bytes) -> bool:
         if not os.path.isabs(target):

@@ -18,6 +18,8 @@ class Traffic:
     roomless_reads: int = 0
     cached_opens: int = 0
     cached_open_bytes: int = 0
+    cold_opens: int = 0
+    cold_open_bytes: int = 0
     # When a job last had to wait for the source. `cachefs warm` holds back after that.
     last_wait: float = NEVER
 
@@ -30,6 +32,10 @@ class Traffic:
     def count_cached_open(self, size: int) -> None:
         self.cached_opens += 1
         self.cached_open_bytes += size
+
+    def count_cold_open(self, size: int) -> None:
+        self.cold_opens += 1
+        self.cold_open_bytes += size
 
     def count_read(self, size: int, waited: bool, was_fetched: bool = False) -> None:
         if waited:

@@ -86,6 +86,8 @@ class Preparer:
         """Count a read-only open, and return a handle of the fast path if it can have one."""
         if not fetched and file.cached and file.cached.is_complete:
             self._traffic.count_cached_open(file.attrs.size)
+        else:
+            self._traffic.count_cold_open(file.attrs.size)
         fh = await self._try_natively(node, file, caller)
         if fetched and fh & FH_PASSTHROUGH:
             self._traffic.count_read(fetched, waited=True)

@@ -32,6 +32,9 @@ def test_between_jobs_commands_work_on_the_last_jobs_cache_under_its_limit(node,
     assert report(node, "pin", a)["cached_bytes"] == DATA_BYTES
     assert "does not fit" in command(node, "pin", b, code=1).err
     assert node.summary(*job, "md5sum", f"{a}/data")["source_bytes"] == 0
+    idle = report(node, "status", a)
+    assert (idle["mountpoint"], idle["pins"], idle["pinned_bytes"]) == (None, [a], DATA_BYTES)
+    assert "--cache-size 9M" in command(node, "status", dataset).out
     assert report(node, "unpin", a) == {"unpinned": [a]}
     assert cached(node, dataset) == {a: DATA_BYTES, b: 0}
     assert report(node, "flush", dataset)["freed_bytes"] == DATA_BYTES

@@ -2,15 +2,126 @@
 
 import errno
 import os
+import re
 import subprocess
 
 import pytest
-from jobkit import DATA_BYTES
+from jobkit import DATA_BYTES, PYTHON
 
-from rig.mounts import settle
+from cachefs.cache.ledger import Row
+from cachefs.cache.losses import Losses
+from cachefs.cli.job.strays import Strays
+from rig.mounts import MIB, settle
 
 QUIET = {"stdout": subprocess.DEVNULL}
 ROOT = {"user": 0, "group": 0}
+FILES, FILE_BYTES = 300, 40_000
+EPOCHS = """import os, sys, time
+for epoch in range(int(sys.argv[2])):
+    for name in sorted(os.listdir(sys.argv[1])):
+        with open(f"{sys.argv[1]}/{name}", "rb") as file:
+            file.read()
+"""
+
+
+@pytest.fixture(scope="session")
+def samples(public):
+    (folder := public / "samples").mkdir()
+    for number in range(FILES):
+        (folder / f"{number:03}").write_bytes(os.urandom(FILE_BYTES))
+    settle(folder)
+    return folder
+
+
+def epochs(folder, count):
+    return "--", *PYTHON, EPOCHS, folder, count
+
+
+def test_a_first_job_of_three_epochs_is_told_what_it_saved(node, samples):
+    told = node.summary(samples, *epochs(samples, 3))
+    assert "0% or more" not in told["told"]
+    assert told["told"].startswith(f"cachefs: {told['headline']}\n")
+    assert re.match(r"about 6[67]% of the 34.3 MiB .* saved the NAS 22.9 MiB", told["headline"])
+    assert (told["opens"], told["source_bytes"]) == (3 * FILES, FILES * FILE_BYTES)
+
+
+def test_one_pass_over_an_empty_cache_has_saved_nothing(node, samples):
+    told = node.summary(samples, *epochs(samples, 1))
+    assert "found the whole file cached" not in told["told"]
+    assert told["headline"].startswith("no saving yet") and told["saved_bytes_about"] == 0
+
+
+def test_data_behind_a_symlink_that_leaves_the_source_is_named(node, samples, source):
+    (source / "train").symlink_to(samples)
+    (source / "python").symlink_to("/usr/bin/env")
+    (source / "labels").write_text("cat\n")
+    settle(source)
+    job = source, "--", "sh", "-c", f"cd {source}; ./python cat labels train/00*"
+    node.run(*job, **QUIET)
+    told = node.summary(*job, **QUIET)
+    assert "100%" not in told["told"] and "all that" not in told["told"]
+    assert f"Make {samples} a source too" in told["headline"]
+    assert all(each["path"].startswith(f"{source}/train") for each in told["uncached"])
+
+
+def test_a_cache_with_room_enough_is_not_called_too_small(node, dataset, samples):
+    flags = samples.parent, "--cache-size", "15M"
+    node.run(*flags, "--", "cachefs", "warm", dataset)
+    told = node.summary(*flags, *epochs(samples, 3))
+    assert "too small" not in told["told"] and "--cache-size" not in told["told"]
+    is_stored = told["room"] is None or told["room"]["missing_bytes"] < FILES * FILE_BYTES / 10
+    assert is_stored or told["advice"].startswith("the cache is large enough")
+
+
+def test_the_size_that_is_advised_holds_the_data(node, samples):
+    told = node.summary(samples, "--cache-size", "3M", *epochs(samples, 2))
+    assert told["headline"] == told["advice"]
+    megabytes = int(re.search(r"too small: .* Give --cache-size (\d+)M", told["advice"])[1])
+    assert FILES * FILE_BYTES < megabytes * MIB < 1.4 * FILES * FILE_BYTES
+    job = samples, "--cache-size", f"{megabytes}M", *epochs(samples, 1)
+    assert node.summary(*job)["advice"] is None
+    assert node.summary(*job)["source_bytes"] == 0
+
+
+def test_a_job_that_only_waits_for_checks_is_advised_immutable(node, slow, dataset, work):
+    nas = slow(dataset / "a")
+    flags = "--cache-dir", work / "cache", "--log-file", work / "log", "--ttl", "0"
+    node.run(nas.path, *flags, "--", "cachefs", "warm", nas.path, **ROOT)
+    nas.set_link(latency=0.05)
+    job = "--", "sh", "-c", f"for n in $(seq 16); do : < {nas.path}/data; done"
+    told = node.summary(nas.path, *flags, *job, **ROOT)
+    assert 0.8 <= told["check_seconds"] <= told["seconds"]
+    is_much = told["check_seconds"] >= told["seconds"] / 4
+    assert told["headline"].endswith(f"give --immutable '{nas.path}'") == is_much
+
+
+def test_a_glob_that_matches_nothing_is_told_and_status_shows_the_settings(node, dataset):
+    flags = "--immutable", "a/", "--bypass", "*.lgo", "--bypass", "b/data", "--ttl", "2m"
+    job = "--", "sh", "-c", f"cachefs status {dataset} >&2"
+    told = node.summary(dataset, *flags, *job)
+    assert told["headline"] == "--bypass '*.lgo' matches nothing in the source"
+    assert [each["glob"] for each in told["unmatched_globs"]] == ["*.lgo"]
+    assert "--ttl 120s --bypass '*.lgo' --bypass b/data --immutable a/" in told["told"]
+    assert re.search(r"No match yet +--bypass '\*.lgo'", told["told"])
+
+
+def test_files_that_a_job_holds_on_a_nas_beside_its_sources_are_found(slow, dataset):
+    nas, strays = slow(dataset), Strays([b"/elsewhere"])
+    with (nas.path / "a/data").open() as far, (dataset / "b/data").open() as near:
+        holder = subprocess.Popen(["sleep", "60"], pass_fds=[far.fileno(), near.fileno()])
+    with holder:
+        strays.look()
+        holder.kill()
+    assert strays.end() == {bytes(nas.path / "a/data"): DATA_BYTES}
+
+
+def test_the_room_of_lost_files_is_estimated_from_a_sample_that_counts_each_once():
+    losses, sizes = Losses(), [100_000] * 30_000 + [1 << 30]
+    for when in (1.0, 2.0):
+        for number, size in enumerate(sizes):
+            losses.note(Row(number, b"/nas/%d" % number, 0, 0, size, 0, 0.0, when))
+    assert sum(room for _, room, _ in losses.since(2.0)) == pytest.approx(sum(sizes), rel=0.04)
+    assert not list(losses.since(3.0))
 
 
 @pytest.mark.parametrize(
@@ -34,7 +145,7 @@ def test_the_bounds_hold_for_a_cold_job_and_a_warm_one(node, dataset, work, who,
     assert warm["cached_opens"] == 3
     if not who:
         assert warm["cache_share_at_least"] == 1 and warm["saved_bytes_at_least"] >= DATA_BYTES
-        assert "100% or more of it from the cache" in warm["told"]
+    assert warm["told"].startswith(f"cachefs: all that the job read of {dataset} came from the")
 
 
 def test_a_small_cache_gets_advice(node, dataset, source):

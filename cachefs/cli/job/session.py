@@ -55,7 +55,7 @@ def _run(job: Job, ignored: list[signal.Signals], stack: contextlib.ExitStack) -
             mount_point.begin_job(mount, _tell)
     # Now, so that a bad path fails before the job and not after it.
     file = None if job.summary_file is None else stack.enter_context(_create(job.summary_file))
-    meter = summary.Meter(watched)
+    meter = summary.Meter(watched, job.sources)
     ending = command.run(job.words, plan.variables, lambda: _enter(plan.covers), ignored)
     report = meter.report(ending.code)
     if ending.has_started and not job.quiet:

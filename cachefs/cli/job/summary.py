@@ -1,29 +1,48 @@
-"""What the cache did for a job.
+"""What the cache did for a job, in figures. verdict.py puts them into words.
 
-The kernel serves some reads unseen, from its pages or by passthrough. All of those come from this
-machine, so the bytes read, the cache's share and the saving are lower bounds.
+Every open is counted, with its file's size, and so is every byte from the source. Reads are not:
+the kernel serves many unseen, from its pages, by passthrough, or from a file that the library has
+handed out. So the figures that end in `_at_least` are bounds, and those in `_about` take a job to
+read the files that it opens, if its `read` calls got that much.
 """
 
 import collections
 import contextlib
+import math
 import os
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cachefs.cli import output, peer_report
+from cachefs.cli import places
+from cachefs.cli.job import verdict
+from cachefs.cli.job.strays import Strays
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import EXHAUSTED, PROCESS_UNSEEN, UserError, tolerate
+from cachefs.model import CHUNK, relative_to
 from cachefs.system.mounts import MountInfo
-from cachefs.units import show_size
+
+lines = verdict.lines
 
 _COUNTERS = (
     *("hit_bytes", "miss_bytes", "source_bytes", "written_bytes", "source_seconds"),
-    *("cached_opens", "cached_open_bytes", "evictions", "roomless_reads"),
-    *("peer_bytes", "served_bytes"),
+    *("cached_opens", "cached_open_bytes", "cold_opens", "cold_open_bytes", "passthrough_opens"),
+    *("preload_opens", "preload_open_bytes", "preload_check_seconds"),
+    *("direct_opens", "direct_open_bytes", "links_past_cache"),
+    *("evictions", "roomless_reads", "peer_bytes", "served_bytes"),
 )
+_TALLIES = "errors", "direct_reasons"
+_LEDGER_BYTES_A_FILE = 800  # with its journal, and the file's name in its shard
+_SPARE_SHARE, _SPARE_BYTES = 0.03, 2 * CHUNK
+_RESOLVING_SECONDS = 2.0
+# A link to the machine's own programs, as a virtual environment has, leads to no data.
+_SYSTEM_FOLDERS = "/usr/", "/bin/", "/sbin/", "/lib", "/etc/", "/dev/", "/proc/", "/sys/", "/run/"
+# A shell holds its script open, and that may lie in a home folder on the NAS.
+_STRAY_FILES, _STRAY_BYTES = 10, 4 * CHUNK
+_MOST_PATHS = 10
 
 
 class Watched(NamedTuple):
@@ -31,14 +50,18 @@ class Watched(NamedTuple):
     is_shared: bool  # it was there before this job
 
 
-def _ask(mount: MountInfo) -> Message:
-    """Empty if the daemon does not answer: no figure is worth failing a job for."""
+def _ask(mount: MountInfo, op: str, otherwise: Any, **options: object) -> Any:
+    """No figure is worth failing a job for."""
     with contextlib.suppress(UserError), tolerate(EXHAUSTED):
-        status: Message = client.ask(mount, "status")
-        if mount.owner == os.getuid():
-            status["visits"] = client.ask(mount, "visit", pid=os.getpid())
-        return status
-    return {}
+        return client.ask(mount, op, **options)
+    return otherwise
+
+
+def _status(mount: MountInfo) -> Message:
+    status: Message = _ask(mount, "status", {})
+    if status and mount.owner == os.getuid():
+        status["visits"] = _ask(mount, "visit", 0, pid=os.getpid())
+    return status
 
 
 def _bytes_of_read_calls() -> int | None:
@@ -51,87 +74,175 @@ def _bytes_of_read_calls() -> int | None:
 class Meter:
     """Owns the counters of a job's mounts as they stood at its start."""
 
-    def __init__(self, watched: Sequence[Watched]) -> None:
+    def __init__(self, watched: Sequence[Watched], sources: Sequence[str]) -> None:
         self._watched = watched
-        self._before = [_ask(mount) for mount, _ in watched]
-        self._read_before, self._started = _bytes_of_read_calls(), time.monotonic()
+        self._sources = list(dict.fromkeys(bytes(places.resolved(each)) for each in sources))
+        self._before = [_status(mount) for mount, _ in watched]
+        self._strays = Strays(self._sources)
+        self._strays.start()
+        self._read_before = _bytes_of_read_calls()
+        self._started, self._started_at = time.monotonic(), time.time()
 
     def report(self, code: int) -> Message:
         seconds, read = time.monotonic() - self._started, _bytes_of_read_calls()
+        strays, ends = self._strays.end(), [_status(mount) for mount, _ in self._watched]
+        total = self._differences(ends)
+        total["read_call_bytes"] = read and self._read_before and read - self._read_before
+        pairs = list(zip(self._watched, self._before, ends, strict=True))
+        answered = {mount: end for (mount, _), _, end in pairs if end}
+        report = {
+            "exit_status": code if code >= 0 else 128 - code,
+            "seconds": round(seconds, 3),
+            "sources": self._names(),
+            **_traffic(total),
+            "peers": [peer for end in answered.values() for peer in end["peers"]],
+            "waited_seconds_at_most": round(min(seconds, total["source_seconds"]), 3),
+            "check_seconds": round(_check_seconds(total, seconds), 3),
+            "errors": dict(total["errors"]),
+            "cached_bytes": sum(end["cached_bytes"] for end in answered.values()),
+            "room": self._room(total, answered),
+            "uncached": self._uncached(total, answered, strays),
+            "unmatched_globs": [g for m in answered for g in _ask(m, "globs", [], search=True)],
+            "disk_problems": [p for end in answered.values() for p in end.get("disk_problems", ())],
+            "includes_other_jobs": any(
+                was_shared or end.get("visits", 0) > before.get("visits", 0) + 1
+                for (_, was_shared), before, end in pairs
+            ),
+            "is_complete": all(one and end and one["pid"] == end["pid"] for _, one, end in pairs),
+        }
+        return report | {"advice": verdict.on_room(report), "headline": lines(report)[0]}
+
+    def _names(self) -> list[str]:
+        """A mount may be that of a folder above those which the job has named."""
+        names = []
+        for mount, _ in self._watched:
+            inside = [top for top in self._sources if relative_to(top, mount.source) is not None]
+            names += map(os.fsdecode, inside or [mount.source])
+        return names
+
+    def _differences(self, ends: Sequence[Message]) -> Message:
         total: Message = dict.fromkeys(_COUNTERS, 0)
-        errors: collections.Counter[str] = collections.Counter()
-        is_shared, is_whole, ends = False, True, []
-        for (mount, was_shared), before in zip(self._watched, self._before, strict=True):
-            after = _ask(mount)
-            is_whole &= bool(before and after) and after["pid"] == before["pid"]
-            is_shared |= was_shared or after.get("visits", 0) > before.get("visits", 0) + 1
+        total |= {name: collections.Counter() for name in _TALLIES}
+        for before, after in zip(self._before, ends, strict=True):
             # A daemon that is killed loses its last counts, so a total can fall.
             for name in _COUNTERS:
                 total[name] += max(0, after.get(name, 0) - before.get(name, 0))
-            errors += collections.Counter(after.get("errors")) - collections.Counter(
-                before.get("errors")
-            )
-            ends += [after] * bool(after)
-        seen = total["hit_bytes"] + total["miss_bytes"]
-        # Not the hits: some of those read what was fetched ahead for this very job.
-        saved = max(0, seen - total["source_bytes"])
+            for name in _TALLIES:
+                tallies = (collections.Counter(status.get(name)) for status in (after, before))
+                total[name] += next(tallies) - next(tallies)
+        return total
+
+    def _room(self, total: Message, ends: dict[MountInfo, Message]) -> Message | None:
+        """None unless some of the job's data is not cached for lack of room."""
+        problem = next(filter(None, (end["cache_problem"] for end in ends.values())), None)
+        if not (total["roomless_reads"] or total["evictions"] or total["direct_opens"] or problem):
+            return None
+        needs = [found for m in ends if (found := _ask(m, "needs", None, since=self._started_at))]
+        whole, held, pinned, files = (
+            sum(each[key] for each in needs)
+            for key in ("whole_bytes", "held_bytes", "pinned_bytes", "files")
+        )
+        # Of a file that it reads only in part, a job needs no more than that part.
+        fetched = max(total["source_bytes"] + total["peer_bytes"], total["direct_open_bytes"])
+        is_short = total["roomless_reads"] or total["direct_reasons"]["cold"] or fetched > held
+        missing = min(whole - held, fetched + files * 4096) if is_short else 0
+        if missing <= 0 and not (problem and fetched > held):
+            return None
+        needed = (held + missing + pinned) * (1 + _SPARE_SHARE) + files * _LEDGER_BYTES_A_FILE
         return {
-            "exit_status": code if code >= 0 else 128 - code,
-            "seconds": round(seconds, 3),
-            "sources": [os.fsdecode(mount.source) for mount, _ in self._watched],
-            "read_bytes_at_least": seen,
-            "cache_share_at_least": saved / seen if seen else None,
-            "saved_bytes_at_least": saved,
-            "cached_opens": total["cached_opens"],
-            "cached_open_bytes": total["cached_open_bytes"],
-            "read_call_bytes": read and self._read_before and read - self._read_before,
-            "source_bytes": total["source_bytes"],
-            "written_bytes": total["written_bytes"],
-            "peer_bytes": total["peer_bytes"],
-            "served_bytes": total["served_bytes"],
-            "peers": [peer for status in ends for peer in status["peers"]],
-            "waited_seconds_at_most": round(min(seconds, total["source_seconds"]), 3),
-            "errors": dict(errors),
-            "advice": _advice(total, ends),
-            "includes_other_jobs": is_shared,
-            "is_complete": is_whole,
+            "needed_bytes": math.ceil(needed) + _SPARE_BYTES,
+            "data_bytes": held + missing,
+            "missing_bytes": missing,
+            "pinned_bytes": pinned,
+            # The sources of one job share one limit.
+            "capacity_bytes": max((each["capacity_bytes"] for each in needs), default=0),
+            "limit_bytes": sum(each["limit_bytes"] for each in needs),
+            "problem": problem,
         }
 
+    def _uncached(
+        self, total: Message, ends: dict[MountInfo, Message], strays: dict[bytes, int]
+    ) -> list[Message]:
+        def named(key: str) -> list[str]:
+            paths = (
+                os.path.join(os.fsdecode(m.source), p) for m in ends for p in ends[m].get(key, ())
+            )
+            return list(filter(self._is_in_a_source, paths))
 
-def _advice(total: Message, ends: Sequence[Message]) -> str | None:
-    """Evictions alone prove nothing: they may have made way for this job once and for all."""
-    held = sum(status["cached_bytes"] for status in ends)
-    if not total["roomless_reads"] and not (total["evictions"] and total["source_bytes"] > held):
-        return None
-    if problem := next(filter(None, (status["cache_problem"] for status in ends)), None):
-        return f"Not all data could be cached, because {problem}. Try another --cache-dir."
-    limit = show_size(max(status["capacity_bytes"] for status in ends))
-    return (
-        f"The cache, of up to {limit}, was too small for this job. Raise --cache-size, or give a "
-        "--cache-dir on a larger disk."
+        found = [
+            {"path": link, "reason": "symlink", "target": target}
+            for link, target in _targets(named("outside_paths")).items()
+            if not (self._is_in_a_source(target) or target.startswith(_SYSTEM_FOLDERS))
+        ]
+        if total["direct_opens"] > total["direct_reasons"]["cold"]:
+            found += [{"path": path, "reason": "direct"} for path in named("direct_paths")]
+        for reason, is_inside in (("static", True), ("outside", False)):
+            paths = [p for p in strays if self._is_in_a_source(os.fsdecode(p)) == is_inside]
+            if len(paths) >= _STRAY_FILES or sum(map(strays.__getitem__, paths)) >= _STRAY_BYTES:
+                paths.sort(key=lambda path: -strays[path])
+                found += [{"path": os.fsdecode(p), "reason": reason} for p in paths[:_MOST_PATHS]]
+        return found
+
+    def _is_in_a_source(self, path: str) -> bool:
+        return any(relative_to(os.fsencode(path), top) is not None for top in self._sources)
+
+
+def _traffic(total: Message) -> Message:
+    seen, fetched = total["hit_bytes"] + total["miss_bytes"], total["source_bytes"]
+    kinds = "cached", "cold", "direct"
+    opened = sum(total[f"{kind}_open_bytes"] for kind in kinds)
+    # Not the hits: some of those read what was fetched ahead for this very job.
+    saved = max(0, seen - fetched)
+    is_read_whole = 0 < opened <= (total["read_call_bytes"] or 0)
+    read = max(seen, opened) if is_read_whole else None
+    # What the job has read directly is fetched behind it, from the NAS client's own pages.
+    from_nas = max(fetched, total["direct_open_bytes"] + min(fetched, total["miss_bytes"]))
+    unseen = total["cached_open_bytes" if total["passthrough_opens"] else "preload_open_bytes"]
+    read_at_most = min(opened, seen + unseen + total["direct_open_bytes"]) + total["served_bytes"]
+    same = (
+        *(
+            "cached_opens",
+            "cached_open_bytes",
+            "preload_opens",
+            "direct_opens",
+            "direct_open_bytes",
+        ),
+        *("read_call_bytes", "source_bytes", "written_bytes", "peer_bytes", "served_bytes"),
+    )
+    return {
+        "opens": sum(total[f"{kind}_opens"] for kind in kinds),
+        "open_bytes": opened,
+        "read_bytes_about": read,
+        "saved_bytes_about": read and max(0, read - from_nas),
+        "read_bytes_at_least": seen,
+        "cache_share_at_least": saved / seen if seen else None,
+        "saved_bytes_at_least": saved,
+        "unread_bytes_at_least": max(0, fetched - max(seen, read_at_most)),
+        "links_past_cache": total["links_past_cache"],
+        "direct_reasons": dict(total["direct_reasons"]),
+        **{name: total[name] for name in same},
+    }
+
+
+def _check_seconds(total: Message, seconds: float) -> float:
+    """The daemon's time on the NAS went into checks only if it moved next to no data."""
+    moved = total["source_bytes"] + total["written_bytes"]
+    is_warm = total["cached_opens"] and 100 * moved <= total["cached_open_bytes"]
+    return float(
+        total["preload_check_seconds"] + bool(is_warm) * min(seconds, total["source_seconds"])
     )
 
 
-def lines(report: Message) -> list[str]:
-    size = {key: show_size(value or 0) for key, value in report.items() if "_bytes" in key}
-    share = int(100 * (report["cache_share_at_least"] or 0))
-    errors = ", ".join(f"{number:,} {name}" for name, number in report["errors"].items())
-    told = [
-        f"read at least {size['read_bytes_at_least']}, {share}% or more of it from the cache; "
-        f"saved at least {size['saved_bytes_at_least']} of NAS traffic",
-        report["cached_opens"]
-        and f"{output.count(report['cached_opens'], 'open')} found the whole file cached "
-        f"({size['cached_open_bytes']}, summed over the opens); "
-        "reads that the kernel serves are not counted",
-        f"fetched {size['source_bytes']}, wrote {size['written_bytes']}, "
-        f"waited for the NAS at most {report['waited_seconds_at_most']:.1f} s "
-        f"of {report['seconds']:.1f} s",
-        f"errors: {errors or 'none'}",
-        report["peers"]
-        and f"peers: received {size['peer_bytes']}, sent {size['served_bytes']}, "
-        f"{peer_report.count_up(report)} at the end",
-        report["includes_other_jobs"] and "these figures include other users of the same mount",
-        not report["is_complete"] and "the daemon ended meanwhile, and its last counts are missing",
-        report["advice"],
-    ]
-    return [line for line in told if line]
+def _targets(links: Sequence[str]) -> dict[str, str]:
+    """Where they lead, as far as a NAS that may hang tells in time."""
+    found: dict[str, str] = {}
+
+    def resolve() -> None:
+        for link in links:
+            if os.path.exists(target := os.path.realpath(link)):
+                found[link] = target
+
+    if links:
+        (thread := threading.Thread(target=resolve, daemon=True)).start()
+        thread.join(_RESOLVING_SECONDS)
+    return found.copy()
