@@ -114,7 +114,7 @@ class Meter:
 
     def _names(self) -> list[str]:
         """A mount may be that of a folder above those which the job has named."""
-        names = []
+        names = list[str]()
         for mount, _ in self._watched:
             inside = [top for top in self._sources if relative_to(top, mount.source) is not None]
             names += map(os.fsdecode, inside or [mount.source])
@@ -128,8 +128,8 @@ class Meter:
             for name in _COUNTERS:
                 total[name] += max(0, after.get(name, 0) - before.get(name, 0))
             for name in _TALLIES:
-                tallies = (collections.Counter(status.get(name)) for status in (after, before))
-                total[name] += next(tallies) - next(tallies)
+                new, old = (collections.Counter[str](each.get(name)) for each in (after, before))
+                total[name] += new - old
         return total
 
     def _room(self, total: Message, ends: dict[MountInfo, Message]) -> Message | None:
