@@ -25,12 +25,14 @@ from bench import (
     ahead,
     checkpoint,
     cold,
+    disks,
     dlio,
     handles,
     hits,
     images,
     imports,
     loader,
+    ls,
     memory,
     peers,
     prefetch,
@@ -63,6 +65,8 @@ GROUPS = {
         peers,
         scale,
         restarts,
+        disks,
+        ls,
         dlio,
     )
 }
