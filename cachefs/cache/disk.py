@@ -7,6 +7,7 @@ import trio
 
 from cachefs.native import engine
 from cachefs.native.engine import DiskHung as DiskHung
+from cachefs.system.threads import Threads
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class Disk:
         self._fast_path, self._has_culprit = fast_path, has_culprit
         self._is_fast_path_stuck = False
         self.hangs = False
-        self._limiter = trio.CapacityLimiter(_THREADS)
+        self._threads = Threads(_THREADS)
         self._waiting: set[trio.CancelScope] = set()
         self._ages: dict[object, list[int]] = {}
 
@@ -53,9 +54,7 @@ class Disk:
             with trio.CancelScope(shield=not may_leave) as scope:
                 self._waiting.add(scope)
                 try:
-                    return await trio.to_thread.run_sync(
-                        tracked, limiter=self._limiter, abandon_on_cancel=True
-                    )
+                    return await self._threads.run(tracked, may_leave=True)
                 finally:
                     self._waiting.remove(scope)
         raise DiskHung

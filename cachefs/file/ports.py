@@ -87,6 +87,9 @@ class WriteDelegator(Protocol):
     ) -> None:
         """Before the reply to a write of this span, which came after such a `pause`."""
 
+    async def before_release(self) -> None:
+        """Until its delegation has ended, if it has one."""
+
 
 class CopyUpdater(Protocol):
     """Makes one cache file follow what the source has already."""

@@ -51,7 +51,7 @@ class Requests(NamedTuple):
     end: int
     shown_ino: int = 0
     sets_times: bool = False  # it takes a SETATTR of nothing but times
-    closes: bool = False  # it takes the handle's FLUSH, and ends with that
+    closes: bool = False  # it takes the handle's FLUSH
     magics: bytes = b""  # unless the file starts with one of these, which zeros separate
 
 
@@ -65,7 +65,7 @@ class Report(NamedTuple):
     error: int  # of the last request
     has_changed: bool  # the check before the last write failed
     has_strayed: bool  # the last append did not land at `size`, and is not among the spans
-    is_flushed: bool
+    is_flushed: bool  # since the last write
     packed: bytes | None  # from a stat after the last change, or from a single write's failed check
     stat_seconds: float
     head: bytes  # the start of the last write at offset 0

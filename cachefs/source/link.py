@@ -19,6 +19,7 @@ from cachefs.native import engine
 from cachefs.source.in_flight import InFlightChanges
 from cachefs.source.paths import Paths
 from cachefs.source.stopwatch import Stopwatch
+from cachefs.system.threads import Threads
 
 T = TypeVar("T")
 
@@ -46,11 +47,11 @@ class Link:
         self.bytes_read = 0
         self.bytes_written = 0
         self.busy = Stopwatch()
-        # Separate limiters, so that stuck reads leave room for lookups, and both for changes.
-        self._metadata = trio.CapacityLimiter(64)
-        self._data = trio.CapacityLimiter(96)
-        self._changes = trio.CapacityLimiter(64)
-        self._probes = trio.CapacityLimiter(4)
+        # Separate threads, so that stuck reads leave room for lookups, and both for changes.
+        self._metadata = Threads(64)
+        self._data = Threads(96)
+        self._changes = Threads(64)
+        self._probes = Threads(4)
         self._bandwidth = config.bandwidth
         self._link_free_at = 0.0
         self._slowest_fetch = 0.0, 0.0  # its seconds, and when it ended
@@ -162,7 +163,7 @@ class Link:
             with self.busy:
                 while self._outage:
                     await trio.sleep(_WATCH_SECONDS)
-                return await trio.to_thread.run_sync(self._run, who, change, limiter=self._changes)
+                return await self._changes.run(lambda: self._run(who, change), may_leave=False)
         except OSError as error:
             self._doubted |= error.errno in PASSING
             raise
@@ -215,7 +216,7 @@ class Link:
                     self._probing.clear()
 
         try:
-            await trio.to_thread.run_sync(probe, limiter=self._probes, abandon_on_cancel=True)
+            await self._probes.run(probe, may_leave=True)
             self._outage = None
         except OSError as error:
             if error.errno not in SOURCE_FAULTS:  # it must not end the daemon
@@ -245,11 +246,9 @@ class Link:
             meters.source_calls.note(self._answered - self._running.pop(token))
 
     def _in_thread(
-        self, who: Who, call: Callable[[], T], limiter: trio.CapacityLimiter
+        self, who: Who, call: Callable[[], T], threads: Threads
     ) -> Callable[[], Awaitable[T]]:
-        return lambda: trio.to_thread.run_sync(
-            self._run, who, call, limiter=limiter, abandon_on_cancel=True
-        )
+        return lambda: threads.run(lambda: self._run(who, call), may_leave=True)
 
     async def _retry(self, attempt: Callable[[], Awaitable[T]], about: bytes) -> T:
         delay, seconds_left = _FIRST_DELAY, _FILE_ERROR_SECONDS

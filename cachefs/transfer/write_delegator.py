@@ -15,7 +15,7 @@ from cachefs.file.handles import Handle
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.states import State
 from cachefs.model import CHUNK, NEVER, Spawn
-from cachefs.native.writes import NO_END, Report, Requests, Terms
+from cachefs.native.writes import NO_END, Report, Requests, Terms, WriteDelegation
 from cachefs.quirks import formats
 from cachefs.source.devices import Devices
 from cachefs.source.source_file import SourceFile
@@ -27,6 +27,7 @@ _PAUSE_SECONDS = 0.1  # writes, or new files, that are closer together than this
 _LEAST_ROOM, _MOST_ROOM, _GROWTH = CHUNK // 4, 64 * CHUNK, 4
 _MOST_SKIPS = 63
 _FILES_BEFORE_BULK = 32
+_LULL_SECONDS = 0.01
 _PROGRAMS = b"\0".join(formats.PROGRAM_MAGICS)
 
 
@@ -39,9 +40,21 @@ class NewFiles:
 
     def __init__(self) -> None:
         self._count, self._latest = 0, NEVER
+        self._closed: set[WriteDelegation] = set()
+
+    async def await_next(self, closed: WriteDelegation, ended: trio.Event) -> None:
+        """Work on a closed file would hold up the next create. While that writes, we are idle."""
+        self._closed.add(closed)
+        try:
+            with trio.move_on_after(_LULL_SECONDS):
+                await ended.wait()
+        finally:
+            self._closed.discard(closed)
 
     def count_one(self) -> bool:
         """Returns whether it is one of a bulk."""
+        for delegation in self._closed:
+            delegation.recall()
         before, self._latest = self._latest, trio.current_time()
         self._count = self._count + 1 if self._latest - before < _PAUSE_SECONDS else 1
         return self._count > _FILES_BEFORE_BULK
@@ -66,6 +79,7 @@ class WriteDelegator:
         self._room_ahead = _LEAST_ROOM
         # Each delegation that comes to nothing doubles the writes until the next try.
         self._skips = self._skipped = 0
+        self._ended = trio.Event()
 
     def expect_first(self, handle: Handle, shown_ino: int) -> None:
         file, attrs = self._file, self._file.attrs
@@ -104,6 +118,11 @@ class WriteDelegator:
         if self._delegate(handle, writer, room, requests, seconds) and not seconds:
             file.provisional.note_unwatched_write()
 
+    async def before_release(self) -> None:
+        if delegation := self._file.writes.delegation:
+            await self._new_files.await_next(delegation, self._ended)
+            await self._file.writes.recall()
+
     def _is_alone(self, handle: Handle, writer: SourceFile) -> bool:
         """No other handle would wait for it, and no write has to drop pages before its reply."""
         file = self._file
@@ -131,6 +150,7 @@ class WriteDelegator:
         if not (delegation := writer.delegate(room.spool, terms, requests, on_end)):
             room.give_back()
             return False
+        self._ended = trio.Event()
         file.hold()
         file.lock.seize(delegation.recall)
         file.writes.begin_delegation(writer.share(), delegation)
@@ -148,6 +168,7 @@ class WriteDelegator:
                 file.writes.end_delegation()
                 file.lock.let_go()
                 writer.close()
+                self._ended.set()
             if report.has_strayed:
                 await file.pages.before_write_reply(report.size, 0, True)
             if report.unanswered:

@@ -109,6 +109,8 @@ class Io:
 
     async def release(self, handle: Handle) -> None:
         try:
+            if handle.file.write_delegator:
+                await handle.file.write_delegator.before_release()
             await self._quirks.before_close(handle)
         finally:
             self._files.handles.release(handle)

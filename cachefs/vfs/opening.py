@@ -91,8 +91,9 @@ class Opener:
         with self._files.holding(node) as file:
             file.source.act_as(caller.who)
             file.check.note_stamped(trio.current_time())
-            file.copy.start_empty()
-            handle = self._files.handles.begin(file, flags, caller.who)
+            with file.changing():
+                file.copy.start_empty()
+                handle = self._files.handles.begin(file, flags, caller.who)
             handle.attach(descriptor)
             if may_write(flags):
                 handle.note_write()

@@ -12,8 +12,10 @@
 
 #include "../index/cache_files.h"
 
-#define MOST_BLOCKS 64 /* of all spools together */
-#define OWN_BLOCKS 2   /* that each may have in any case */
+/* Of one spool. It is held to the least while all together have `ALL_BLOCKS`. */
+#define LEAST_BLOCKS 2
+#define MOST_BLOCKS 20
+#define ALL_BLOCKS 64
 #define FULL_BYTES (512 << 10)
 #define MOST_BYTES_A_PIECE (1 << 20)
 #define KEEP_SIZE UINT64_MAX
@@ -57,7 +59,7 @@ struct spool *spool_share(struct spool *spool) {
 
 static struct block *take_block(struct spool *spool) {
     pthread_mutex_lock(&lock);
-    bool may_take = spool->blocks < OWN_BLOCKS || all_blocks < MOST_BLOCKS;
+    bool may_take = spool->blocks < (all_blocks < ALL_BLOCKS ? MOST_BLOCKS : LEAST_BLOCKS);
     pthread_mutex_unlock(&lock);
     struct block *block = may_take ? (void *)buffer_take() : NULL;
     if (!block) return NULL;

@@ -137,6 +137,7 @@ static enum fate make_write(struct write_delegation *self, uint64_t offset, cons
     if (self->current && self->terms.appends) pending_append(self->current, offset);
     uint64_t landed = offset;
     report->has_stamps = false;
+    report->is_flushed = false;
     ssize_t done = put(self, data, size, &landed);
     if (done < 0) return fail(self);
     report->bytes += done;
@@ -215,7 +216,7 @@ static enum fate serve_flush(struct write_delegation *self) {
     if (close(copy)) return fail(self);
     if (!self->report.has_stamps && !learn_stamps(self)) return HANDED_BACK;
     reply(self->current, 0, NULL, 0);
-    return ANSWERED_LAST;
+    return ANSWERED;
 }
 
 static enum fate serve(struct write_delegation *self) {
