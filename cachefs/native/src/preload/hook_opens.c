@@ -1,0 +1,166 @@
+/* Opens, and changes to names. */
+#include "hooks.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+extern struct next __start_next_functions[] __attribute__((visibility("hidden")));
+extern struct next __stop_next_functions[] __attribute__((visibility("hidden")));
+_Atomic bool hooks_are_ready;
+
+__attribute__((constructor)) static void start(void) {
+    int before = errno;
+    for (struct next *next = __start_next_functions; next < __stop_next_functions; next++) next_function(next);
+    dlerror(); /* of the functions that this libc lacks */
+    hooks_are_ready = true;
+    views_attach();
+    errno = before;
+}
+
+static bool only_reads(int flags) { return !(flags & (O_ACCMODE | O_TRUNC | O_CREAT)); }
+
+/* A file that has lost its last name is still read through /proc/self/fd. */
+#define OPEN(name, folder, arguments)                                                  \
+    const char *given = path;                                                          \
+    LEAD_BACK(path);                                                                   \
+    if (path != given && (flags & O_NOFOLLOW || (!*path && only_reads(flags)))) path = given; \
+    int fd = view_count && path ? open_immutable(folder, path, flags) : -1;            \
+    if (fd >= 0) return fd;                                                            \
+    fd = NEXT_OR(name, arguments, SYS(openat, folder, path, flags, mode));             \
+    if (fd >= 0 && view_count) divert(fd, path, flags);                                \
+    return fd
+
+#define TAKE_MODE                                                        \
+    mode_t mode = 0;                                                     \
+    if (flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE) {           \
+        va_list rest;                                                    \
+        va_start(rest, flags);                                           \
+        mode = va_arg(rest, mode_t);                                     \
+        va_end(rest);                                                    \
+    }
+
+#define HOOK_OPENS(open, openat, creat)                                                  \
+    HOOK(int, open, const char *path, int flags, ...) {                                  \
+        TAKE_MODE                                                                        \
+        OPEN(open, AT_FDCWD, (path, flags, mode));                                       \
+    }                                                                                    \
+    HOOK(int, openat, int folder, const char *path, int flags, ...) {                    \
+        TAKE_MODE                                                                        \
+        OPEN(openat, folder, (folder, path, flags, mode));                               \
+    }                                                                                    \
+    HOOK(int, __##open##_2, const char *path, int flags) {                               \
+        mode_t mode = 0;                                                                 \
+        OPEN(__##open##_2, AT_FDCWD, (path, flags));                                     \
+    }                                                                                    \
+    HOOK(int, __##openat##_2, int folder, const char *path, int flags) {                 \
+        mode_t mode = 0;                                                                 \
+        OPEN(__##openat##_2, folder, (folder, path, flags));                             \
+    }                                                                                    \
+    HOOK(int, creat, const char *path, mode_t mode) {                                    \
+        int flags = O_WRONLY | O_CREAT | O_TRUNC;                                        \
+        OPEN(creat, AT_FDCWD, (path, mode));                                             \
+    }
+HOOK_OPENS(open, openat, creat)
+HOOK_OPENS(open64, openat64, creat64)
+
+static int flags_of(const char *mode) {
+    int flags = *mode == 'r' ? O_RDONLY : O_WRONLY | O_CREAT | (*mode == 'a' ? O_APPEND : O_TRUNC);
+    for (; *mode && *mode != ','; mode++) {
+        if (*mode == '+') flags = (flags & ~O_ACCMODE) | O_RDWR;
+        if (*mode == 'e') flags |= O_CLOEXEC;
+        if (*mode == 'x') flags |= O_EXCL;
+    }
+    return flags;
+}
+
+/* libc opens a stream's file by a call that no hook sees. */
+static FILE *diverted(FILE *stream, const char *path, int flags) {
+    if (!stream || !view_count || !path) return stream;
+    int fd = fileno(stream);
+    long offset = flags & O_APPEND ? SYS(lseek, fd, 0, SEEK_CUR) : 0;
+    divert(fd, path, flags);
+    if (offset > 0) SYS(lseek, fd, offset, SEEK_SET);
+    return stream;
+}
+
+static FILE *immutable_stream(const char *path, const char *mode) {
+    int fd = view_count && path && !strchr(mode, ',') ? open_immutable(AT_FDCWD, path, flags_of(mode)) : -1;
+    FILE *stream = fd < 0 ? NULL : fdopen(fd, mode);
+    if (!stream) close_file(&fd);
+    return stream;
+}
+
+#define HOOK_STREAMS(fopen, freopen)                                                    \
+    HOOK(FILE *, fopen, const char *path, const char *mode) {                           \
+        const char *given = path;                                                       \
+        LEAD_BACK(path);                                                                \
+        if (path != given && !*path && only_reads(flags_of(mode))) path = given;        \
+        FILE *stream = immutable_stream(path, mode);                                    \
+        return stream ? stream : diverted(NEXT(fopen)(path, mode), path, flags_of(mode)); \
+    }                                                                                   \
+    HOOK(FILE *, freopen, const char *path, const char *mode, FILE *stream) {           \
+        struct loan loan; /* with no path, libc opens /proc/self/fd */                  \
+        int error = !path && find_loan(fileno(stream), &loan) ? put_back(&loan) : 0;    \
+        if (error && !only_reads(flags_of(mode))) path = "";                            \
+        LEAD_BACK(path);                                                                \
+        return diverted(NEXT(freopen)(path, mode, stream), path ? path : "", flags_of(mode)); \
+    }
+HOOK_STREAMS(fopen, freopen)
+HOOK_STREAMS(fopen64, freopen64)
+
+/* The descriptor is its caller's to keep, so readers must know that the file has a writer. */
+static int made(int fd, const char *path) {
+    if (fd >= 0 && view_count) divert(fd, path, O_RDWR | O_CREAT | O_EXCL);
+    return fd;
+}
+#define HOOK_TEMPORARY(name, arguments, ...) \
+    HOOK(int, name, char *path, ##__VA_ARGS__) { return made(NEXT(name) arguments, path); }
+HOOK_TEMPORARY(mkstemp, (path))
+HOOK_TEMPORARY(mkstemp64, (path))
+HOOK_TEMPORARY(mkostemp, (path, flags), int flags)
+HOOK_TEMPORARY(mkostemp64, (path, flags), int flags)
+
+static int renamed(int result, int folder, const char *path, int new_folder, const char *new_path) {
+    if (!result && view_count) note_renamed(folder, path, new_folder, new_path);
+    return result;
+}
+
+HOOK(int, unlink, const char *path) { return renamed(NEXT(unlink)(path), AT_FDCWD, path, 0, NULL); }
+HOOK(int, remove, const char *path) { return renamed(NEXT(remove)(path), AT_FDCWD, path, 0, NULL); }
+
+HOOK(int, unlinkat, int folder, const char *path, int flags) {
+    return renamed(NEXT(unlinkat)(folder, path, flags), folder, path, 0, NULL);
+}
+
+HOOK(int, rename, const char *old, const char *new) {
+    return renamed(NEXT(rename)(old, new), AT_FDCWD, old, AT_FDCWD, new);
+}
+
+HOOK(int, renameat, int folder, const char *old, int new_folder, const char *new) {
+    return renamed(NEXT(renameat)(folder, old, new_folder, new), folder, old, new_folder, new);
+}
+
+HOOK(int, renameat2, int folder, const char *old, int new_folder, const char *new, unsigned flags) {
+    int result = NEXT_OR(renameat2, (folder, old, new_folder, new, flags),
+                         SYS(renameat2, folder, old, new_folder, new, flags));
+    return renamed(result, folder, old, new_folder, new);
+}
+
+HOOK(int, linkat, int folder, const char *path, int new_folder, const char *new, int flags) {
+    struct loan loan;
+    char real[PATH_BYTES];
+    if (view_count && flags & AT_EMPTY_PATH && path && !*path && find_loan(folder, &loan))
+        return real_path(&loan, real) ? with_errno(-ENOENT) : NEXT(linkat)(AT_FDCWD, real, new_folder, new, 0);
+    if (flags & AT_SYMLINK_FOLLOW && may_name_a_loan(path) && find_loan_behind(path, real)) path = real;
+    return NEXT(linkat)(folder, path, new_folder, new, flags);
+}
+
+#define HOOK_TRUNCATE(name)                                              \
+    HOOK(int, name, const char *path, off_t size) {                      \
+        LEAD_BACK(path);                                                 \
+        int result = NEXT(name)(path, size);                             \
+        if (!result && view_count) note_changed(AT_FDCWD, path, true);   \
+        return result;                                                   \
+    }
+HOOK_TRUNCATE(truncate)
+HOOK_TRUNCATE(truncate64)

@@ -1,0 +1,385 @@
+/* What becomes of a loan while it is open.
+ *
+ * Its cache file keeps one version. If the source's file grows, or the job writes to it, the real
+ * file is put back in its place. Only a reader at the file's end can miss an append, so only a read
+ * there, or a stat, ever asks the source: once for each TTL.
+ */
+#include "loans.h"
+
+#include <sys/file.h>
+
+#define REMEMBERED 256
+#define TIMED_DESCRIPTORS 4096
+#define COMPARED_AT_ONCE 8192
+/* A reader that meets the end again after this long waits for more. Others only make sure. */
+#define POLL_TICKS 2
+#define MOVE_TRIES 50
+#define MOVE_PAUSE_NANOS 10000000
+#define KEPT_FLAGS (O_NONBLOCK | O_DIRECT)
+
+/* Guesses, which any thread writes. By cache file: the record. By number: ticks of the first view. */
+static _Atomic place places[REMEMBERED];
+static struct { _Atomic uint32_t opened, at_end; } times[TIMED_DESCRIPTORS];
+#define TIMES(fd) times[(unsigned)(fd) % TIMED_DESCRIPTORS]
+
+static bool is_cache_device(const struct header *header, uint64_t device) {
+    for (int n = 0; n < MOST_DISKS && header->cache_devices[n]; n++)
+        if (header->cache_devices[n] == device) return true;
+    return false;
+}
+
+static bool is_beside_source(const struct view *view, uint64_t device) {
+    return !view->is_on_mount && device == view->header->mount_device;
+}
+
+bool may_be_loan(uint64_t device) {
+    EACH_VIEW(view) {
+        if (is_cache_device(view->header, device) || is_beside_source(view, device)) return true;
+    }
+    return false;
+}
+
+void note_lent(const struct finding *found, const struct stat *cache_file) {
+    _Atomic uint64_t *devices = found->view->header->cache_devices;
+    for (int n = 0; n < MOST_DISKS && devices[n] != cache_file->st_dev; n++) {
+        uint64_t old = 0;
+        atomic_compare_exchange_strong(&devices[n], &old, cache_file->st_dev);
+        if (devices[n] == cache_file->st_dev) break;
+    }
+    found->record->cache_ino = cache_file->st_ino;
+    places[cache_file->st_ino % REMEMBERED] = found->at;
+}
+
+void note_opened(int fd) {
+    TIMES(fd).opened = ticks_now(views->header);
+    TIMES(fd).at_end = 0;
+}
+
+void note_progress(int fd) {
+    if (TIMES(fd).at_end) TIMES(fd).at_end = 0;
+}
+
+static bool is_record_of(struct view *view, place at, uint64_t cache_ino, struct finding *found) {
+    return read_record(view, at, found) && found->record->block.kind == RECORD_BLOCK &&
+           found->record->cache_ino == cache_ino;
+}
+
+/* With several tables or disks, an inode number alone could be another file's. */
+static bool can_guess(const struct view *view) {
+    return view_count == 1 && !view->header->cache_devices[1];
+}
+
+static bool find_record(struct view *view, int fd, uint64_t cache_ino, struct finding *found) {
+    _Atomic place *guess = &places[cache_ino % REMEMBERED];
+    bool is_guessed = can_guess(view) && is_record_of(view, *guess, cache_ino, found);
+    /* If a cleaner has deleted the cache file, another may have got its number since. */
+    if (is_guessed && ticks_now(view->header) - found->record->checked < POLL_TICKS) return true;
+    struct flock lock = {.l_type = F_WRLCK, .l_start = lock_offset(view->header, 0), .l_len = 1ll << 32};
+    if (SYS(fcntl, fd, F_GETLK, &lock) || lock.l_type != F_RDLCK || lock.l_len != 1) return false;
+    *guess = (place)lock.l_start;
+    return is_record_of(view, (place)lock.l_start, cache_ino, found);
+}
+
+bool find_loan_as(int fd, struct identity identity, struct loan *loan) {
+    if (!S_ISREG(identity.mode)) return false;
+    EACH_VIEW(view) {
+        *loan = (struct loan){.found.view = view, .fd = fd, .ino = identity.ino};
+        if (is_beside_source(view, identity.device)) return SYS(fcntl, fd, F_GETSIG) == ON_MOUNT;
+        if (!is_cache_device(view->header, identity.device) || (identity.mode & 0777) != 0600) continue;
+        if (!find_record(view, fd, identity.ino, &loan->found)) continue;
+        loan->ino = loan->found.facts.ino;
+        loan->is_cache_file = true;
+        return true;
+    }
+    return false;
+}
+
+bool find_loan(int fd, struct loan *loan) {
+    struct identity identity;
+    return view_count && identify(fd, &identity) && find_loan_as(fd, identity, loan);
+}
+
+/* The descriptor's number, if a name is that of one of this process's own. */
+static int descriptor_named(const char *name) {
+    char own[48] = "/proc/";
+    add_number(own + strlen(own), SYS(getpid, 0), 10);
+    const char *rest = NULL;
+    const char *folders[] = {"/dev", "/proc/self", "/proc/thread-self", own};
+    for (size_t n = 0; n < sizeof folders / sizeof *folders && !rest; n++) rest = below(folders[n], name);
+    if (rest && !strcmp(rest, "stdin")) return 0;
+    if (!rest || !(rest = below("fd", rest)) || !*rest || strlen(rest) > 9) return -1;
+    int fd = 0;
+    for (; *rest >= '0' && *rest <= '9'; rest++) fd = 10 * fd + *rest - '0';
+    return *rest ? -1 : fd;
+}
+
+bool find_loan_behind(const char *name, char path[PATH_BYTES]) {
+    if (!strstr(name, "/fd/") && strcmp(name, "/dev/stdin")) return false;
+    struct identity identity;
+    if (!identify_at(AT_FDCWD, name, 0, &identity)) return false;
+    if (!S_ISREG(identity.mode) || !may_be_loan(identity.device)) return false;
+    int fd = descriptor_named(name);
+    SCOPED int other = fd < 0 ? open_file(name, O_RDONLY) : -1;
+    struct loan loan;
+    if (!find_loan_as(fd < 0 ? other : fd, identity, &loan)) return false;
+    if (!real_path(&loan, path)) return true;
+    *path = 0; /* which leads nowhere */
+    return loan.is_cache_file;
+}
+
+static bool is_at(const struct loan *loan, const char *path, struct stat *found) {
+    return !SYS(newfstatat, AT_FDCWD, path, found, AT_SYMLINK_NOFOLLOW) && found->st_ino == loan->ino;
+}
+
+/* A log that was rotated has another name in its folder. */
+static bool find_beside(const struct loan *loan, char path[PATH_BYTES], struct stat *found) {
+    char *name = strrchr(path, '/') + 1;
+    *name = 0;
+    SCOPED int folder = open_file(path, O_RDONLY | O_DIRECTORY);
+    struct listing listing = {.fd = folder};
+    for (const struct entry *entry; folder >= 0 && (entry = next_entry(&listing));)
+        if (entry->ino == loan->ino) return add_text(path, name, entry->name) && is_at(loan, path, found);
+    return false;
+}
+
+static int locate(const struct loan *loan, char path[PATH_BYTES], struct stat *found) {
+    const struct view *view = loan->found.view;
+    if (loan->is_cache_file) {
+        if (!path_of_record(&loan->found, path)) return -ESTALE;
+    } else {
+        char seen[PATH_BYTES];
+        const char *rest = path_of_descriptor(loan->fd, seen) ? below(view->header->mountpoint, seen) : NULL;
+        char *end = add_text(path, add_text(path, path, view->root), "/");
+        if (!rest || !add_text(path, end, rest)) return -ESTALE;
+    }
+    return is_at(loan, path, found) || find_beside(loan, path, found) ? 0 : -ESTALE;
+}
+
+/* If the job has just moved it, the daemon is about to put the new path in the record. */
+int real_path(const struct loan *loan, char path[PATH_BYTES]) {
+    struct stat found;
+    for (int tries = 0; tries < MOVE_TRIES; tries++) {
+        if (!locate(loan, path, &found)) return 0;
+        if (!loan->is_cache_file || loan->found.record->notes & REMOVED) break;
+        SYS(nanosleep, &(struct timespec){.tv_nsec = MOVE_PAUSE_NANOS});
+    }
+    return -ESTALE;
+}
+
+static void each_descriptor(void (*visit)(int fd, const void *), const void *wish) {
+    SCOPED int folder = open_file("/proc/self/fd", O_RDONLY | O_DIRECTORY);
+    struct listing listing = {.fd = folder};
+    for (const struct entry *entry; folder >= 0 && (entry = next_entry(&listing));) {
+        int fd = 0;
+        for (const char *digit = entry->name; *digit; digit++) fd = 10 * fd + *digit - '0';
+        if (*entry->name != '.' && fd != folder) visit(fd, wish);
+    }
+}
+
+static void replace(int fd, int by) {
+    SYS(dup3, by, fd, SYS(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+}
+
+struct twins { int original, by; };
+
+static void replace_twin(int fd, const void *wish) {
+    const struct twins *twins = wish;
+    if (fd != twins->original && SYS(fcntl, fd, F_GETSIG) == IS_TWIN) replace(fd, twins->by);
+}
+
+/* Where the job's other handles on it are, if a writer goes through the mount. */
+static int open_real(const struct loan *loan, const char *path) {
+    const struct view *view = loan->found.view;
+    int flags = O_RDONLY | (SYS(fcntl, loan->fd, F_GETFL) & KEPT_FLAGS);
+    bool uses_mount = !view->is_on_mount && route_of(view, loan->ino) == WRITES_MOUNT;
+    int fd = uses_mount ? open_on_mount(view, below(view->root, path), flags) : -1;
+    if (fd >= 0) SYS(fcntl, fd, F_SETSIG, ON_MOUNT);
+    else fd = open_file(path, flags | O_NOFOLLOW);
+    struct identity identity;
+    if (fd < 0 || (identify(fd, &identity) && identity.ino == loan->ino)) return fd;
+    close_file(&fd);
+    return -ESTALE;
+}
+
+static void swap(const struct loan *loan, int real) {
+    long label = SYS(fcntl, loan->fd, F_GETSIG);
+    if (label == SHARES_LOCK) SYS(flock, real, LOCK_SH | LOCK_NB);
+    SYS(lseek, real, SYS(lseek, loan->fd, 0, SEEK_CUR), SEEK_SET);
+    SYS(fcntl, loan->fd, F_SETSIG, IS_TWIN);
+    each_descriptor(replace_twin, &(struct twins){loan->fd, real});
+    SYS(fcntl, loan->fd, F_SETSIG, label); /* for the other processes that share it */
+    replace(loan->fd, real);
+}
+
+/* One on the mount stays if it can write, or if writers do: its locks and pages are theirs. */
+static bool stays_on_mount(const struct loan *loan) {
+    if (loan->is_cache_file) return false;
+    bool may_write = (SYS(fcntl, loan->fd, F_GETFL) & O_ACCMODE) != O_RDONLY;
+    return may_write || route_of(loan->found.view, loan->ino) == WRITES_MOUNT;
+}
+
+int put_back(const struct loan *loan) {
+    char path[PATH_BYTES];
+    if (stays_on_mount(loan)) return 0;
+    int error = real_path(loan, path);
+    SCOPED int real = error ? error : open_real(loan, path);
+    if (real < 0) return real;
+    swap(loan, real);
+    return 0;
+}
+
+static bool has_stamps(const struct facts *facts, const struct stat *found) {
+    return (uint64_t)found->st_size == facts->size && nanos_of(found->st_mtim) == facts->mtime &&
+           nanos_of(found->st_ctim) == facts->ctime;
+}
+
+/* 1 if the real file begins with all bytes of the cache file, else 0 or a negative errno. */
+static int begins_alike(int cached, int real) {
+    char ours[COMPARED_AT_ONCE], theirs[COMPARED_AT_ONCE];
+    for (long offset = 0;;) {
+        long length = SYS(pread64, cached, ours, sizeof ours, offset);
+        if (length <= 0) return length ? length : 1;
+        length = SYS(pread64, real, theirs, length, offset);
+        if (length <= 0) return length;
+        if (memcmp(ours, theirs, length)) return 0;
+        offset += length;
+    }
+}
+
+/* Returns 1 if it was put back, and 0 if its reader would then have had parts of two versions. */
+static int put_back_if_alike(const struct loan *loan, const char *path) {
+    struct stat before, after;
+    SCOPED int real = open_real(loan, path);
+    if (real < 0) return real;
+    if (SYS(fstat, real, &before)) return -ESTALE;
+    int verdict = has_stamps(&loan->found.facts, &before) ? 1 : begins_alike(loan->fd, real);
+    if (!verdict) loan->found.record->notes |= REWRITTEN;
+    if (verdict <= 0) return verdict;
+    if (SYS(fstat, real, &after) || after.st_size < before.st_size) return 0;
+    swap(loan, real);
+    return 1;
+}
+
+static void put_back_if_of(int fd, const void *ino) {
+    struct loan loan;
+    char path[PATH_BYTES];
+    if (!find_loan(fd, &loan) || loan.ino != *(const uint64_t *)ino) return;
+    if (!loan.is_cache_file) put_back(&loan);
+    else if (!real_path(&loan, path)) put_back_if_alike(&loan, path);
+}
+
+void put_back_all(uint64_t ino) { each_descriptor(put_back_if_of, &ino); }
+
+static bool is_written(const struct loan *loan) {
+    if (!loan->is_cache_file) return route_of(loan->found.view, loan->ino) == WRITES_SOURCE;
+    return (loan->found.record->notes & (WRITTEN | REWRITTEN)) == WRITTEN;
+}
+
+static void put_back_if_written(int fd, const void *unused) {
+    (void)unused;
+    struct loan loan;
+    if (find_loan(fd, &loan) && is_written(&loan)) put_back(&loan);
+}
+
+/* Each thread that comes meanwhile looks too, so that none of them reads old bytes. */
+void heed_alerts(void) {
+    uint32_t alerts[MOST_VIEWS];
+    EACH_VIEW(view) alerts[view - views] = view->header->alerts;
+    each_descriptor(put_back_if_written, NULL);
+    EACH_VIEW(view) view->alerts_seen = alerts[view - views];
+}
+
+bool is_held(const struct finding *found, const void *unused) {
+    (void)unused;
+    if (!(found->record->notes & LENT)) return false;
+    SCOPED int fd = open_cache_file(found, O_NONBLOCK);
+    struct flock lock = {.l_type = F_WRLCK, .l_start = lock_offset(found->view->header, found->at), .l_len = 1};
+    return fd < 0 || SYS(fcntl, fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
+}
+
+bool starts_as(int fd, const char *magic) {
+    char head[16];
+    long length = strlen(magic);
+    return SYS(pread64, fd, head, length, 0) == length && !memcmp(head, magic, length);
+}
+
+enum change { UNCHANGED, RESTAMPED, PUT_BACK };
+
+/* Asks the source, if that is due. `found` is set for RESTAMPED. A negative errno if it is lost. */
+static int follow(const struct loan *loan, struct stat *found) {
+    struct record *record = loan->found.record;
+    const struct facts *facts = &loan->found.facts;
+    const struct header *header = loan->found.view->header;
+    uint32_t now = ticks_now(header);
+    if (is_written(loan) && !put_back(loan)) return PUT_BACK;
+    if (record->notes & (REMOVED | REWRITTEN)) return UNCHANGED;
+    if (record->checked && (now - record->checked < header->ttl / 2 || facts->state & IMMUTABLE))
+        return UNCHANGED;
+    char path[PATH_BYTES];
+    int error = locate(loan, path, found);
+    if (error) return error;
+    if (has_stamps(facts, found)) {
+        record->checked = now;
+        return UNCHANGED;
+    }
+    if ((uint64_t)found->st_size == facts->size) return RESTAMPED;
+    int verdict = (uint64_t)found->st_size > facts->size ? put_back_if_alike(loan, path) : 0;
+    return verdict > 0 ? PUT_BACK : verdict;
+}
+
+/* A reader that takes a file once has had one whole version. One that polls would miss a line. */
+static bool is_polling(int fd) {
+    uint32_t since = TIMES(fd).at_end;
+    return since && ticks_now(views->header) - since >= POLL_TICKS;
+}
+
+int follow_at_end(int fd) {
+    struct loan loan;
+    struct stat found;
+    if (!view_count) return 0;
+    uint32_t now = ticks_now(views->header);
+    if (!TIMES(fd).at_end) TIMES(fd).at_end = now;
+    if (TIMES(fd).opened && now - TIMES(fd).opened < POLL_TICKS) return 0;
+    if (!find_loan(fd, &loan) || !loan.is_cache_file) return 0;
+    int change = follow(&loan, &found);
+    return change < 0 && is_polling(fd) ? change : change == PUT_BACK;
+}
+
+static struct timespec time_of(int64_t nanos) {
+    int64_t rest = (nanos % 1000000000 + 1000000000) % 1000000000;
+    return (struct timespec){(nanos - rest) / 1000000000, rest};
+}
+
+void describe_facts(const struct finding *found, struct stat *out) {
+    const struct facts *facts = &found->facts;
+    const struct header *header = found->view->header;
+    uint64_t device = found->record->device ? found->record->device : header->source_device;
+    out->st_dev = found->view->is_on_mount ? header->mount_device : device;
+    out->st_ino = facts->ino;
+    out->st_mode = facts->mode;
+    out->st_nlink = facts->nlink - (facts->nlink && found->record->notes & REMOVED);
+    out->st_uid = facts->uid;
+    out->st_gid = facts->gid;
+    out->st_atim = (struct timespec){facts->atime_seconds, 0};
+    out->st_mtim = time_of(facts->mtime);
+    out->st_ctim = time_of(facts->ctime);
+    if (header->block_size) out->st_blksize = header->block_size;
+}
+
+int describe(const struct loan *loan, struct stat *out) {
+    if (!loan->is_cache_file) {
+        out->st_dev = loan->found.view->header->source_device;
+        return 0;
+    }
+    struct stat found;
+    int change = follow(loan, &found);
+    if (change < 0 && is_polling(loan->fd)) return change;
+    if (change == PUT_BACK) {
+        int error = SYS(fstat, loan->fd, out);
+        if (is_beside_source(loan->found.view, out->st_dev)) out->st_dev = loan->found.view->header->source_device;
+        return error;
+    }
+    if (change == RESTAMPED) *out = found;
+    else describe_facts(&loan->found, out);
+    return 0;
+}

@@ -1,0 +1,84 @@
+#include "locks.h"
+
+#include <sys/file.h>
+
+#define FILTER_BITS 65536
+
+/* A Bloom filter that any thread sets. A false match only keeps a file on the source. */
+static _Atomic uint64_t locked[FILTER_BITS / 64];
+
+bool has_range_lock(uint64_t ino) {
+    uint64_t bit = hash_number(ino) % FILTER_BITS;
+    return locked[bit / 64] >> bit % 64 & 1;
+}
+
+/* No name leads to it any more, so the job's own holders are the only ones to exclude. */
+static bool was_removed(const struct loan *loan) {
+    return loan->is_cache_file && loan->found.record->notes & REMOVED;
+}
+
+static bool may_have_loans(uint64_t ino) {
+    struct finding found;
+    EACH_VIEW(view) {
+        if (route_of(view, ino) || find_by_inode(view, ino, is_held, NULL, &found)) return true;
+    }
+    return false;
+}
+
+/* Putting a descriptor back closes one of the real file, which ends the process's locks on that.
+ * So all of them go back before its first lock. */
+int before_range_lock(int fd) {
+    struct identity identity;
+    struct loan loan;
+    if (!view_count || !identify(fd, &identity) || !S_ISREG(identity.mode)) return 0;
+    bool is_loan = find_loan_as(fd, identity, &loan);
+    uint64_t ino = is_loan ? loan.ino : identity.ino;
+    int error = is_loan ? put_back(&loan) : 0;
+    if (!has_range_lock(ino)) {
+        uint64_t bit = hash_number(ino) % FILTER_BITS;
+        locked[bit / 64] |= 1ull << bit % 64;
+        if (may_have_loans(ino)) put_back_all(ino);
+    }
+    return error && was_removed(&loan) ? 0 : error;
+}
+
+struct attempt { int operation, *error; };
+
+static bool is_refused(const struct finding *found, const void *wish) {
+    const struct attempt *attempt = wish;
+    SCOPED int fd = found->record->notes & LENT ? open_cache_file(found, 0) : -1;
+    *attempt->error = fd < 0 ? 0 : SYS(flock, fd, attempt->operation);
+    return *attempt->error;
+}
+
+/* HDF5 takes a shared flock at each open. As on the mount, that one stays within this node: it is
+ * taken on the cache file, where the job's exclusive locks look for it. */
+static bool stays_here(const struct loan *loan, int kind) {
+    enum route route = route_of(loan->found.view, loan->ino);
+    if (kind == LOCK_UN) return true;
+    return kind == LOCK_SH && (route == NO_ROUTE || route == READS_MOUNT) && starts_as(loan->fd, "\211HDF\r\n\032\n");
+}
+
+int before_flock(int fd, int operation) {
+    struct identity identity;
+    struct loan loan;
+    struct finding found;
+    int kind = operation & ~LOCK_NB, error = 0;
+    if (!view_count || !identify(fd, &identity) || !S_ISREG(identity.mode)) return 0;
+    /* The mount passes a flock on to the source. */
+    if (find_loan_as(fd, identity, &loan) && loan.is_cache_file) {
+        bool is_local = stays_here(&loan, kind);
+        SYS(fcntl, fd, F_SETSIG, is_local && kind == LOCK_SH ? SHARES_LOCK : UNLABELLED);
+        if (is_local) return 0;
+        SYS(flock, fd, LOCK_UN);
+        error = put_back(&loan);
+        if (error) return was_removed(&loan) ? 0 : error;
+        if (!identify(fd, &identity)) return 0;
+    }
+    EACH_VIEW(view) {
+        bool is_of_source = identity.device == view->header->source_device || identity.device == view->header->mount_device;
+        if (kind == LOCK_EX && is_of_source && !error)
+            find_by_inode(view, identity.ino, is_refused, &(struct attempt){operation, &error}, &found);
+    }
+    return error;
+}

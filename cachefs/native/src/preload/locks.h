@@ -1,0 +1,9 @@
+/* A lock on a cache file would exclude nobody, so the real file is put back first. */
+#pragma once
+#include "loans.h"
+
+/* Whether this process may have an fcntl lock on an inode. */
+bool has_range_lock(uint64_t ino);
+/* Each returns 0 if the lock call may go ahead, or a negative errno. */
+int before_range_lock(int fd);
+int before_flock(int fd, int operation);

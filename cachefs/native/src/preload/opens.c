@@ -1,0 +1,419 @@
+/* The job opens the real file, which checks its rights and tells its version. Then:
+ *
+ *   to read, and cached whole     the cache file
+ *   to read, large                the mount's file, which fetches and pins it
+ *   to read, small                it stays, and the daemon is told to fetch it
+ *   to read, and the job writes   where the writers are
+ *   to write                      it stays, and the job's readers go back to it. But nothing can
+ *                                 move a mapping, so a write in place beside readers goes through
+ *                                 the mount, which keeps their cache file up to date.
+ */
+#include "opens.h"
+
+#include "locks.h"
+
+#define SETTLE_SECONDS 2 /* as in model.py */
+#define HASHED_AT_ONCE 16384
+#define HARMLESS_FLAGS (O_CLOEXEC | O_NOCTTY | O_NOFOLLOW | O_NONBLOCK | O_NOATIME | O_LARGEFILE)
+
+/* An open that libc has made. */
+struct opening {
+    struct view *view;
+    const char *relative;
+    int fd, flags;
+    struct stat found;
+};
+
+/* A shell's `exec 9< FILE; flock 9` locks in another process, which cannot put the shell's back. */
+static bool is_for_a_shells_child(int flags) {
+    static const char *const shells[] = {"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"};
+    const char *name = program_invocation_short_name;
+    for (size_t n = 0; name && !(flags & O_CLOEXEC) && n < sizeof shells / sizeof *shells; n++)
+        if (!strcmp(name + (*name == '-'), shells[n])) return true;
+    return false;
+}
+
+static bool suits_a_cache_file(int flags) {
+    return !(flags & ~HARMLESS_FLAGS) && !is_for_a_shells_child(flags);
+}
+
+/* It may be run through its descriptor. */
+static bool is_program(int fd, mode_t mode) {
+    return mode & 0111 && (starts_as(fd, "\177ELF") || starts_as(fd, "#!"));
+}
+
+static bool has_digest(int fd, const struct facts *facts) {
+    char buffer[HASHED_AT_ONCE];
+    XXH3_state_t state;
+    uint64_t digest = 0;
+    if (facts->size > sizeof buffer) SYS(readahead, fd, 0, facts->size);
+    for (uint64_t offset = 0; offset < facts->size;) {
+        uint64_t end = facts->size - offset < TABLE_CHUNK ? facts->size : offset + TABLE_CHUNK;
+        XXH3_64bits_reset(&state);
+        while (offset < end) {
+            size_t size = end - offset < sizeof buffer ? end - offset : sizeof buffer;
+            long length = SYS(pread64, fd, buffer, size, offset);
+            if (length <= 0) return false;
+            XXH3_64bits_update(&state, buffer, length);
+            offset += length;
+        }
+        digest = digest_with(digest, XXH3_64bits_digest(&state));
+    }
+    return digest == facts->digest;
+}
+
+static bool has_writer(enum route route) { return route == WRITES_SOURCE || route == WRITES_MOUNT; }
+
+/* Pins a cache file that is open as `fd`, and returns whether it may be handed out. */
+static bool borrow(const struct finding *found, int fd) {
+    struct record *record = found->record;
+    const struct facts *facts = &found->facts;
+    struct header *header = found->view->header;
+    struct flock lock = {.l_type = F_RDLCK, .l_start = lock_offset(header, found->at), .l_len = 1};
+    struct stat cached;
+    if (!(record->notes & LENT)) record->notes |= LENT;
+    if (SYS(fcntl, fd, F_OFD_SETLK, &lock) || SYS(fstat, fd, &cached)) return false;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (record->sequence != found->sequence || has_writer(route_of(found->view, facts->ino))) return false;
+    /* The seal: see cache/seals.py. */
+    if (nanos_of(cached.st_mtim) <= nanos_of(cached.st_ctim)) return false;
+    if ((uint64_t)cached.st_size != facts->size || (cached.st_mode & 0777) != 0600) return false;
+    if (!(facts->state & HASHED || record->notes & MATCHED)) {
+        if (!has_digest(fd, facts)) return false;
+        record->notes |= MATCHED;
+    }
+    note_lent(found, &cached);
+    record->used = ticks_now(header);
+    header->loans++;
+    return true;
+}
+
+static void count_loan(const struct finding *found) {
+    found->view->header->counters[LENT_OPENS]++;
+    found->view->header->counters[LENT_BYTES] += found->facts.size;
+}
+
+static bool is_offered(const struct finding *found) {
+    return found->facts.state & OFFERED && !(found->record->notes & (WRITTEN | REMOVED | REWRITTEN));
+}
+
+/* A writer that came while the loan was being made has found nothing to put back. */
+static void recheck_alerts(struct view *view, uint32_t before) {
+    if (view->header->alerts != before) heed_alerts();
+}
+
+static bool is_vouched(const struct finding *found, const void *unused) {
+    (void)unused;
+    return is_offered(found) && found->facts.state & IMMUTABLE &&
+           found->record->vouched == found->view->header->epoch;
+}
+
+static bool any_has_immutable(void) {
+    EACH_VIEW(view) {
+        if (view->header->terms & HAS_IMMUTABLE) return true;
+    }
+    return false;
+}
+
+int open_immutable(int folder, const char *path, int flags) {
+    if (!any_has_immutable() || !suits_a_cache_file(flags)) return -1;
+    char buffer[PATH_BYTES];
+    const char *relative;
+    struct finding found;
+    struct view *view = view_of_spelling(folder, path, buffer, &relative);
+    if (!view || !view_is_usable(view) || !find_by_path(view, relative, is_vouched, NULL, &found)) return -1;
+    uint32_t alerts = view->header->alerts;
+    int fd = has_range_lock(found.facts.ino) ? -1 : open_cache_file(&found, flags & O_NONBLOCK);
+    if (fd < 0 || is_program(fd, found.facts.mode) || !borrow(&found, fd)) {
+        close_file(&fd);
+        return -1;
+    }
+    if (!(flags & O_CLOEXEC)) SYS(fcntl, fd, F_SETFD, 0);
+    found.record->checked = ticks_now(view->header);
+    count_loan(&found);
+    note_opened(fd);
+    recheck_alerts(view, alerts);
+    return fd;
+}
+
+static bool is_same_version(const struct stat *one, const struct stat *other) {
+    return one->st_ino == other->st_ino && one->st_size == other->st_size &&
+           nanos_of(one->st_mtim) == nanos_of(other->st_mtim) &&
+           nanos_of(one->st_ctim) == nanos_of(other->st_ctim);
+}
+
+static bool has_version(const struct finding *found, const struct stat *real) {
+    const struct facts *facts = &found->facts;
+    return facts->size == (uint64_t)real->st_size && facts->mtime == nanos_of(real->st_mtim) &&
+           facts->ctime == nanos_of(real->st_ctim);
+}
+
+/* The path tells two devices' files apart, and is the way back. Any of its hard links will do. */
+static bool is_copy_of(const struct finding *found, const void *wish) {
+    const struct opening *opening = wish;
+    const struct stat *real = &opening->found;
+    if (!is_offered(found) || !has_version(found, real)) return false;
+    bool is_link = real->st_nlink > 1 && real->st_dev == found->view->header->source_device;
+    return is_link || has_path(found, opening->relative);
+}
+
+static bool take_place_of(const struct opening *opening, int by) {
+    int cloexec = opening->flags & O_CLOEXEC;
+    return SYS(dup3, by, opening->fd, cloexec) >= 0;
+}
+
+enum outcome { LENT_IT, NOT_CACHED, UNUSABLE, MUST_STAY };
+
+static enum outcome lend(const struct opening *opening, uint32_t epoch) {
+    struct view *view = opening->view;
+    struct finding found;
+    if (!find_by_inode(view, opening->found.st_ino, is_copy_of, opening, &found)) return NOT_CACHED;
+    if (!suits_a_cache_file(opening->flags)) return UNUSABLE;
+    SCOPED int cached = open_cache_file(&found, opening->flags & O_NONBLOCK);
+    if (cached >= 0 && is_program(cached, found.facts.mode)) return MUST_STAY;
+    if (cached < 0 || !borrow(&found, cached) || !take_place_of(opening, cached)) return UNUSABLE;
+    found.record->checked = ticks_now(view->header);
+    if (found.facts.state & IMMUTABLE && has_path(&found, opening->relative)) found.record->vouched = epoch;
+    if (view->is_on_mount) return LENT_IT; /* the mount has counted the open */
+    found.record->device = opening->found.st_dev;
+    if (!view->header->block_size) view->header->block_size = opening->found.st_blksize;
+    count_loan(&found);
+    return LENT_IT;
+}
+
+/* The mount's descriptor of the same file, or a negative number. */
+static int open_twin(const struct opening *opening, bool must_match) {
+    const struct header *header = opening->view->header;
+    /* The mount has other inode numbers for the files of another device. */
+    if (opening->found.st_dev != header->source_device) return -1;
+    int flags = opening->flags & ~(O_CREAT | O_EXCL);
+    int fd = open_on_mount(opening->view, opening->relative, flags & ~O_TRUNC);
+    struct stat found;
+    bool is_twin = fd >= 0 && !SYS(fstat, fd, &found) && found.st_dev == header->mount_device &&
+                   found.st_ino == opening->found.st_ino;
+    if (is_twin && must_match) is_twin = is_same_version(&found, &opening->found);
+    if (is_twin && flags & O_TRUNC) is_twin = !SYS(ftruncate, fd, 0);
+    if (is_twin && !SYS(fcntl, fd, F_SETSIG, ON_MOUNT)) return fd;
+    close_file(&fd);
+    return -1;
+}
+
+static bool read_on_mount(const struct opening *opening, enum route route) {
+    SCOPED int twin = open_twin(opening, route != WRITES_MOUNT);
+    if (twin < 0 || claim_route(opening->view, opening->found.st_ino, READS_MOUNT) == WRITES_SOURCE) return false;
+    if (!take_place_of(opening, twin)) return false;
+    post_hint(opening->view, OPENED_ON_MOUNT, opening->relative, NULL, &opening->found);
+    return true;
+}
+
+static void count_left(const struct opening *opening, enum counter why) {
+    struct header *header = opening->view->header;
+    header->counters[why]++;
+    header->counters[DIRECT_BYTES] += opening->found.st_size;
+    if (why != LEFT_COLD) post_hint(opening->view, READ_PAST, opening->relative, NULL, &opening->found);
+}
+
+static bool is_changing(const struct opening *opening) {
+    int64_t now = coarse_nanos(CLOCK_REALTIME_COARSE) + opening->view->header->clock_ahead * 1000000000ll;
+    int64_t age = now - nanos_of(opening->found.st_ctim);
+    return age < SETTLE_SECONDS * 1000000000ll && age > -SETTLE_SECONDS * 1000000000ll;
+}
+
+static void place_miss(const struct opening *opening, enum outcome outcome) {
+    const struct view *view = opening->view;
+    enum route route = route_of(view, opening->found.st_ino);
+    if (route == WRITES_SOURCE) return count_left(opening, LEFT_WRITTEN);
+    if (route != WRITES_MOUNT && is_changing(opening)) return count_left(opening, LEFT_CHANGING);
+    bool uses_mount = outcome == UNUSABLE || route == WRITES_MOUNT ||
+                      opening->found.st_size > TABLE_CHUNK || view->header->terms & MISSES_USE_MOUNT;
+    if (outcome == MUST_STAY || (uses_mount && is_program(opening->fd, opening->found.st_mode)))
+        return count_left(opening, LEFT_OTHER);
+    if (uses_mount && read_on_mount(opening, route)) return;
+    if (post_hint(view, WANTED, opening->relative, NULL, &opening->found)) return count_left(opening, LEFT_COLD);
+    if (uses_mount || !read_on_mount(opening, route)) count_left(opening, LEFT_OTHER);
+}
+
+/* Sets where the file really is. A symlink may have led out of the source, or into it. */
+static bool find_view(struct opening *opening, const char *path, char buffer[PATH_BYTES]) {
+    const char *spelt;
+    struct view *named = view_of(path, &spelt);
+    if (!path_of_descriptor(opening->fd, buffer)) return false;
+    opening->view = view_of(buffer, &opening->relative);
+    if (named && !opening->view) post_hint(named, LEADS_OUTSIDE, spelt, NULL, &opening->found);
+    return opening->view;
+}
+
+/* Only an open that went the way that its view says is the library's business. */
+static bool is_ours(const struct opening *opening, uint64_t device) {
+    return opening->view->is_on_mount == (device == opening->view->header->mount_device);
+}
+
+static void place_reader(struct opening *opening, const char *path) {
+    char buffer[PATH_BYTES];
+    struct finding found;
+    const struct stat *real = &opening->found;
+    /* The usual hit is under the path that was asked for, which saves the look at /proc. */
+    opening->view = view_of(path, &opening->relative);
+    if (!opening->view && !find_view(opening, path, buffer)) return;
+    struct view *view = opening->view;
+    uint32_t alerts = view->header->alerts, epoch = view->header->epoch;
+    if (SYS(fstat, opening->fd, &opening->found) || !S_ISREG(real->st_mode) || !real->st_size) return;
+    bool is_spelt = opening->relative >= path && opening->relative <= path + strlen(path);
+    if (is_spelt && (real->st_nlink > 1 || !find_by_inode(view, real->st_ino, is_copy_of, opening, &found)))
+        if (!find_view(opening, path, buffer) || opening->view != view) return;
+    if (!is_ours(opening, real->st_dev)) return;
+    /* The close of the real descriptor would end the process's locks on the file. */
+    bool may_divert = view_is_usable(view) && !has_range_lock(real->st_ino);
+    enum outcome outcome = may_divert ? lend(opening, epoch) : MUST_STAY;
+    if (outcome != LENT_IT && !view->is_on_mount) place_miss(opening, outcome);
+    recheck_alerts(view, alerts);
+}
+
+struct write { unsigned notes; bool *has_readers; };
+
+static bool tell_readers(const struct finding *found, const void *wish) {
+    const struct write *write = wish;
+    found->record->vouched = 0;
+    if (is_held(found, NULL)) {
+        found->record->notes |= write->notes;
+        *write->has_readers = true;
+    }
+    return false;
+}
+
+static void alert_readers(struct view *view, uint64_t ino, unsigned notes, bool has_readers) {
+    struct finding found;
+    find_by_inode(view, ino, tell_readers, &(struct write){notes, &has_readers}, &found);
+    if (has_readers) view->header->alerts++;
+}
+
+static bool is_held_as_it_is(const struct finding *found, const void *real) {
+    return has_version(found, real) && is_held(found, NULL);
+}
+
+static bool is_lent(const struct finding *found, const void *unused) {
+    (void)unused;
+    return found->record->notes & LENT;
+}
+
+static bool needs_mirroring(struct opening *opening, uint64_t ino, enum route route) {
+    struct finding found;
+    if (opening->flags & (O_TRUNC | O_APPEND) || route == WRITES_SOURCE) return false;
+    if (route != READS_MOUNT && !find_by_inode(opening->view, ino, is_lent, NULL, &found)) return false;
+    if (SYS(fstat, opening->fd, &opening->found)) return false;
+    if (route != READS_MOUNT && !find_by_inode(opening->view, ino, is_held_as_it_is, &opening->found, &found))
+        return false;
+    /* Its readers have locks, which have put them back; and in WAL mode those are on another file. */
+    return !starts_as(opening->fd, "SQLite format 3");
+}
+
+static void place_writer(struct opening *opening) {
+    char buffer[PATH_BYTES];
+    struct identity identity;
+    if (!identify(opening->fd, &identity) || !S_ISREG(identity.mode)) return;
+    if (!path_of_descriptor(opening->fd, buffer)) return;
+    struct view *view = opening->view = view_of(buffer, &opening->relative);
+    if (!view || !is_ours(opening, identity.device)) return;
+    enum route before = route_of(view, identity.ino);
+    if (view->is_on_mount) {
+        claim_route(view, identity.ino, WRITES_MOUNT);
+        return alert_readers(view, identity.ino, WRITTEN | MIRRORED, false);
+    }
+    opening->found = (struct stat){.st_dev = identity.device, .st_ino = identity.ino};
+    bool may_divert = !has_range_lock(identity.ino) && view_is_usable(view);
+    bool wants_mount = may_divert && (before == WRITES_MOUNT || needs_mirroring(opening, identity.ino, before));
+    SCOPED int twin = wants_mount ? open_twin(opening, before != WRITES_MOUNT) : -1;
+    enum route route = claim_route(view, identity.ino, twin < 0 ? WRITES_SOURCE : WRITES_MOUNT);
+    /* Another writer has just chosen the mount. */
+    SCOPED int late_twin = route == WRITES_MOUNT && !wants_mount && may_divert ? open_twin(opening, false) : -1;
+    bool is_mirrored = route == WRITES_MOUNT && (twin >= 0 || late_twin >= 0) &&
+                       take_place_of(opening, twin < 0 ? late_twin : twin);
+    alert_readers(view, identity.ino, is_mirrored ? WRITTEN | MIRRORED : WRITTEN, before == READS_MOUNT);
+    if (is_mirrored || opening->flags & O_EXCL) return;
+    if (opening->flags & O_TRUNC) {
+        struct finding found;
+        if (find_by_inode(view, identity.ino, is_lent, NULL, &found)) post_hint(view, DROPPED, opening->relative, NULL, NULL);
+    } else if ((opening->flags & (O_ACCMODE | O_APPEND)) == O_RDWR && !SYS(fstat, opening->fd, &opening->found)) {
+        if (opening->found.st_size) count_left(opening, LEFT_WRITTEN);
+    }
+}
+
+void divert(int fd, const char *path, int flags) {
+    if (flags & (O_PATH | O_DIRECTORY)) return;
+    note_opened(fd);
+    struct opening opening = {.fd = fd, .flags = flags};
+    if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC) place_writer(&opening);
+    else if (!(flags & O_CREAT)) place_reader(&opening, path);
+}
+
+static bool lose_name(const struct finding *found, const void *notes) {
+    found->record->vouched = 0;
+    found->record->notes |= *(const unsigned *)notes;
+    return false;
+}
+
+static bool is_any(const struct finding *found, const void *unused) {
+    (void)found;
+    (void)unused;
+    return true;
+}
+
+static bool is_plain(const char *relative) {
+    return *relative != '.' && *relative != '/' && !strstr(relative, "/.") && !strstr(relative, "//");
+}
+
+/* A name under an odd spelling, or a folder's, may have been the way to any record. */
+static void doubt_paths(void) {
+    EACH_VIEW(view) {
+        if (view->header->terms & HAS_IMMUTABLE) view->header->epoch++;
+    }
+}
+
+/* Its folder with no symlinks, and its own name. Only --immutable needs that for sure. */
+static struct view *view_of_name(int folder, const char *path, char buffer[PATH_BYTES], const char **relative) {
+    const char *slash = strrchr(path, '/');
+    if (!any_has_immutable() || !slash || !slash[1]) return view_of_spelling(folder, path, buffer, relative);
+    if (!add_text(buffer, buffer, path)) return NULL;
+    buffer[slash - path + 1] = 0;
+    SCOPED int parent = SYS(openat, folder, buffer, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    return parent < 0 ? NULL : view_of_spelling(parent, slash + 1, buffer, relative);
+}
+
+void note_renamed(int folder, const char *path, int new_folder, const char *new_path) {
+    char buffer[PATH_BYTES], new_buffer[PATH_BYTES];
+    const char *old, *new;
+    struct finding found;
+    struct identity moved;
+    struct view *view = view_of_name(folder, path, buffer, &old);
+    struct view *new_view = new_path ? view_of_name(new_folder, new_path, new_buffer, &new) : NULL;
+    if (!view && !new_view) return;
+    if (new_path && any_has_immutable())
+        if (!identify_at(new_folder, new_path, AT_SYMLINK_NOFOLLOW, &moved) || !S_ISREG(moved.mode)) doubt_paths();
+    if (view == new_view && !strcmp(old, new)) return;
+    if (new_view) find_by_path(new_view, new, lose_name, &(unsigned){REMOVED}, &found);
+    if (view) find_by_path(view, old, lose_name, &(unsigned){new_path ? 0 : REMOVED}, &found);
+    if (!view || view->is_on_mount) return;
+    if (view == new_view && is_plain(old) && is_plain(new)) post_hint(view, MOVED, old, new, NULL);
+    else if (!new_path && find_by_path(view, old, is_any, NULL, &found)) post_hint(view, DROPPED, old, NULL, NULL);
+}
+
+static bool doubt(const struct finding *found, const void *unused) {
+    (void)unused;
+    found->record->vouched = 0;
+    found->record->checked = 0;
+    return false;
+}
+
+void note_changed(int folder, const char *path, bool has_new_bytes) {
+    struct identity identity;
+    struct finding found;
+    if (!identify_at(folder, path, *path ? 0 : AT_EMPTY_PATH, &identity)) return;
+    EACH_VIEW(view) {
+        find_by_inode(view, identity.ino, doubt, NULL, &found);
+        bool is_of_source = identity.device == view->header->source_device || identity.device == view->header->mount_device;
+        if (!has_new_bytes || !is_of_source) continue;
+        enum route before = route_of(view, identity.ino);
+        claim_route(view, identity.ino, view->is_on_mount ? WRITES_MOUNT : WRITES_SOURCE);
+        alert_readers(view, identity.ino, WRITTEN, before == READS_MOUNT);
+    }
+}

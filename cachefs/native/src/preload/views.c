@@ -1,0 +1,270 @@
+/* Finding the tables, and reading them while the daemon writes. */
+#include "views.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#define VARIABLE "CACHEFS_PRELOAD_" /* and 1, 2 and so on, as in cli/job/library.py */
+#define FIRST_MAPPING_BITS 22
+#define MAPPING_BITS 63u
+#define LONGEST_CHAIN 4096 /* a chain that changes under its reader can form a loop */
+#define TRIES 2000
+#define PAUSE_NANOS 100000
+
+struct view views[MOST_VIEWS];
+_Atomic int view_count;
+
+/* A setting is "source" or "mount", the table's file and the folder, with a space between them. */
+static bool attach(struct view *view, const char *setting) {
+    const char *file = strchr(setting, ' ');
+    const char *top = file ? strchr(++file, ' ') : NULL;
+    if (!top || strlen(setting) >= PATH_BYTES) return false;
+    memcpy(view->top, file, top - file);
+    view->top[top - file] = 0;
+    SCOPED int fd = open_file(view->top, O_RDWR | O_NOFOLLOW | O_NONBLOCK);
+    struct stat found;
+    if (fd < 0 || SYS(fstat, fd, &found) || found.st_uid != SYS(geteuid, 0)) return false;
+    if ((size_t)found.st_size < sizeof(struct header)) return false;
+    long mapped = SYS(mmap, 0, 1 << FIRST_MAPPING_BITS, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    struct header *header = (struct header *)mapped;
+    if (mapped < 0 || header->magic != TABLE_MAGIC) return false;
+    add_text(view->top, view->top, top + 1);
+    view->header = header;
+    view->mapping = mapped | FIRST_MAPPING_BITS;
+    view->is_on_mount = starts_with(setting, "mount");
+    bool is_at_point = !strcmp(header->mountpoint, view->top) || below(header->mountpoint, view->top);
+    view->root = is_at_point ? header->mountpoint : header->source;
+    header->counters[PROCESSES]++;
+    return true;
+}
+
+void views_attach(void) {
+    for (int number = 1; number <= MOST_VIEWS && sizeof(long) == 8; number++) {
+        char name[48] = VARIABLE;
+        add_number(name + strlen(name), number, 10);
+        const char *setting = getenv(name);
+        if (!setting) return;
+        if (attach(&views[view_count], setting)) view_count++;
+    }
+}
+
+bool view_is_usable(const struct view *view) {
+    const struct header *header = view->header;
+    return ticks_now(header) < header->deadline && SYS(geteuid, 0) == header->uid;
+}
+
+struct view *view_of(const char *path, const char **relative) {
+    EACH_VIEW(view) {
+        if (below(view->top, path) && (*relative = below(view->root, path))) return view;
+    }
+    return NULL;
+}
+
+struct view *view_of_spelling(int folder, const char *path, char buffer[PATH_BYTES],
+                              const char **relative) {
+    if (*path != '/') {
+        bool is_known = folder == AT_FDCWD ? SYS(getcwd, buffer, PATH_BYTES) > 0
+                                           : path_of_descriptor(folder, buffer);
+        if (!is_known) return NULL;
+        while (starts_with(path, "./")) path += 2;
+        char *end = add_text(buffer, buffer + strlen(buffer), "/");
+        return add_text(buffer, end, path) ? view_of(buffer, relative) : NULL;
+    }
+    EACH_VIEW(view) {
+        const char *rest = below(view->header->source_as_typed, path);
+        if (!rest || view->root != view->header->source) continue;
+        char *end = add_text(buffer, add_text(buffer, buffer, view->root), "/");
+        return add_text(buffer, end, rest) ? view_of(buffer, relative) : NULL;
+    }
+    return view_of(path, relative);
+}
+
+/* Earlier mappings stay, since other threads may be reading through them. */
+static void *block_at(struct view *view, place at, size_t size) {
+    size_t start = (size_t)at * UNIT;
+    if (start < sizeof(struct header) || start + size > (size_t)view->header->end * UNIT) return NULL;
+    uintptr_t mapping = view->mapping;
+    unsigned bits = mapping & MAPPING_BITS;
+    if ((start + size) >> bits) {
+        while (((size_t)view->header->end * UNIT) >> bits) bits++;
+        long wider = SYS(mremap, view->header, 0, 1ul << bits, MREMAP_MAYMOVE);
+        if (wider < 0) return NULL;
+        mapping = wider | bits;
+        view->mapping = mapping;
+    }
+    return (char *)(mapping & ~(uintptr_t)MAPPING_BITS) + start;
+}
+
+static void pause_for_daemon(void) { SYS(nanosleep, &(struct timespec){.tv_nsec = PAUSE_NANOS}); }
+
+bool read_record(struct view *view, place at, struct finding *found) {
+    struct record *record = block_at(view, at, sizeof *record);
+    for (int tries = 0; record && tries < TRIES; tries++) {
+        *found = (struct finding){view, record, at, record->sequence, {0}};
+        found->facts = record->facts;
+        atomic_thread_fence(memory_order_acquire);
+        if (!(found->sequence & 1) && found->sequence == record->sequence) return found->facts.path;
+        pause_for_daemon();
+    }
+    return false;
+}
+
+static bool search(struct view *view, enum chain chain, uint64_t hash, acceptor *accept,
+                   const void *wish, struct finding *found) {
+    place all = view->header->buckets;
+    struct buckets *buckets = block_at(view, all, sizeof *buckets);
+    if (!buckets) return false;
+    size_t index = hash & buckets->mask;
+    buckets = block_at(view, all, sizeof *buckets + (index + 1) * sizeof *buckets->heads);
+    place at = buckets ? buckets->heads[index][chain] : 0;
+    for (int steps = 0; at && steps < LONGEST_CHAIN && read_record(view, at, found); steps++) {
+        if (accept(found, wish)) return true;
+        at = found->record->next[chain];
+    }
+    return false;
+}
+
+/* A writer relies on a miss, so a search that the daemon has disturbed is made again. */
+static bool find(struct view *view, enum chain chain, uint64_t hash, acceptor *accept,
+                 const void *wish, struct finding *found) {
+    const struct header *header = view->header;
+    for (int tries = 0; tries < TRIES; tries++) {
+        uint32_t shape = header->shape;
+        if (search(view, chain, hash, accept, wish, found)) return true;
+        if (shape == header->shape && !(shape & 1)) break;
+        if (ticks_now(header) >= header->deadline) break;
+        if (shape & 1) pause_for_daemon();
+    }
+    return false;
+}
+
+struct query { uint64_t ino; const char *path; acceptor *accept; const void *wish; };
+
+static bool answers(const struct finding *found, const void *wish) {
+    const struct query *query = wish;
+    bool is_it = query->path ? has_path(found, query->path) : found->facts.ino == query->ino;
+    return is_it && query->accept(found, query->wish);
+}
+
+bool find_by_inode(struct view *view, uint64_t ino, acceptor *accept, const void *wish,
+                   struct finding *found) {
+    struct query query = {ino, NULL, accept, wish};
+    return find(view, BY_INODE, hash_number(ino), answers, &query, found);
+}
+
+bool find_by_path(struct view *view, const char *relative, acceptor *accept, const void *wish,
+                  struct finding *found) {
+    struct query query = {0, relative, accept, wish};
+    return find(view, BY_PATH, hash_path(relative), answers, &query, found);
+}
+
+static const char *text_of(const struct finding *found, size_t *room) {
+    struct path *path = block_at(found->view, found->facts.path, sizeof *path);
+    size_t size = path ? (size_t)path->block.units * UNIT : 0;
+    if (size <= sizeof *path || !(path = block_at(found->view, found->facts.path, size))) return NULL;
+    *room = size - sizeof *path;
+    return path->text;
+}
+
+static bool is_unchanged(const struct finding *found) {
+    atomic_thread_fence(memory_order_acquire);
+    return found->record->sequence == found->sequence;
+}
+
+bool has_path(const struct finding *found, const char *relative) {
+    size_t room, size = strlen(relative) + 1;
+    const char *text = text_of(found, &room);
+    return text && size <= room && !memcmp(text, relative, size) && is_unchanged(found);
+}
+
+bool path_of_record(const struct finding *found, char path[PATH_BYTES]) {
+    char *end = add_text(path, add_text(path, path, found->view->root), "/");
+    for (struct finding now; end && read_record(found->view, found->at, &now);) {
+        size_t room;
+        const char *text = text_of(&now, &room);
+        size_t length = text ? strnlen(text, room) : 0;
+        if (!text || end + length >= path + PATH_BYTES) break;
+        memcpy(end, text, length);
+        end[length] = 0;
+        if (is_unchanged(&now)) return true;
+    }
+    return false;
+}
+
+/* The same layout as in cache/store.py. The daemon keeps `data` short enough. */
+int open_cache_file(const struct finding *found, int flags) {
+    char path[PATH_BYTES];
+    char *end = add_text(path, add_text(path, path, found->view->header->data), "/");
+    end = add_text(path, add_number(end, found->facts.file >> 12, 16), "/");
+    add_text(path, add_number(end, found->facts.file, 16), ".chunks");
+    return open_file(path, flags | O_RDONLY | O_NOATIME);
+}
+
+int open_on_mount(const struct view *view, const char *relative, int flags) {
+    char path[PATH_BYTES];
+    char *end = add_text(path, add_text(path, path, view->header->mountpoint), "/");
+    return add_text(path, end, relative) ? open_file(path, flags | O_NOFOLLOW) : -ENAMETOOLONG;
+}
+
+static bool is_mark_of(uint64_t mark, uint64_t hash) { return mark && !((mark ^ hash) & MARK_KEY); }
+
+/* A writer that finds its line full leaves no mark, so a full line stands for a writer of any file. */
+enum route route_of(const struct view *view, uint64_t ino) {
+    uint64_t hash = hash_number(ino);
+    enum route otherwise = WRITES_SOURCE;
+    for (int way = 0; way < MARK_WAYS; way++) {
+        uint64_t mark = view->header->marks[hash % MARK_LINES][way];
+        if (is_mark_of(mark, hash)) return mark & MARK_ROUTE;
+        if (!mark) otherwise = NO_ROUTE;
+    }
+    return otherwise;
+}
+
+/* A mark that has moved is not cleared by a sweep that began before. */
+static uint64_t counted(uint64_t mark) { return (mark & ~MARK_COUNT) | ((mark + 4) & MARK_COUNT); }
+
+enum route claim_route(const struct view *view, uint64_t ino, enum route wanted) {
+    uint64_t hash = hash_number(ino);
+    _Atomic uint64_t *line = view->header->marks[hash % MARK_LINES];
+    for (;;) {
+        _Atomic uint64_t *slot = NULL;
+        uint64_t old = 0;
+        for (int way = 0; way < MARK_WAYS && !old; way++) {
+            uint64_t mark = line[way];
+            if (is_mark_of(mark, hash)) old = mark;
+            if (old || (!mark && !slot)) slot = &line[way];
+        }
+        view->header->awaits_sweep = true;
+        if (!slot) break;
+        enum route route = old && (old & MARK_ROUTE) != READS_MOUNT ? old & MARK_ROUTE : wanted;
+        uint64_t mark = counted((hash & MARK_KEY) | (old & MARK_COUNT) | route);
+        if (atomic_compare_exchange_strong(slot, &old, mark)) return route;
+    }
+    for (int way = 0; way < MARK_WAYS; way++) {
+        uint64_t old = line[way];
+        if (!old || !atomic_compare_exchange_strong(&line[way], &old, counted(old)))
+            return claim_route(view, ino, wanted);
+    }
+    return WRITES_SOURCE;
+}
+
+bool post_hint(const struct view *view, enum hint_kind kind, const char *path, const char *second,
+               const struct stat *found) {
+    size_t first = strlen(path);
+    size_t length = second ? first + 1 + strlen(second) : first;
+    if (length >= sizeof view->header->hints->paths) return false;
+    uint64_t number = view->header->hints_posted++;
+    struct hint *hint = &view->header->hints[number % HINTS];
+    hint->ticket = 0;
+    atomic_thread_fence(memory_order_release);
+    hint->kind = kind;
+    hint->length = length;
+    hint->ino = found ? found->st_ino : 0;
+    hint->size = found ? found->st_size : 0;
+    hint->mtime = found ? nanos_of(found->st_mtim) : 0;
+    hint->ctime = found ? nanos_of(found->st_ctim) : 0;
+    memcpy(hint->paths, path, first + 1);
+    if (second) memcpy(hint->paths + first + 1, second, length - first);
+    hint->ticket = number + 1;
+    return true;
+}

@@ -1,0 +1,53 @@
+/* A view is one source as this process sees it, with the table of its mount. */
+#pragma once
+#include "system.h"
+
+#define MOST_VIEWS 64
+
+/* The constructor sets a view. Any thread may then change its atomic fields, with no lock. */
+struct view {
+    struct header *header;
+    _Atomic uintptr_t mapping; /* the widest so far, plus the logarithm of its size */
+    _Atomic uint32_t alerts_seen;
+    bool is_on_mount; /* the job's paths lead to the mount, and not to the source itself */
+    const char *root; /* what the table's paths are relative to, for the job */
+    char top[PATH_BYTES]; /* the folder that the user named: `root`, or one below it */
+};
+extern struct view views[MOST_VIEWS];
+extern _Atomic int view_count;
+#define EACH_VIEW(view) for (struct view *view = views; view < views + view_count; view++)
+
+/* A copy of a record's facts, as they stood at one `sequence`. */
+struct finding {
+    struct view *view;
+    struct record *record;
+    place at;
+    uint32_t sequence;
+    struct facts facts;
+};
+
+void views_attach(void);
+/* Whether a daemon stands behind the table, and this process is still its user's. */
+bool view_is_usable(const struct view *);
+/* The view that has an absolute path, and that path from its root. NULL if there is none. */
+struct view *view_of(const char *path, const char **relative);
+/* The same for a path as a program spells it. It may lead anywhere, through symlinks. */
+struct view *view_of_spelling(int folder, const char *, char buffer[PATH_BYTES], const char **relative);
+
+bool read_record(struct view *, place, struct finding *);
+/* Returns the first record of an inode or a path that `accept` takes. */
+typedef bool acceptor(const struct finding *, const void *);
+bool find_by_inode(struct view *, uint64_t ino, acceptor *, const void *, struct finding *);
+bool find_by_path(struct view *, const char *relative, acceptor *, const void *, struct finding *);
+bool has_path(const struct finding *, const char *relative);
+/* Its file's path for the job. */
+bool path_of_record(const struct finding *, char path[PATH_BYTES]);
+int open_cache_file(const struct finding *, int flags);
+int open_on_mount(const struct view *, const char *relative, int flags);
+
+enum route route_of(const struct view *, uint64_t ino);
+/* Returns the route that holds now: `wanted`, unless a writer has another already. */
+enum route claim_route(const struct view *, uint64_t ino, enum route wanted);
+
+/* Returns false if the paths are too long for a hint. */
+bool post_hint(const struct view *, enum hint_kind, const char *, const char *second, const struct stat *);
