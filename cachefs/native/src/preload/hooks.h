@@ -6,9 +6,9 @@
 
 /* A machine that builds the library must not give it needs that an older container cannot meet. */
 #if defined(__GLIBC__) && defined(__x86_64__)
-__asm__(".symver dlsym,dlsym@GLIBC_2.2.5");
+__asm__(".symver dlsym,dlsym@GLIBC_2.2.5\n.symver dlerror,dlerror@GLIBC_2.2.5");
 #elif defined(__GLIBC__) && defined(__aarch64__)
-__asm__(".symver dlsym,dlsym@GLIBC_2.17");
+__asm__(".symver dlsym,dlsym@GLIBC_2.17\n.symver dlerror,dlerror@GLIBC_2.17");
 #endif
 
 struct next { const char *name; void *_Atomic function; };

@@ -303,6 +303,12 @@ bool starts_as(int fd, const char *magic) {
     return SYS(pread64, fd, head, length, 0) == length && !memcmp(head, magic, length);
 }
 
+/* A reader that takes a file once has had one whole version. One that polls would miss a line. */
+static bool is_polling(int fd) {
+    uint32_t since = TIMES(fd).at_end;
+    return since && ticks_now(views->header) - since >= POLL_TICKS;
+}
+
 enum change { UNCHANGED, RESTAMPED, PUT_BACK };
 
 /* Asks the source, if that is due. `found` is set for RESTAMPED. A negative errno if it is lost. */
@@ -317,6 +323,7 @@ static int follow(const struct loan *loan, struct stat *found) {
         return UNCHANGED;
     char path[PATH_BYTES];
     int error = locate(loan, path, found);
+    if (error && is_polling(loan->fd) && !real_path(loan, path)) error = locate(loan, path, found);
     if (error) return error;
     if (has_stamps(facts, found)) {
         record->checked = now;
@@ -325,12 +332,6 @@ static int follow(const struct loan *loan, struct stat *found) {
     if ((uint64_t)found->st_size == facts->size) return RESTAMPED;
     int verdict = (uint64_t)found->st_size > facts->size ? put_back_if_alike(loan, path) : 0;
     return verdict > 0 ? PUT_BACK : verdict;
-}
-
-/* A reader that takes a file once has had one whole version. One that polls would miss a line. */
-static bool is_polling(int fd) {
-    uint32_t since = TIMES(fd).at_end;
-    return since && ticks_now(views->header) - since >= POLL_TICKS;
 }
 
 int follow_at_end(int fd) {

@@ -209,6 +209,7 @@ static bool read_on_mount(const struct opening *opening, enum route route) {
 static void count_left(const struct opening *opening, enum counter why) {
     struct header *header = opening->view->header;
     header->counters[why]++;
+    if (why == LEFT_WRITTEN) header->awaits_sweep = true;
     header->counters[DIRECT_BYTES] += opening->found.st_size;
     if (why != LEFT_COLD) post_hint(opening->view, READ_PAST, opening->relative, NULL, &opening->found);
 }
@@ -254,11 +255,11 @@ static void place_reader(struct opening *opening, const char *path) {
     const struct stat *real = &opening->found;
     /* The usual hit is under the path that was asked for, which saves the look at /proc. */
     opening->view = view_of(path, &opening->relative);
-    if (!opening->view && !find_view(opening, path, buffer)) return;
+    bool is_spelt = opening->view;
+    if (!is_spelt && !find_view(opening, path, buffer)) return;
     struct view *view = opening->view;
     uint32_t alerts = view->header->alerts, epoch = view->header->epoch;
     if (SYS(fstat, opening->fd, &opening->found) || !S_ISREG(real->st_mode) || !real->st_size) return;
-    bool is_spelt = opening->relative >= path && opening->relative <= path + strlen(path);
     if (is_spelt && (real->st_nlink > 1 || !find_by_inode(view, real->st_ino, is_copy_of, opening, &found)))
         if (!find_view(opening, path, buffer) || opening->view != view) return;
     if (!is_ours(opening, real->st_dev)) return;

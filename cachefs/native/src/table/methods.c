@@ -20,7 +20,7 @@ static PyObject *fail(int error) {
 }
 
 static PyObject *opened(int error) {
-    if (!error) return PyLong_FromLong(writer.header->tag);
+    if (!error) return Py_BuildValue("IL", writer.header->tag, writer.header->began);
     if (writer.header) munmap(writer.header, writer.size);
     writer.header = NULL;
     return fail(error);

@@ -1,0 +1,201 @@
+"""The package, put together."""
+
+import functools
+import itertools
+import os
+import time
+from typing import Any
+
+import trio
+from cachetools import LRUCache
+
+from cachefs.config import Config
+from cachefs.errors import CACHE_DISK_FAULTS, UserError, explain, tolerate
+from cachefs.inodes.patterns import Patterns
+from cachefs.journal import FdStore
+from cachefs.logs import chore
+from cachefs.model import Spawn
+from cachefs.native.table import HAS_IMMUTABLE, MISSES_USE_MOUNT, Hint
+from cachefs.preload import table_file
+from cachefs.preload.misses import Misses
+from cachefs.preload.writers import Writers
+from cachefs.system import syscalls
+from cachefs.vfs.vfs import Vfs
+
+_HELD = "table 1"
+# The library diverts nothing once the daemon has been silent for this long.
+_DEADLINE_SECONDS = 5.0
+_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.02, 0.1
+_BUSY_SECONDS = 1.0
+_LOAD_WAIT_SECONDS = 0.1
+_ROWS_A_PAGE = 512
+_PATHS_SHOWN = 10
+
+
+class Lender:
+    """Owns the shared table's life, and hears what the libraries of the mount's jobs tell."""
+
+    def __init__(self, config: Config, vfs: Vfs, fd_store: FdStore, spawn: Spawn) -> None:
+        """It takes an earlier daemon's table at once, since the files that jobs hold must stay."""
+        self._config, self._vfs, self._fd_store, self._spawn = config, vfs, fd_store, spawn
+        self._cache, self._records = vfs.cache, vfs.cache.records
+        self._table, self._key_of = vfs.cache.index.shared, vfs.inodes.paths.key_of
+        self._misses = Misses(vfs)
+        self._loaded, self._turn = trio.Event(), trio.Lock()
+        self._read_past = LRUCache[bytes, float](_PATHS_SHOWN)
+        self._outside = LRUCache[bytes, float](_PATHS_SHOWN)
+        self._fd = fd_store.inherit(_HELD)
+        if self._fd is not None:
+            self._table.take_over(self._fd)
+            self._begin()
+
+    async def lend(self, mount_device: int) -> dict[str, str]:
+        """For a job that starts: where the library finds the table, and the cache files."""
+        try:
+            async with self._turn:
+                if self._fd is None:
+                    self._fd = await self._create(mount_device)
+                    self._begin()
+            path = table_file.name(self._fd, self._table.tag)
+        except OSError as error:
+            raise UserError(f"no table in {table_file.FOLDER}: {explain(error)}") from None
+        with trio.move_on_after(_LOAD_WAIT_SECONDS):
+            await self._loaded.wait()
+        self._renew()
+        return {"table": str(path), "cache_dir": str(self._config.cache_dir)}
+
+    async def settle(self, seconds: float) -> None:
+        """For a job that ends: wait that long at most for what it has read to be cached."""
+        if self._table:
+            self._take_hints()
+            with trio.move_on_after(seconds):
+                while not self._misses.is_idle:
+                    await trio.sleep(_BUSY_POLL_SECONDS / 4)
+
+    def close(self) -> None:
+        if self._table:
+            self._table.renew(0, 0, 0, 0)
+            with tolerate(CACHE_DISK_FAULTS):
+                table_file.path_of(self._table.tag).unlink()
+
+    def counters(self) -> dict[str, Any]:
+        """They span the mount's daemons."""
+        counts = self._table.counts()
+        reasons = {why: getattr(counts, why) for why in ("cold", "written", "changing", "other")}
+        return {
+            "preload_processes": counts.processes,
+            "preload_opens": counts.lent_opens,
+            "preload_open_bytes": counts.lent_bytes,
+            "direct_opens": sum(reasons.values()),
+            "direct_open_bytes": counts.direct_bytes,
+            "direct_reasons": reasons,
+        }
+
+    def paths(self) -> dict[str, list[str]]:
+        """Some that jobs have read past the cache, the latest first."""
+        if self._table:
+            self._take_hints()
+        lists = {"direct_paths": self._read_past, "outside_paths": self._outside}
+        return {
+            name: [os.fsdecode(path) for path, _ in sorted(seen.items(), key=lambda it: -it[1])]
+            for name, seen in lists.items()
+        }
+
+    async def _create(self, mount_device: int) -> int:
+        config, source = self._config, self._vfs.source
+        find_device = functools.partial(_device_of, source.path)
+        devices = await source.link.ask(None, find_device, b""), mount_device
+        as_typed = config.source_as_typed if config.source_as_typed != config.source else None
+        data = self._cache.store.path / "data"
+        paths = source.path, bytes(as_typed or b""), bytes(config.mountpoint), bytes(data)
+        fd = table_file.create()
+        try:
+            self._table.create(fd, devices, paths)
+        except OSError:
+            os.close(fd)
+            raise
+        self._fd_store.hold(_HELD, fd)
+        return fd
+
+    def _begin(self) -> None:
+        config = self._config
+        roots = [*config.source_spellings, *config.mountpoint_spellings]
+        immutable = Patterns(config.immutable, roots)
+        self._records.loans.begin(self._key_of(b""), self._vfs.inodes.bypass, immutable)
+        writers = Writers(self._table, config.source, config.mountpoint)
+        for task in (self._listen, self._keep_offers_up, self._misses.run, writers.run):
+            self._spawn(task)
+
+    def _renew(self) -> None:
+        config = self._config
+        terms = HAS_IMMUTABLE * bool(config.immutable)
+        terms |= MISSES_USE_MOUNT * bool(config.peers or not self._loaded.is_set())
+        seconds = 0 if self._cache.disk.hangs else _DEADLINE_SECONDS
+        ahead = round(self._vfs.source.clocks.ahead(0))
+        self._table.renew(seconds, config.delegation_seconds, terms, ahead)
+
+    async def _listen(self) -> None:
+        heard = trio.current_time()
+        while True:
+            self._renew()
+            if self._take_hints() or self._cache.space.evictor.awaited.orders:
+                heard = trio.current_time()
+            is_busy = trio.current_time() - heard < _BUSY_SECONDS
+            await trio.sleep(_BUSY_POLL_SECONDS if is_busy else _IDLE_POLL_SECONDS)
+
+    def _take_hints(self) -> bool:
+        catalog, key_of, opened = self._cache.catalog, self._key_of, []
+        for kind, path, version in (hints := self._table.take_hints()):
+            if kind == Hint.MOVED:
+                old, new = path.split(b"\0")
+                catalog.move(key_of(old), key_of(new), catalog.next_id)
+            elif kind == Hint.DROPPED:
+                catalog.note_name_lost(key_of(path))
+            elif kind == Hint.LEADS_OUTSIDE:
+                self._outside[path] = time.monotonic()
+            elif kind == Hint.READ_PAST:
+                self._read_past[path] = time.monotonic()
+                opened.append(path)
+            else:
+                self._misses.add(path, version, needs_fetch=kind == Hint.WANTED)
+                opened.append(path)
+        self._cache.space.evictor.awaited.note_opens(map(key_of, opened), catalog.clock())
+        return bool(hints)
+
+    async def _keep_offers_up(self) -> None:
+        records, loans = self._records, self._records.loans
+        with chore("filling the shared table"):
+            await self._offer_under(self._key_of(b""))
+        self._loaded.set()
+        while True:
+            await trio.sleep(_IDLE_POLL_SECONDS)
+            with chore("keeping the shared table up"):
+                if records.backlog or self._table.mirrored:
+                    await records.call(self._end_mirrors)
+                while loans.moved:
+                    await self._offer_under(loans.moved.popleft())
+
+    async def _offer_under(self, top: bytes) -> None:
+        records, after = self._records, b""
+
+        def offer_page() -> bytes:
+            page = list(itertools.islice(records.ledger.under(top, after, "*"), _ROWS_A_PAGE))
+            records.loans.note_saved(page)
+            return page[-1].path if len(page) == _ROWS_A_PAGE else b""
+
+        while after := await records.call(offer_page):
+            pass
+
+    def _end_mirrors(self) -> None:
+        """Blocks. Once no reader is left, a write need not find room in the cache."""
+        for file in list(self._table.mirrored):
+            if self._records.loans.recall(file):
+                self._table.mirrored.discard(file)
+
+
+def _device_of(path: bytes) -> int:
+    fd = os.open(path, os.O_PATH)
+    try:
+        return syscalls.stat_at(fd, b"", syscalls.AT_HAND).dev
+    finally:
+        os.close(fd)
