@@ -26,6 +26,10 @@ class _Command(click.Command):
 @click.command(cls=_Command)
 @click.argument("sources", metavar="SOURCE...", type=output.PATH, nargs=-1, required=True)
 @click.option("--at", metavar="DIR", type=output.PATH, help="Mount here, not at SOURCE's own path.")
+@click.option(
+    "--namespace", is_flag=True, help="Put the mount over SOURCE, so that every program is cached."
+)
+@click.option("--no-preload", is_flag=True, help="Leave LD_PRELOAD alone. Implies --namespace.")
 @click.option("--summary", metavar="FILE", type=output.PATH, help="Write the summary as JSON.")
 @mount_flags.option("quiet", None, "Print no summary.")
 @mount_flags.shared_flags
@@ -33,6 +37,8 @@ def run(
     sources: tuple[str, ...],
     words: list[str],
     at: str | None,
+    namespace: bool,
+    no_preload: bool,
     summary: str | None,
     quiet: bool,
     **flags: Any,
@@ -50,4 +56,5 @@ def run(
 
     context, default = click.get_current_context(), click.core.ParameterSource.DEFAULT
     typed = [name for name in flags if context.get_parameter_source(name) != default]
-    session.run(session.Job(sources, words, at, summary, quiet, flags, typed))
+    manner = namespace or no_preload, not no_preload
+    session.run(session.Job(sources, words, at, summary, quiet, *manner, flags, typed))

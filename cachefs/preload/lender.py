@@ -1,6 +1,5 @@
 """The package, put together."""
 
-import functools
 import itertools
 import os
 import time
@@ -19,7 +18,6 @@ from cachefs.native.table import HAS_IMMUTABLE, MISSES_USE_MOUNT, Hint
 from cachefs.preload import table_file
 from cachefs.preload.misses import Misses
 from cachefs.preload.writers import Writers
-from cachefs.system import syscalls
 from cachefs.vfs.vfs import Vfs
 
 _HELD = "table 1"
@@ -41,7 +39,7 @@ class Lender:
         self._cache, self._records = vfs.cache, vfs.cache.records
         self._table, self._key_of = vfs.cache.index.shared, vfs.inodes.paths.key_of
         self._misses = Misses(vfs)
-        self._loaded, self._turn = trio.Event(), trio.Lock()
+        self._loaded = trio.Event()
         self._read_past = LRUCache[bytes, float](_PATHS_SHOWN)
         self._outside = LRUCache[bytes, float](_PATHS_SHOWN)
         self._fd = fd_store.inherit(_HELD)
@@ -49,20 +47,19 @@ class Lender:
             self._table.take_over(self._fd)
             self._begin()
 
-    async def lend(self, mount_device: int) -> dict[str, str]:
-        """For a job that starts: where the library finds the table, and the cache files."""
+    async def lend(self, devices: tuple[int, int]) -> str:
+        """The table's file, for a job that starts. `devices` are the source's and the mount's."""
         try:
-            async with self._turn:
-                if self._fd is None:
-                    self._fd = await self._create(mount_device)
-                    self._begin()
+            if self._fd is None:
+                self._fd = self._create(devices)
+                self._begin()
             path = table_file.name(self._fd, self._table.tag)
         except OSError as error:
             raise UserError(f"no table in {table_file.FOLDER}: {explain(error)}") from None
         with trio.move_on_after(_LOAD_WAIT_SECONDS):
             await self._loaded.wait()
         self._renew()
-        return {"table": str(path), "cache_dir": str(self._config.cache_dir)}
+        return str(path)
 
     async def settle(self, seconds: float) -> None:
         """For a job that ends: wait that long at most for what it has read to be cached."""
@@ -101,10 +98,8 @@ class Lender:
             for name, seen in lists.items()
         }
 
-    async def _create(self, mount_device: int) -> int:
+    def _create(self, devices: tuple[int, int]) -> int:
         config, source = self._config, self._vfs.source
-        find_device = functools.partial(_device_of, source.path)
-        devices = await source.link.ask(None, find_device, b""), mount_device
         as_typed = config.source_as_typed if config.source_as_typed != config.source else None
         data = self._cache.store.path / "data"
         paths = source.path, bytes(as_typed or b""), bytes(config.mountpoint), bytes(data)
@@ -119,7 +114,7 @@ class Lender:
 
     def _begin(self) -> None:
         config = self._config
-        roots = [*config.source_spellings, *config.mountpoint_spellings]
+        roots = [bytes(config.mountpoint), *config.source_spellings]
         immutable = Patterns(config.immutable, roots)
         self._records.loans.begin(self._key_of(b""), self._vfs.inodes.bypass, immutable)
         writers = Writers(self._table, config.source, config.mountpoint)
@@ -191,11 +186,3 @@ class Lender:
         for file in list(self._table.mirrored):
             if self._records.loans.recall(file):
                 self._table.mirrored.discard(file)
-
-
-def _device_of(path: bytes) -> int:
-    fd = os.open(path, os.O_PATH)
-    try:
-        return syscalls.stat_at(fd, b"", syscalls.AT_HAND).dev
-    finally:
-        os.close(fd)

@@ -1,6 +1,8 @@
 """A mount namespace of one's own, with or without root."""
 
 import ctypes
+import errno
+import fcntl
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +11,7 @@ from cachefs.errors import cause, os_error
 from cachefs.system import fuse_device, syscalls
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_NS_GET_USERNS = 0xB701
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 
 
@@ -32,6 +35,41 @@ def cover(folders: Mapping[Path, Path]) -> None:
     syscalls.mount(b"", b"/", "", _MS_REC | _MS_SLAVE, "")
     for folder, mount in folders.items():
         syscalls.mount(bytes(mount), bytes(folder), "", _MS_BIND, "")
+
+
+def make(folders: Mapping[Path, Path]) -> int:
+    """A descriptor of a new namespace that has no process yet, in which `cover` was called."""
+    (outcome, tell), (wait, release) = os.pipe(), os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            os.close(release)
+            cover(folders)
+            os.write(tell, b"0")
+            os.read(wait, 1)
+        except OSError as error:
+            os.write(tell, b"%d" % (error.errno or errno.EIO))
+        finally:
+            os._exit(0)
+    os.close(tell)
+    try:
+        if code := int(os.read(outcome, 16) or errno.EIO):
+            raise os_error(code)
+        return os.open(f"/proc/{child}/ns/mnt", os.O_RDONLY)
+    finally:
+        for fd in (outcome, wait, release):
+            os.close(fd)
+        os.waitpid(child, 0)
+
+
+def enter(namespace: int) -> None:
+    """Join a plain user's mount namespace, and the user namespace that owns it."""
+    owner = fcntl.ioctl(namespace, _NS_GET_USERNS)
+    try:
+        for fd, kind in ((owner, _CLONE_NEWUSER), (namespace, _CLONE_NEWNS)):
+            if ctypes.CDLL(None, use_errno=True).setns(fd, kind):
+                raise os_error(ctypes.get_errno())
+    finally:
+        os.close(owner)
 
 
 def refusal() -> str | None:

@@ -15,7 +15,7 @@ from cachefs.config import JOB_MOUNTS_VARIABLE, Config
 from cachefs.config import MOUNTPOINT_VARIABLE as VARIABLE
 from cachefs.control import client
 from cachefs.errors import UserError
-from cachefs.system import mounts, namespaces
+from cachefs.system import fuse_device, mounts, namespaces
 from cachefs.system.mounts import MountInfo
 
 
@@ -25,12 +25,18 @@ class Layout(NamedTuple):
     configs: list[Config]
     existing: list[MountInfo]  # for sources that are in a cachefs mount already
     covers: dict[Path, Path]  # a source, and the folder of a mount that goes over it
+    # Each folder that is cached, as the job sees it, and where that is in a mount.
+    views: dict[Path, Path]
     variables: dict[str, str]
     points: MountPoints
 
 
 def plan(
-    typed: Sequence[str], at: str | None, flags: dict[str, Any], warn: Callable[[str], None]
+    typed: Sequence[str],
+    at: str | None,
+    flags: dict[str, Any],
+    warn: Callable[[str], None],
+    wants_namespace: bool = False,
 ) -> Layout:
     sources = [places.resolved(source) for source in typed]
     folder = None if at is None else places.resolved(at)
@@ -46,9 +52,14 @@ def plan(
             own[source] = spelling
     wider = {} if at else {s: found for s in own if (found := related.above(s, flags))}
     points = MountPoints([*sources, *(top for top, _ in wider.values())])
-    refusal = namespaces.refusal() if own and not at else None
-    is_covered = not at and not refusal
-    if is_covered:  # at the source's own path every symlink leads where it should
+    # Only a mount sees each write. Root's namespace breaks nothing, as it needs no user namespace.
+    wants_namespace |= bool(flags["protect"] or flags["read_only"])
+    tries_namespace = bool(own) and not at and (wants_namespace or fuse_device.has_sys_admin())
+    refusal = namespaces.refusal() if tries_namespace else None
+    is_covered = tries_namespace and not refusal
+    refusal = refusal if wants_namespace else None
+    keeps_paths = not at and not refusal
+    if keeps_paths:  # at the source's own path every symlink leads where it should
         flags = flags | {"raw_symlinks": True, "rewrite_symlinks": False}
     where = _under(folder, list(own)) if folder else {}
     configs, made = [], dict[Path, Path]()
@@ -63,7 +74,7 @@ def plan(
         budget = places.budget_of((config.source for config in configs), flags["cache_dir"])
         configs = [dataclasses.replace(config, budget=budget) for config in configs]
     configs = peer_flags.on_own_ports(configs)
-    seen = [source if is_covered else _moved(source, made) for source in sources]
+    seen = [source if keeps_paths else _moved(source, made) for source in sources]
     variables = {f"{VARIABLE}_{number}": str(path) for number, path in enumerate(seen, 1)}
     if refusal:
         names = [f"${name}" for name in (variables if len(seen) > 1 else [VARIABLE])]
@@ -74,7 +85,9 @@ def plan(
         )
     variables[VARIABLE] = str(seen[0])
     variables[JOB_MOUNTS_VARIABLE] = ":".join(str(config.mountpoint) for config in configs)
-    return Layout(configs, list(cached.values()), made if is_covered else {}, variables, points)
+    views = made if keeps_paths else {point: point for point in made.values()}
+    covers = made if is_covered else {}
+    return Layout(configs, list(cached.values()), covers, views, variables, points)
 
 
 def _terms(flags: dict[str, Any]) -> str:

@@ -39,7 +39,7 @@ def variables(views: Sequence[View], folder: Path, warn: Callable[[str], None]) 
     settings, binds = list[str](), _split(os.environ.get(BIND_VARIABLE, ""), ",")
     for view in views:
         try:
-            table = client.ask(view.mount, "lend")["table"]
+            table = client.ask(view.mount, "lend", device=view.config.source.stat().st_dev)
         except UserError as error:
             if not view.is_on_mount:
                 warn(f"{view.top} is NOT cached ({error}); try --no-preload")

@@ -5,14 +5,13 @@ import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TextIO
 
 from cachefs.cli import mount_point, output
-from cachefs.cli.job import command, layout, lease, summary
+from cachefs.cli.job import command, layout, lease, library, namespace, summary
 from cachefs.errors import SOURCE_FAULTS, UserError, cause, explain, tolerate
-from cachefs.system import namespaces
 
 _STREAMS = {"-": 1, "/dev/stdout": 1, "/dev/stderr": 2}
 
@@ -23,6 +22,8 @@ class Job(NamedTuple):
     at: str | None
     summary_file: str | None
     quiet: bool
+    wants_namespace: bool
+    preloads: bool
     flags: dict[str, Any]
     typed: Sequence[str]  # the flags that are not at their defaults
 
@@ -43,20 +44,29 @@ def run(job: Job) -> NoReturn:
 
 
 def _run(job: Job, ignored: list[signal.Signals], stack: contextlib.ExitStack) -> command.Ending:
-    plan = layout.plan(job.sources, job.at, job.flags, _tell)
+    plan = layout.plan(job.sources, job.at, job.flags, _tell, job.wants_namespace)
     lease.clear_leftovers(plan.points)
     watched = [summary.Watched(mount, True) for mount in plan.existing]
+    views = []
     for config in plan.configs:
         held = lease.Lease(config, job.typed, plan.points, _tell)
         stack.callback(held.release)
         watched.append(summary.Watched(held.mount, held.has_joined))
+        for top, inside in plan.views.items():
+            if job.preloads and inside.is_relative_to(config.mountpoint):
+                is_on_mount = top == inside or top in plan.covers
+                views.append(library.View(top, is_on_mount, held.mount, config))
     for mount, was_there in watched:
         if was_there:
             mount_point.begin_job(mount, _tell)
     # Now, so that a bad path fails before the job and not after it.
     file = None if job.summary_file is None else stack.enter_context(_create(job.summary_file))
-    meter = summary.Meter(watched, job.sources)
-    ending = command.run(job.words, plan.variables, lambda: _enter(plan.covers), ignored)
+    variables = plan.variables | library.variables(views, plan.points.folder, _tell)
+    enter = namespace.prepare(plan.covers, plan.points, stack)
+    meter, started = summary.Meter(watched, job.sources), time.monotonic()
+    ending = command.run(job.words, variables, enter, ignored)
+    for mount in {view.mount for view in views if not view.is_on_mount}:
+        library.settle(mount, time.monotonic() - started)
     report = meter.report(ending.code)
     if ending.has_started and not job.quiet:
         for line in summary.lines(report):
@@ -77,15 +87,6 @@ def _create(path: str) -> TextIO:
         return open(os.path.expanduser(path), "w")
     except OSError as error:
         raise UserError(f"--summary {path}: {cause(error)}") from None
-
-
-def _enter(covers: dict[Path, Path]) -> None:
-    if covers:
-        namespaces.cover(covers)
-        # The working directory would stay beneath the mount.
-        with contextlib.suppress(FileNotFoundError):
-            if any(map(Path.cwd().is_relative_to, covers)):
-                os.chdir(Path.cwd())
 
 
 def _fill_closed_streams() -> None:
