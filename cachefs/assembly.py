@@ -16,6 +16,7 @@ from cachefs.journal import FdStore
 from cachefs.model import Spawn
 from cachefs.native.index import Index, RelayingIndex
 from cachefs.native.journal import NativeJournal
+from cachefs.preload.lender import Lender
 from cachefs.recovery.checkpoint import Checkpoint
 from cachefs.recovery.continuity import Lineage
 from cachefs.recovery.recovery import Recovery
@@ -56,7 +57,8 @@ class Assembly:
             from cachefs.peers.node import Peers
 
             self.peers = Peers(config, vfs, outbound, spawn)
-        self.admin = Admin(config, vfs, self.peers, session, journal, lineage)
+        self.lender = Lender(config, vfs, fd_store, spawn)
+        self.admin = Admin(config, vfs, self.peers, session, journal, lineage, self.lender)
 
 
 def rehearse(config: Config) -> None:

@@ -12,6 +12,7 @@ MIN_CACHE_BYTES = 1 << 20
 DISK_BUDGET = "disk"  # of all the caches on one disk that were given no size
 MOUNTPOINT_VARIABLE = "CACHEFS_MOUNTPOINT"  # `cachefs run` sets it, and _1, _2 and so on
 JOB_MOUNTS_VARIABLE = "CACHEFS_MOUNTS"  # a job's mount points, joined by colons
+PRELOAD_VARIABLE = "CACHEFS_PRELOAD"  # with _1, _2 and so on: what the preload library diverts
 JOB_POINTS = ".cachefs-jobs-"  # with a uid, the folder in which they lie
 _YEARS_IN_SECONDS = 1e8
 _FLAG_OF = {"passthrough": "no_passthrough", "fast_path": "no_fast_path"}

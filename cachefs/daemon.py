@@ -143,6 +143,7 @@ class _Daemon:
             "restart": Command(self._restart, ADMINS),
         }
         all_commands = commands.for_admin(admin) | commands.for_jobs(leaving) | own_commands
+        all_commands |= commands.for_library(parts.lender, session.mount.device)
         server = Server(session.mount.device, all_commands, config.shared, keepers)
         watchers = parts.source.link.watch, cache.disk.watch
         chores = cache.upkeep.run, parts.vfs.run, self._stop_on_unmount, self._stop_on_signal
@@ -261,6 +262,7 @@ class _Daemon:
         self._state_file.update(phase=Phase.ENDED, status=0)
         self._keepers.retire()
         self._notify_systemd("STOPPING=1")
+        parts.lender.close()
         if parts.peers:
             parts.peers.stop()
         with tolerate(CACHE_DISK_FAULTS):

@@ -8,7 +8,7 @@ from cachefs.admin.needs import Needs
 from cachefs.admin.pins import Pinner
 from cachefs.admin.restore import Restorer
 from cachefs.admin.scrub import Scrubber
-from cachefs.admin.status import Group, ReadPath, Status
+from cachefs.admin.status import Group, Library, ReadPath, Status
 from cachefs.admin.usage import UserReport
 from cachefs.admin.verify import Verifier
 from cachefs.admin.warm import Warmer
@@ -29,9 +29,10 @@ class Admin:
         mount: ReadPath,
         journal: Journal,
         lineage: Lineage,
+        library: Library,
     ) -> None:
         self._config, cache = config, vfs.cache
-        status, warmer = Status(config, vfs, group, mount, journal, lineage), Warmer(vfs)
+        status, warmer = Status(config, vfs, group, mount, journal, lineage, library), Warmer(vfs)
         pinner, verifier = Pinner(warmer, vfs), Verifier(vfs.files, cache)
         restorer = Restorer(config, vfs.inodes, vfs.source)
         self.scrubber = Scrubber(verifier, cache.records, vfs.files, vfs.transfers.traffic)

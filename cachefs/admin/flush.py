@@ -96,5 +96,6 @@ class Flusher:
         """Have the source asked again."""
         await self._inodes.table.until_restored()
         self._inodes.expiry.note_flush()
+        self._records.index.shared.doubt_paths()
         if (top := self._inodes.table.find(path)) and not self._link.problem:
             await self._inodes.invalidator.flush(top, self._namespace.negatives.take_lent)

@@ -40,6 +40,14 @@ class _Alone:
         return {"peers": [], "peer_problem": None}
 
 
+class Library(Protocol):
+    """What jobs have read without the mount."""
+
+    def counters(self) -> Report: ...
+
+    def paths(self) -> dict[str, list[str]]: ...
+
+
 class ReadPath(Protocol):
     @property
     def read_path(self) -> tuple[str, str | None]: ...
@@ -56,7 +64,9 @@ class Status:
         mount: ReadPath,
         journal: Journal,
         lineage: Lineage,
+        library: Library,
     ) -> None:
+        self._library = library
         self._config, self._vfs, self._group, self._mount = config, vfs, group or _Alone(), mount
         self._records, self._catalog = vfs.cache.records, vfs.cache.catalog
         self._space, self._link, self._stored = vfs.cache.space, vfs.source.link, _Stored()
@@ -78,6 +88,7 @@ class Status:
                 "outside_paths": list(map(os.fsdecode, self._vfs.namespace.links.leading_out)),
                 "log_file": config.log_file and str(config.log_file),
                 "pins": [os.fsdecode(pin) for pin in pins if pin is not None],
+                **self._library.paths(),
             }
         return report
 
@@ -90,6 +101,9 @@ class Status:
         with trio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(DiskHung):
             self._stored = await self._records.call(lambda: self._count(in_use), may_leave=True)
         read_path, reason = self._mount.read_path
+        counts = self.continuity.report() | self._library.counters()
+        counts["cached_opens"] += counts["preload_opens"]
+        counts["cached_open_bytes"] += counts["preload_open_bytes"]
         return {
             "source": str(config.source),
             "mountpoint": str(config.mountpoint),
@@ -105,7 +119,7 @@ class Status:
             "cached_files": self._stored.files,
             "pinned_bytes": self._stored.pinned,
             "open_handles": len(self._vfs.files.handles) + len(self._records.index.open_files()),
-            **self.continuity.report(),
+            **counts,
             "nodes": len(self._vfs.inodes.table.nodes),
             **self._group.health(),
             "source_problem": link.problem,

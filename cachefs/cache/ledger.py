@@ -9,7 +9,7 @@ import itertools
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,13 +97,27 @@ def _under(path: bytes) -> tuple[bytes, bytes, bytes]:
     return path, folder + b"/", folder + b"0"  # "0" follows "/"
 
 
+class Follower:
+    """Whoever keeps in step with the rows. This one keeps nothing."""
+
+    def note_saved(self, rows: Iterable[Row]) -> None:
+        pass
+
+    def note_deleted(self, file: int) -> None:
+        pass
+
+    def note_moved(self, path: bytes) -> None:
+        """The rows at and under a path have come from another."""
+
+
 class Ledger:
     """Owns the database.
 
     After a failure it takes no more changes, and answers what it can, until `reopen`.
     """
 
-    def __init__(self, folder: Path, more_schema: str = "") -> None:
+    def __init__(self, folder: Path, more_schema: str = "", follower: Follower | None = None) -> None:
+        self._follower = follower or Follower()
         self.path = folder / "ledger.db"
         self.failure: str | None = None
         self.size = 0
@@ -166,12 +180,12 @@ class Ledger:
         query = f"SELECT * FROM files WHERE path IN ({', '.join('?' * len(paths))})"
         return {row.path: row for row in self.rows(query, *paths)}
 
-    def under(self, path: bytes, after: bytes = b"") -> Iterator[Row]:
-        """The rows at or under a path, in order, without their chunks."""
+    def under(self, path: bytes, after: bytes = b"", columns: str = BRIEF) -> Iterator[Row]:
+        """The rows at or under a path, in order, by default without their chunks."""
         if not after:
-            yield from self.rows(f"SELECT {BRIEF} FROM files WHERE path = ?", path)
+            yield from self.rows(f"SELECT {columns} FROM files WHERE path = ?", path)
         _, start, end = _under(path)
-        query = f"SELECT {BRIEF} FROM files WHERE path > ? AND path < ? ORDER BY path LIMIT ?"
+        query = f"SELECT {columns} FROM files WHERE path > ? AND path < ? ORDER BY path LIMIT ?"
         after, count = max(after, start), 1
         while page := self.rows(query, after, end, count):
             yield from page
@@ -226,6 +240,7 @@ class Ledger:
         """A few at once cost less: each statement hands the interpreter lock around."""
         marks = ", ".join([_ROW_MARKS] * len(rows))
         query = f"INSERT INTO files VALUES {marks} ON CONFLICT (id) DO UPDATE SET {_ROW_UPDATE}"
+        self._follower.note_saved(rows)
         self._pending += len(rows) - 1
         self.write(query, *itertools.chain(*rows))
 
@@ -244,12 +259,14 @@ class Ledger:
             self._pending += 1
 
     def delete(self, file: int) -> None:
+        self._follower.note_deleted(file)
         self.write("DELETE FROM files WHERE id = ?", file)
 
     def move(self, old: bytes, new: bytes, below: int | None) -> None:
         """With `below`, only the rows of a lower id."""
         query = f"UPDATE files SET path = CAST(?4 || substr(path, ?5) AS BLOB) WHERE {_UNDER}"
         self.write(query + " AND (?6 IS NULL OR +id < ?6)", *_under(old), new, len(old) + 1, below)
+        self._follower.note_moved(new)
 
     def set_priority(self, path: bytes, priority: int, only_from: int | None = None) -> None:
         query = f"UPDATE files SET standing = ?4 WHERE {_UNDER} AND (?5 IS NULL OR +standing = ?5)"

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from cachefs.cache.entry import HOLE, READY, STORED, Entry, stored_attrs
-from cachefs.cache.ledger import Row
+from cachefs.cache.ledger import Follower, Row
 from cachefs.cache.store import Store, file_name
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.model import CHUNK, relative_to
@@ -38,7 +38,7 @@ class Globs(Protocol):
     def match(self, path: bytes) -> bool: ...
 
 
-class Loans:
+class Loans(Follower):
     """Owns the records of the shared table. Its calls block, and need the lock of `Records`."""
 
     def __init__(self, table: SharedTable, store: Store, run: Callable[[], int]) -> None:

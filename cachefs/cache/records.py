@@ -19,6 +19,7 @@ from cachefs.cache import eviction, owners
 from cachefs.cache.disk import Disk, DiskHung
 from cachefs.cache.entry import HEAD_BYTES, HOLE, READY, RESERVED, STORED, Entry, stored_attrs
 from cachefs.cache.ledger import PINNED, Ledger, Row, Use
+from cachefs.cache.loans import Loans
 from cachefs.cache.losses import Losses
 from cachefs.cache.owners import UNKNOWN, Owners
 from cachefs.cache.pins import Pins
@@ -56,7 +57,8 @@ class Records:
     ) -> None:
         self.store, self.disk, self.index, self.same_version = store, disk, index, same_version
         self.pins = Pins(store.path)
-        self.ledger = Ledger(store.path, owners.SCHEMA if has_owners else "")
+        self.loans = Loans(index.shared, store, lambda: self.run)
+        self.ledger = Ledger(store.path, owners.SCHEMA if has_owners else "", self.loans)
         self.owners = Owners(self.ledger) if has_owners else None
         self.journal = journal
         # After a crash the ledger may be behind the files, so a new run trusts none of its hashes.
@@ -262,7 +264,7 @@ class Records:
 
     def reason_to_stay(self, row: Row) -> str | None:
         """Whether it is open or mapped. If there is no reason, this has revoked its delegations."""
-        if row.id in self.claimed or not self.index.revoke(row.id):
+        if row.id in self.claimed or not (self.index.revoke(row.id) and self.loans.recall(row.id)):
             return "open"
         return "mapped" if self.may_be_mapped(row) else None
 
@@ -279,7 +281,7 @@ class Records:
         self.index.close_unused()
         candidates = self._seen_mapped.union(self.index.take_passed())
         self._seen_mapped = set(filter(self.store.is_mapped, candidates))
-        return self._seen_mapped
+        return self._seen_mapped | self.loans.held()
 
     def evict(self, row: Row, keeps_priority: bool = False) -> None:
         """Drop a file that just had no `reason_to_stay`."""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from cachefs.config import MOUNTPOINT_VARIABLE
+from cachefs.config import JOB_MOUNTS_VARIABLE, MOUNTPOINT_VARIABLE, PRELOAD_VARIABLE
 from cachefs.errors import GONE, REFUSED, tolerate
 
 _LISTS = "PYTHONPATH", "PYTHONPYCACHEPREFIX", "LD_LIBRARY_PATH", "LD_PRELOAD", "LOCPATH"
@@ -28,7 +28,8 @@ def obstacle(mountpoint: Path) -> str:
 def environment_outside(mountpoint: Path) -> dict[str, str]:
     """Ours, without the search paths that users set for their own code on the mount."""
     # With those of `run`, a mount's own processes would count as a job's, and keep it for ever.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(MOUNTPOINT_VARIABLE)}
+    of_run = MOUNTPOINT_VARIABLE, JOB_MOUNTS_VARIABLE, PRELOAD_VARIABLE
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(of_run)}
     if _is_installed_under(mountpoint):
         return environment
     for name in _LISTS & environment.keys():

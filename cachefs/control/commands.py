@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 
 from cachefs.admin.admin import Admin
 from cachefs.admin.ahead import Part
@@ -9,6 +10,7 @@ from cachefs.admin.leaving import Leaving
 from cachefs.control.request import Request
 from cachefs.control.server import ADMINS, ANYONE, USERS, Command
 from cachefs.errors import UserError
+from cachefs.preload.lender import Lender
 from cachefs.units import Size
 
 
@@ -47,6 +49,20 @@ def for_jobs(leaving: Leaving) -> dict[str, Command]:
         "claimants": Command(lambda r: leaving.other_claimants(_pid(r)), ADMINS),
         "leave": Command(lambda r: leaving.leave(_pid(r)), ADMINS),
     }
+
+
+def for_library(lender: Lender, mount_device: str) -> dict[str, Command]:
+    ours = os.makedev(*map(int, mount_device.split(":")))
+    return {
+        "lend": Command(lambda r: lender.lend((int(_amount(r, "device")), ours)), ADMINS),
+        "settle": Command(lambda r: lender.settle(_amount(r, "seconds")), ADMINS),
+    }
+
+
+def _amount(request: Request, name: str) -> float:
+    if not isinstance(amount := request.options.get(name), int | float) or not 0 <= amount < 2**63:
+        raise UserError(f"the request's `{name}` is not a number")
+    return amount
 
 
 def _after(request: Request) -> tuple[float, int]:

@@ -167,11 +167,17 @@ class FileHandles:
         return self.count > self.opening or self.native() > 0
 
     def any_read_only(self) -> bool:
-        return self.count > self.writers or self.native() > 0
+        return self.count > self.writers or self.native() > 0 or self._are_lent()
 
     def are_passed_through(self) -> bool:
         nodes = self._file.node, *self._file.aliases
-        return any(self._index.delegation(node.id).passthrough for node in nodes)
+        is_passed = any(self._index.delegation(node.id).passthrough for node in nodes)
+        return is_passed or self._are_lent()
+
+    def _are_lent(self) -> bool:
+        """Whether a job has its cache file from the preload library, and must see our writes."""
+        entry = self._file.cached if self._index.shared else None
+        return entry is not None and self._index.shared.is_mirrored(entry.id)
 
     def note_open_to_read(self) -> None:
         self.opens_to_read += 1

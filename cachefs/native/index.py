@@ -11,6 +11,7 @@ from typing import NamedTuple
 import trio
 
 from cachefs.native import _native
+from cachefs.native.table import SharedTable
 
 # A handle is a number and these tags, as in native/src/common.h.
 FH_NUMBER = (1 << 32) - 1
@@ -73,6 +74,18 @@ class Index:
     passthrough = False
     refusal = 0  # the errno with which the kernel refused passthrough
 
+    def __init__(self) -> None:
+        self.shared = SharedTable()  # what the preload library may hand out
+
+    def take_use(self, file: int) -> float:
+        """When a cache file was last opened without Python, or 0. Each use is told once."""
+        return max(_native.take_use(file), self.shared.take_use(file))
+
+    def take_uses(self) -> list[tuple[int, float]] | None:
+        """The same for some files. None at the end of a pass over all."""
+        ours, shared = _native.take_uses(), self.shared.take_uses()
+        return ours if shared is None else [*(ours or ()), *shared]
+
     def note_passthrough(self, refusal: int) -> None:
         self.refusal, self.passthrough = refusal, not refusal
 
@@ -133,8 +146,6 @@ class Index:
     open_backing = staticmethod(_native.open_backing)
     close_unused = staticmethod(_native.close_unused)
     node_of = staticmethod(_native.node_of)
-    take_use = staticmethod(_native.take_use)
-    take_uses = staticmethod(_native.take_uses)
     open_files = staticmethod(_native.open_files)
     open_nodes = staticmethod(_native.open_nodes)
     take_passed = staticmethod(_native.take_passed)

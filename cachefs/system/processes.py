@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from cachefs.config import MOUNTPOINT_VARIABLE
+from cachefs.config import JOB_MOUNTS_VARIABLE
 from cachefs.errors import EXHAUSTED, PROCESS_UNSEEN, tolerate
 from cachefs.model import Identity, relative_to
 from cachefs.system import mounts
@@ -94,8 +94,8 @@ def arguments_of_ancestor(program: str) -> list[str] | None:
 
 def of_jobs_on(mount: mounts.MountInfo) -> list[int]:
     """Those that `cachefs run` gave the mount: over its source, or by name in the environment."""
-    name, point = MOUNTPOINT_VARIABLE.encode(), re.escape(mount.path)
-    naming = re.compile(rb"\0%b_\d+=%b[/\0]" % (name, point))
+    name, point = JOB_MOUNTS_VARIABLE.encode(), re.escape(mount.path)
+    naming = re.compile(rb"\0%b=([^\0]*:)?%b[:\0]" % (name, point))
     is_covered = {os.readlink("/proc/self/ns/mnt"): False}
     found = []
     for pid in all_pids():
