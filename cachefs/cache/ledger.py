@@ -116,7 +116,9 @@ class Ledger:
     After a failure it takes no more changes, and answers what it can, until `reopen`.
     """
 
-    def __init__(self, folder: Path, more_schema: str = "", follower: Follower | None = None) -> None:
+    def __init__(
+        self, folder: Path, more_schema: str = "", follower: Follower | None = None
+    ) -> None:
         self._follower = follower or Follower()
         self.path = folder / "ledger.db"
         self.failure: str | None = None

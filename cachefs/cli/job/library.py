@@ -84,7 +84,9 @@ def _outer_settings(environment: Mapping[str, str]) -> list[str]:
 def _loadable(folder: Path) -> Path:
     """The library, at a path that LD_PRELOAD can hold."""
     if not (spec := importlib.util.find_spec(_MODULE)) or not spec.origin:
-        raise UserError("the preload library is missing; install cachefs again, or give --no-preload")
+        raise UserError(
+            "the preload library is missing; install cachefs again, or give --no-preload"
+        )
     path = Path(spec.origin)
     if not re.search(r"[:\s$,]", str(path)):
         return path

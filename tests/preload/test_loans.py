@@ -1,0 +1,283 @@
+"""Which file a job's descriptor really is, and that the job cannot tell."""
+
+import fcntl
+import os
+import subprocess
+
+import pytest
+from preloadkit import LARGE, SMALL, content
+
+from rig.mounts import settle, wait_until
+
+# Each way to ask a descriptor for its attributes.
+PROBE = r"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+static struct stat s;
+static struct statx x;
+static void show(long error) {
+    printf("%ld %lx %lu %o %lu %d %ld %ld.%ld %ld.%ld\n", error, s.st_dev, s.st_ino, s.st_mode,
+           (long)s.st_nlink, s.st_uid, s.st_size, s.st_mtim.tv_sec, s.st_mtim.tv_nsec,
+           s.st_ctim.tv_sec, s.st_ctim.tv_nsec);
+    memset(&s, 0, sizeof s);
+}
+static void show_x(long error) {
+    s = (struct stat){.st_dev = makedev(x.stx_dev_major, x.stx_dev_minor), .st_ino = x.stx_ino,
+        .st_mode = x.stx_mode, .st_nlink = x.stx_nlink, .st_uid = x.stx_uid, .st_size = x.stx_size,
+        .st_mtim = {x.stx_mtime.tv_sec, x.stx_mtime.tv_nsec},
+        .st_ctim = {x.stx_ctime.tv_sec, x.stx_ctime.tv_nsec}};
+    memset(&x, 0, sizeof x);
+    show(error);
+}
+int main(int count, char **names) {
+    int (*old)(int, int, void *) = dlsym(RTLD_DEFAULT, "__fxstat");
+    int (*old64)(int, int, void *) = dlsym(RTLD_DEFAULT, "__fxstat64");
+    int flags = count > 2 ? O_RDWR : O_RDONLY; /* unknown when it is compiled: __open_2 */
+    int fds[] = {open(names[1], flags), open64(names[1], O_RDONLY), openat(AT_FDCWD, names[1], flags),
+                 fileno(fopen(names[1], "r")), fileno(fopen64(names[1], "rbe")),
+                 fileno(freopen(names[1], "r", stdin))};
+    show(stat(names[1], &s));
+    for (int n = 0, fd; n < 6 && (fd = fds[n], 1); n++) {
+        char name[40], head[4096];
+        struct statfs space, its;
+        sprintf(name, "/proc/self/fd/%d", fd);
+        if (read(fd, head, sizeof head) != sizeof head) return 1;
+        if (fstatfs(fd, &space) || statfs(names[1], &its) || space.f_type != its.f_type) return 2;
+        show(fstat(fd, &s));
+        show(fstat64(fd, (void *)&s));
+        show(fstatat(fd, "", &s, AT_EMPTY_PATH));
+        show(old(1, fd, &s));
+        show(old64(1, fd, &s));
+        show(syscall(SYS_fstat, fd, &s));
+        show(stat(name, &s));
+        show_x(statx(fd, "", AT_EMPTY_PATH, STATX_ALL, &x));
+        show_x(syscall(SYS_statx, fd, "", AT_EMPTY_PATH, STATX_ALL, &x));
+    }
+}
+"""
+
+
+def compiled(at, name, code, *flags):
+    program = at.job.cache.parent / f"{at.seen.name}-{name}"
+    command = ["cc", "-O2", "-xc", "-", "-o", program, *flags]
+    subprocess.run(command, input=code, text=True, check=True)
+    return program
+
+
+def test_a_cold_file_is_fetched_and_then_lent_at_the_cost_of_one_open(at):
+    at.put({"small": content(SMALL), "large": content(LARGE), "a.live": content(SMALL)})
+    assert at("opened('small'), opened('large')") == ("source", "mount")
+    assert at("len(open('large', 'rb').read())") == LARGE
+    at.until_lent("small", "large")
+    with at.reading_nothing():
+        opens = at.nas.counters().opens
+        for name, size in ("small", SMALL), ("large", LARGE):
+            assert at(f"open({name!r}, 'rb').read()") == content(size)
+        assert at.nas.counters().opens == opens + 2
+    assert at("opened('a.live')") == "source"
+    at.job.ask("settle", seconds=30)
+    assert at("opened('a.live')") == "source"
+
+    (at.real / "small").write_bytes(content(SMALL, 1))
+    assert at("open('small', 'rb').read()") == content(SMALL, 1)
+
+
+def test_each_kind_of_open_is_lent_and_each_kind_of_stat_shows_the_source(at):
+    probe = compiled(at, "probe", PROBE, "-D_FORTIFY_SOURCE=2", "-ldl")
+    at.put({"file": content(SMALL), "cold": content(LARGE)})
+    at.job.warm(at.seen / "file")
+    at.until_lent("file")
+    with at.reading_nothing():
+        shown = at.job.run(probe, at.seen / "file").splitlines()
+    assert len(shown) == 55 and len(set(shown)) == 1
+    assert len(set(at.job.run(probe, at.seen / "cold").splitlines())) == 1
+
+
+def test_a_descriptor_is_known_when_it_is_copied_inherited_or_sent(at):
+    at.cache({"file": content(SMALL)})
+    real = (at.seen / "file").stat()
+    truth = real.st_dev, real.st_ino, real.st_mode, real.st_mtime_ns
+    show = "(s := os.fstat(fd)).st_dev, s.st_ino, s.st_mode, s.st_mtime_ns"
+    count = "len(os.listdir('/proc/self/fd'))"
+    before = at(count)
+    at("first = os.open('file', os.O_RDONLY); fd = os.dup(first); os.close(first)")
+    assert at(f"behind(fd), {count}, ({show})") == ("cache", before + 1, truth)
+    heir = f"import os; fd = 0; print(({show}))"
+    run = f"subprocess.check_output([sys.executable, '-Sc', {heir!r}], stdin=fd, text=True)"
+    assert at(f"import subprocess; {run}") == f"{truth}\n"
+
+    receiver, address = at.process(), f"\0cachefs-test-{os.getpid()}"
+    unix = "import socket; link = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)"
+    receiver(f"{unix}; link.bind({address!r})")
+    at(f"{unix}; link.connect({address!r}); socket.send_fds(link, [b'x'], [fd]); os.close(fd)")
+    assert receiver(f"fd = socket.recv_fds(link, 1, 1)[1][0]; behind(fd), ({show})") == (
+        "cache",
+        truth,
+    )
+    assert at.job.ask("flush", at.seen)["spared_files"] == 1
+
+
+def test_changes_through_a_descriptor_or_its_name_in_proc_reach_the_source(at):
+    at.cache({"one": content(SMALL), "two": content(SMALL)})
+    at("fd = os.open('one', os.O_RDONLY); name = f'/proc/self/fd/{fd}'")
+    assert at("os.readlink(name), os.path.realpath(name)") == (str(at.seen / "one"),) * 2
+    at("os.fchmod(fd, 0o640); os.utime(fd, ns=(5, 7)); os.setxattr(fd, 'user.a', b'b')")
+    found = (at.real / "one").stat()
+    assert (found.st_mode & 0o777, found.st_mtime_ns) == (0o640, 7)
+    assert os.getxattr(at.real / "one", "user.a") == b"b"
+    shown = "(s := os.fstat(fd)).st_mode & 0o777, s.st_mtime_ns, os.listxattr(fd)"
+    assert at(f"behind(fd), {shown}") == ("cache", 0o640, 7, ["user.a"])
+
+    at("fd = os.open('two', os.O_RDONLY); held = mmap.mmap(fd, 0, prot=mmap.PROT_READ)")
+    at("with open(f'/dev/fd/{fd}', 'wb') as file: file.write(b'new')")
+    assert (at.real / "two").read_bytes() == at("os.read(fd, 10)") == b"new"
+    assert at("held[:]") == content(SMALL)
+
+
+@pytest.mark.parametrize(
+    ("take", "rival"),
+    [
+        ("fcntl.flock(copy, fcntl.LOCK_EX); os.close(copy)", fcntl.flock),
+        ("fcntl.flock(copy, fcntl.LOCK_SH)", fcntl.flock),
+        ("fcntl.lockf(copy, fcntl.LOCK_SH); again = open('file', 'rb')", fcntl.lockf),
+    ],
+)
+def test_a_lock_is_taken_on_the_source(at, take, rival):
+    at.cache({"file": content(SMALL)})
+    at("fd = os.open('file', os.O_RDONLY); copy = os.dup(fd); os.read(fd, 10)")
+    assert at("behind(fd)") == "cache"
+    assert at(f"{take}; behind(fd), os.read(fd, 10)") == ("source", content(SMALL)[10:20])
+    with open(at.seen / "file", "r+b") as file, pytest.raises((BlockingIOError, PermissionError)):
+        rival(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_shell_keeps_the_lock_that_its_child_took(at):
+    at.cache({"file": content(SMALL)})
+    script = "exec 9< file; flock 9; if flock -n file true; then echo twice; else echo once; fi"
+    assert at.sh(script) == "once\n"
+    with at.reading_nothing():
+        assert at.sh("wc -l < file").strip() == str(content(SMALL).count(b"\n"))
+
+
+def test_programs_and_other_users_get_the_real_file(at):
+    with open("/bin/echo", "rb") as program:
+        (at.real / "echo").write_bytes(program.read())
+    (at.real / "echo").chmod(0o755)
+    at.cache({"file": content(SMALL)})
+    run = "import os; os.execve(os.open('echo', os.O_RDONLY), ['echo', 'ran'], {})"
+    assert at(f"import subprocess; subprocess.check_output([sys.executable, '-Sc', {run!r}])") == (
+        b"ran\n"
+    )
+    before = at.job.status()["preload_opens"]
+    at.job.run("cat", at.seen / "file", user=0, text=False)
+    assert at.job.status()["preload_opens"] == before
+
+    (at.real / "file").chmod(0)
+    assert at("opened('file')") == "EACCES"
+
+
+def test_a_program_with_address_sanitizer_runs_and_so_does_a_static_one(at):
+    code = """#include <stdio.h>
+        int main(int count, char **names) { return putchar(getc(fopen(names[1], "r"))) < 0; }"""
+    at.cache({"file": b"x" * SMALL})
+    with at.reading_nothing():
+        checked = compiled(at, "checked", code, "-fsanitize=address")
+        assert at.job.run(checked, at.seen / "file") == "x"
+    assert at.job.run(compiled(at, "static", code, "-static"), at.seen / "file") == "x"
+
+
+def test_opens_in_signal_handlers_and_after_a_fork_among_threads_never_wait(at):
+    code = r"""
+        #include <fcntl.h>
+        #include <pthread.h>
+        #include <signal.h>
+        #include <stdlib.h>
+        #include <sys/stat.h>
+        #include <sys/time.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        static const char *name;
+        static void look(int number) {
+            struct stat found;
+            char first;
+            int fd = open(name, O_RDONLY | O_CLOEXEC);
+            if (fstat(fd, &found) || found.st_mode != 0100644) _exit(2);
+            if (read(fd, &first, 1) != 1 || first != 'x' || close(fd)) _exit(3);
+        }
+        static void *churn(void *unused) { for (;;) free(malloc(100000)), look(0); }
+        int main(int count, char **names) {
+            pthread_t thread;
+            name = names[1];
+            signal(SIGPROF, look);
+            setitimer(ITIMER_PROF, &(struct itimerval){{0, 1000}, {0, 1000}}, 0);
+            pthread_create(&thread, 0, churn, 0);
+            for (int n = 0, status; n < 100; n++) {
+                if (!fork()) look(0), _exit(0);
+                if (wait(&status) < 0 || status) return 4;
+            }
+            _exit(0);
+        }"""
+    program = compiled(at, "busy", code, "-pthread")
+    at.cache({"file": b"x" * SMALL})
+    with at.reading_nothing():
+        at.job.run(program, at.seen / "file")
+
+
+def test_a_file_in_an_immutable_tree_costs_the_source_nothing_until_the_job_changes_it(at):
+    names = "frozen/kept", "frozen/replaced", "frozen/removed", "frozen/sub/moved", "frozen/written"
+    at.cache(dict.fromkeys(names, content(SMALL)))
+    at.job.ask("settle", seconds=30)
+    at.nas.hang(match=f"/{at.seen.name}/frozen")
+    try:
+        for path in "frozen/kept", str(at.seen / "frozen/kept"):
+            assert at(f"open({path!r}, 'rb').read()") == content(SMALL)
+    finally:
+        at.nas.heal()
+
+    at.sh("echo new > new; mv new frozen/replaced; rm frozen/removed; echo new > frozen/written")
+    read = "open('frozen/{}', 'rb').read()".format
+    assert [at(read(name)) for name in ("replaced", "removed", "written")] == [
+        *(b"new\n", "ENOENT", b"new\n")
+    ]
+    at.sh("mv frozen/sub frozen/other")
+    assert at(read("sub/moved")) == "ENOENT"
+
+    at.until_lent("frozen/kept")
+    (at.real / "frozen/kept").write_bytes(b"changed elsewhere")
+    at("held = open('frozen/kept', 'rb')")
+    at.job.ask("flush", at.seen)
+    assert at(read("kept")) == b"changed elsewhere"
+
+
+def test_a_folder_that_the_job_renames_stays_warm_and_its_handles_can_lock(at):
+    at.cache({"old/file": content(SMALL)})
+    with at.reading_nothing():
+        at("held = open('old/file', 'rb'); os.rename('old', 'new')")
+        assert at("fcntl.flock(held, fcntl.LOCK_SH); behind(held.fileno())") == "source"
+        at.until_lent("new/file")
+
+
+def test_status_tells_what_was_read_past_the_cache(at):
+    os.symlink("/etc/passwd", at.real / "outside")
+    at.cache({"file": content(SMALL)})
+    before = at.job.status()
+    at(f"open('file', 'rb').close(); open({str(at.seen / 'outside')!r}).close()")
+    at("writer = open('new', 'wb', 0); writer.write(b'123'); open('new').close()")
+    after = at.job.status()
+    moved = {name: after[name] - before[name] for name in after if "_open" in name}
+    assert (moved["preload_opens"], moved["preload_open_bytes"]) == (1, SMALL)
+    assert (moved["cached_opens"], moved["direct_opens"], moved["direct_open_bytes"]) == (1, 1, 3)
+    assert after["direct_paths"][0] == f"{at.seen.name}/new"
+    assert after["outside_paths"][0] == f"{at.seen.name}/outside"
+
+    at("writer.close()")
+    settle(at.real)
+    wait_until(lambda: at("opened('new')") == "cache", "a file that the job wrote to be cached")

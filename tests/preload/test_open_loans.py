@@ -1,0 +1,149 @@
+"""A descriptor that stays open while its file changes, here or elsewhere."""
+
+import os
+import subprocess
+import time
+
+import pytest
+from preloadkit import LARGE, SMALL, TTL, content
+from test_loans import compiled
+
+from rig.mounts import wait_until
+
+OLD = content(SMALL)
+
+
+def append(path, data):
+    with open(path, "ab") as file:
+        file.write(data)
+
+
+def hold(at, *names):
+    for name in names:
+        at(f"{name} = os.open({name!r}, os.O_RDONLY)")
+        assert at(f"behind({name})") == "cache"
+
+
+def test_a_reader_follows_an_append_and_keeps_its_version_through_a_rewrite(at):
+    names = "grown", "rotated", "asked", "rewritten", "longer", "shrunk", "replaced"
+    at.cache(dict.fromkeys(names, OLD))
+    hold(at, *names)
+    assert {at(f"os.read({name}, 10)") for name in names} == {OLD[:10]}
+    for name in "grown", "rotated", "asked":
+        append(at.real / name, b"line\n")
+    (at.real / "rotated").rename(at.real / "rotated.1")
+    for name, data in {"rewritten": OLD[::-1], "longer": OLD[:-1] + b"\0\0", "shrunk": b"x"}.items():
+        with open(at.real / name, "r+b") as file:
+            file.truncate(file.write(data))
+    (at.real / "new").write_bytes(b"new")
+    (at.real / "new").rename(at.real / "replaced")
+    time.sleep(TTL)
+
+    assert at("os.fstat(asked).st_size") == SMALL + 5
+    for name in names:
+        rest = OLD[10:] + b"line\n" * (name in names[:3])
+        assert at(f"b''.join(iter(lambda: os.read({name}, 65536), b''))") == rest, name
+
+
+def test_a_reader_that_waits_at_the_end_of_a_lost_file_gets_an_error(at):
+    at.cache({"lost": OLD, "own": OLD})
+    hold(at, "lost", "own")
+    assert at("[len(os.read(fd, 1 << 20)) for fd in (lost, lost, own, own)]") == [SMALL, 0] * 2
+    append(at.real / "lost", b"line\n")
+    (at.real / "lost").unlink()
+    at("os.unlink('own')")
+    time.sleep(TTL)
+    assert at("os.read(lost, 10)") == at("os.fstat(lost)") == "ESTALE"
+    assert at("os.pread(lost, 10, 0)") == OLD[:10]
+    assert at("os.read(own, 10), os.fstat(own).st_nlink") == (b"", 0)
+
+
+def test_tail_and_a_stream_follow_a_cached_log(at):
+    code = """#include <stdio.h>
+        #include <unistd.h>
+        int main(int count, char **names) {
+            for (FILE *log = fopen(names[1], "r");; clearerr(log), fflush(stdout), usleep(20000))
+                for (int next; (next = getc(log)) != EOF;) putchar(next);
+        }"""
+    commands = [compiled(at, "follow", code)], ["tail", "-f", "-s", "0.05"]
+    at.cache({"log": b"first\n"})
+    options = at.job.options() | {"stdout": subprocess.PIPE}
+    with at.reading_nothing():
+        readers = [subprocess.Popen([*each, at.seen / "log"], **options) for each in commands]
+        for reader in readers:
+            at.enter_context(reader)
+            at.callback(reader.kill)
+            assert reader.stdout.readline() == b"first\n"
+    for line in b"second\n", b"third\n":
+        append(at.real / "log", line)
+        assert [reader.stdout.readline() for reader in readers] == [line] * 2
+
+
+@pytest.mark.parametrize("is_warm", [True, False], ids=["lent", "on-the-mount"])
+def test_the_jobs_own_writes_show_at_once(at, is_warm):
+    old = content(LARGE)
+    changes = {
+        "appended": ("open(name, 'ab', 0).write(b'more')", old + b"more"),
+        "patched": ("os.pwrite(os.open(name, os.O_WRONLY), b'new', 0)", b"new" + old[3:]),
+        "rewritten": ("open(name, 'wb', 0).write(b'short')", b"short"),
+        "truncated": ("os.truncate(name, 7)", old[:7]),
+    }
+    (at.cache if is_warm else at.put)(dict.fromkeys(changes, old))
+    writer = at.process()
+    for name, (change, new) in changes.items():
+        at(f"fd = os.open({name!r}, os.O_RDONLY); os.read(fd, 10)")
+        assert at("behind(fd)") == ("cache" if is_warm else "mount")
+        writer(f"name = {name!r}; {change}")
+        assert at("os.fstat(fd).st_size, os.pread(fd, 1 << 30, 0)") == (len(new), new), name
+        assert at(f"open({name!r}, 'rb').read()") == (at.real / name).read_bytes() == new
+
+
+def test_a_mapping_sees_the_jobs_writes_and_all_writers_share_their_pages(at):
+    at.cache({"file": OLD})
+    at("with open('file', 'rb') as file: seen = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)")
+    one, other = at.process(), at.process()
+    one("fd = os.open('file', os.O_RDWR); os.pwrite(fd, b'abc', 0); own = mmap.mmap(fd, 0)")
+    assert at("seen[:4]") == b"abc" + OLD[3:4]
+    at("seen.close()")
+    other("fd = os.open('file', os.O_RDWR); own = mmap.mmap(fd, 0); own[4:5] = b'x'")
+    one("own[5:6] = b'y'")
+    assert at("open('file', 'rb').read(6)[4:]") == other("own[4:6]") == b"xy"
+    for writer in one, other:
+        writer("own.flush()")
+    assert (at.real / "file").read_bytes() == b"abc" + OLD[3:4] + b"xy" + OLD[6:]
+
+
+def test_a_file_is_not_lent_while_the_job_can_write_to_it(at):
+    at.cache({"mapped": OLD, "closed": OLD})
+    writer = at.process()
+    writer("""import ctypes
+fd, libc = os.open('mapped', os.O_RDWR), ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+address = libc.mmap(None, 4096, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
+os.close(fd)
+os.close(os.open('closed', os.O_RDWR))""")
+    at.until_lent("closed")
+    assert at("opened('mapped')") == "source"
+    writer.close()
+    at.until_lent("mapped")
+
+
+def test_a_held_file_is_pinned_and_still_counts(start):
+    at = start("--cache-size", "8M")
+    at.cache({"mapped": content(LARGE), "small": OLD})
+    at("small = os.open('small', os.O_RDONLY)")
+    at("with open('mapped', 'rb') as file: seen = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)")
+    assert at.job.status()["pinned_bytes"] == LARGE + SMALL
+    at.put({str(number): content(LARGE, number) for number in range(1, 4)})
+    for number in range(1, 4):
+        assert at(f"open('{number}', 'rb').read()") == content(LARGE, number)
+    wait_until(lambda: at.job.ask("flush", at.seen)["spared_files"] == 2, "only these to stay")
+    with at.reading_nothing():
+        assert at("seen[:], os.read(small, 1 << 20)") == (content(LARGE), OLD)
+        assert at("opened('small')") == "cache"
+
+    for name in "mapped", "small":
+        os.unlink(at.real / name)
+    at("seen.close(); os.close(small)")
+    at.job.ask("flush", at.seen)
+    assert at.job.status()["cached_bytes"] == 0
