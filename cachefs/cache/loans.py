@@ -5,15 +5,13 @@ for as long as a job has its cache file open or mapped, which a lock on that fil
 """
 
 import collections
-import fcntl
-import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from cachefs.cache.entry import HOLE, READY, STORED, Entry, stored_attrs
 from cachefs.cache.ledger import Follower, Row
-from cachefs.cache.store import Store, file_name
+from cachefs.cache.store import Store
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 from cachefs.model import CHUNK, relative_to
 from cachefs.native.table import (
@@ -27,7 +25,6 @@ from cachefs.native.table import (
     WRITTEN,
     SharedTable,
 )
-from cachefs.system import syscalls
 
 # An earlier mount's file is hashed by the open that first takes it, up to this size.
 _HASHED_BY_READER = 64 * CHUNK
@@ -98,13 +95,7 @@ class Loans(Follower):
         if not self._table.notes(file) & LENT:
             return False
         with tolerate(CACHE_DISK_FAULTS):
-            fd = os.open(file_name(file), os.O_RDONLY, dir_fd=self._store.data)
-            try:
-                span = self._table.tag << PLACE_BITS, 1 << PLACE_BITS
-                found = syscalls.lock_range(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, *span)
-                return found[0] != fcntl.F_UNLCK
-            finally:
-                os.close(fd)
+            return self._store.is_locked(file, self._table.tag << PLACE_BITS, 1 << PLACE_BITS)
         return file in self.held()  # a cleaner may have deleted it
 
     def held(self) -> set[int]:

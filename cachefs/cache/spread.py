@@ -158,6 +158,9 @@ class Spread(Store):
             return self._bounded(super().is_mapped, file)
         return False
 
+    def is_locked(self, file: int, start: int, length: int) -> bool:
+        return self._bounded(super().is_locked, file, start, length)
+
     def read(self, file: int, offset: int, size: int) -> bytes:
         return self._bounded(super().read, file, offset, size)
 

@@ -229,6 +229,12 @@ class Store:
                 return True
         return False
 
+    def is_locked(self, file: int, start: int, length: int) -> bool:
+        """Whether anybody has an fcntl lock on one of these bytes."""
+        with self._opened(file, os.O_RDONLY) as fd:
+            found = syscalls.lock_range(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, start, length)
+            return found[0] != fcntl.F_UNLCK
+
     def punch(self, file: int, spans: Sequence[tuple[int, int]]) -> None:
         """Free spans, each an offset and a length. The lease proves that no mapping sees zeros."""
         with self._changing(file) as fd:

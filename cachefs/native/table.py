@@ -30,6 +30,7 @@ class Counts(NamedTuple):
     processes: int = 0
     lent_opens: int = 0
     lent_bytes: int = 0
+    check_nanos: int = 0  # what those opens waited for the source
     direct_bytes: int = 0
     cold: int = 0
     written: int = 0

@@ -83,6 +83,7 @@ class Lender:
             "preload_processes": counts.processes,
             "preload_opens": counts.lent_opens,
             "preload_open_bytes": counts.lent_bytes,
+            "preload_check_seconds": round(counts.check_nanos / 1e9, 3),
             "direct_opens": sum(reasons.values()),
             "direct_open_bytes": counts.direct_bytes,
             "direct_reasons": reasons,

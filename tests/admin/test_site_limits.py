@@ -97,7 +97,7 @@ def test_a_jobs_mount_points_lie_where_apparmor_allows(apparmor, plain, attach, 
 def test_a_further_source_inside_a_run_is_explained(plain, tree, source, places):
     options = plain()
     inner = (options["python"], "-m", "cachefs", "run", source, *places, "--", "true")
-    said = refusal("run", tree, *places, "--", *inner, code=125, **options)
+    said = refusal("run", tree, *places, "--namespace", "--", *inner, code=125, **options)
     assert "name all sources in the outer `cachefs run`" in said
 
 

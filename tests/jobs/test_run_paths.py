@@ -16,12 +16,12 @@ def digest(path):
     return hashlib.md5(path.read_bytes()).hexdigest()
 
 
-def test_each_source_is_cached_at_its_own_path_for_the_command_alone(node, dataset):
+def test_in_a_namespace_each_source_is_cached_at_its_own_path_for_the_command_alone(node, dataset):
     a, b = dataset / "a", dataset / "b"
     script = f"""{KIND.format(a)}; {KIND.format(b)}; md5sum < {b}/data | cut -c-32; id -u
         echo $CACHEFS_MOUNTPOINT; grep CapEff /proc/self/status | cut -f2
         read _; cat data > /dev/null; cachefs ls data --json"""
-    job = node.start_run(a, f"{b}/", a / "../a", "--", "sh", "-ec", script, cwd=a)
+    job = node.start_run(a, f"{b}/", a / "../a", "--namespace", "--", "sh", "-ec", script, cwd=a)
     assert [job.hear() for _ in range(6)] == [
         *(CACHED, CACHED, digest(b / "data"), "65534", str(a), "0" * 16)
     ]
@@ -44,21 +44,22 @@ print(os.getcwd(), os.stat(__file__).st_mtime_ns, os.listdir("out"))
     tool.chmod(0o755)
     bare = node.start(tool, cwd=source)
     assert bare.finish() == 0
-    assert node.run(source, "--", tool, cwd=source).out == bare.out
+    for flags in [], ["--namespace"]:
+        assert node.run(source, *flags, "--", tool, cwd=source).out == bare.out
 
 
 def test_bubblewrap_inside_sees_the_cache(node, dataset):
     sandbox = ["bwrap", "--ro-bind", "/", "/", "--proc", "/proc", "--tmpfs", "/mnt"]
     sandbox += ["--bind", dataset, "/mnt/data"]
     script = KIND.format("/mnt/data") + "; md5sum < /mnt/data/a/data"
-    out = node.run(dataset, "--", *sandbox, "sh", "-ec", script).out
+    out = node.run(dataset, "--namespace", "--", *sandbox, "sh", "-ec", script).out
     assert out.split()[:2] == [CACHED, digest(dataset / "a/data")]
     assert node.is_clean()
 
 
 def test_a_run_inside_a_run_uses_its_mount_and_a_trap_may_call_status_and_unmount(node, source):
     script = f"cachefs status {source} && cachefs unmount {source} && {KIND.format(source)}"
-    job = node.run(source, "--", "cachefs", "run", source, "--", "sh", "-c", script)
+    job = node.run(source, "--no-preload", "--", "cachefs", "run", source, "--", "sh", "-c", script)
     assert job.out.split()[-1] == CACHED
     assert node.is_clean()
 
@@ -82,7 +83,7 @@ def test_a_mount_that_was_at_the_place_before_stays(node, dataset):
 
 def test_with_no_user_namespaces_it_says_so_and_names_the_mount_point(node, dataset):
     script = 'echo "$CACHEFS_MOUNTPOINT"; md5sum < "$CACHEFS_MOUNTPOINT/a/data"'
-    job = node.run(dataset, "--", "sh", "-ec", script, **NO_NAMESPACES)
+    job = node.run(dataset, "--namespace", "--", "sh", "-ec", script, **NO_NAMESPACES)
     point, md5, _ = job.out.split()
     assert md5 == digest(dataset / "a/data")
     assert point != str(dataset) and point in job.err

@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from jobkit import NO_NAMESPACES, PYTHON, marked
+from jobkit import PYTHON, marked
 
 from rig.mounts import cachefs, report, wait_until
 
@@ -15,12 +15,13 @@ READER = """
 import hashlib, os, sys
 os.chdir(os.environ["CACHEFS_MOUNTPOINT"])
 held = os.open("a/data", os.O_RDONLY)
-print(os.stat(".").st_dev, flush=True)
+print(os.stat(os.environ["CACHEFS_MOUNTS"]).st_dev, flush=True)
 for _ in sys.stdin:
     os.posix_fadvise(held, 0, 0, os.POSIX_FADV_DONTNEED)
     data = os.pread(held, 1 << 30, 0) + open("b/data", "rb").read()
     print(hashlib.md5(data).hexdigest(), flush=True)
 """
+EACH_WAY = pytest.mark.parametrize("way", [[], ["--namespace"]], ids=["default", "namespace"])
 
 
 @pytest.fixture
@@ -33,9 +34,9 @@ def caches(node):
     return found.decode().split()
 
 
-@pytest.mark.parametrize("options", [{}, NO_NAMESPACES], ids=["covered", "no-namespaces"])
-def test_jobs_that_start_at_once_share_a_mount_which_the_last_ends(node, dataset, truth, options):
-    jobs = [node.start_run(dataset, "--", *PYTHON, READER, **options) for _ in range(3)]
+@EACH_WAY
+def test_jobs_that_start_at_once_share_a_mount_which_the_last_ends(node, dataset, truth, way):
+    jobs = [node.start_run(dataset, *way, "--", *PYTHON, READER) for _ in range(3)]
     assert len({job.hear() for job in jobs}) == 1
     assert len(caches(node)) == 1
     while jobs:
@@ -50,7 +51,7 @@ def test_a_job_on_another_source_does_not_keep_a_mount_that_it_only_saw(node, da
     first = node.start_run(dataset, "--", *PYTHON, READER)
     first.hear()
     first.ask("read")
-    node.start_run(source, "--", "sh", "-c", "echo up; read _").hear()
+    node.start_run(source, "--namespace", "--", "sh", "-c", "echo up; read _").hear()
     assert first.finish() == 0
     again = node.summary(dataset, "--", "cat", dataset / "a/data", stdout=subprocess.DEVNULL)
     assert again["source_bytes"] == 0 and "second cache" not in again["told"]
@@ -86,11 +87,11 @@ def test_the_next_job_clears_up_after_one_that_was_killed_whole(node, dataset, s
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["maker", "joiner"])
-@pytest.mark.parametrize("options", [{}, NO_NAMESPACES], ids=["covered", "no-namespaces"])
-def test_a_job_sees_no_error_when_the_other_is_killed_whole(node, dataset, truth, victim, options):
+@EACH_WAY
+def test_a_job_sees_no_error_when_the_other_is_killed_whole(node, dataset, truth, victim, way):
     jobs = []
     for _ in range(2):
-        jobs.append(node.start_run(dataset, "--", *PYTHON, READER, **options))
+        jobs.append(node.start_run(dataset, *way, "--", *PYTHON, READER))
         jobs[-1].hear()
     killed, survivor = jobs[victim], jobs[1 - victim]
     assert survivor.ask("read") == truth
@@ -101,11 +102,11 @@ def test_a_job_sees_no_error_when_the_other_is_killed_whole(node, dataset, truth
     wait_until(node.is_clean, "the mount's processes to end")
 
 
-@pytest.mark.parametrize("options", [{}, NO_NAMESPACES], ids=["covered", "no-namespaces"])
-def test_what_a_command_leaves_running_keeps_the_mount_until_it_ends(node, source, options):
+@EACH_WAY
+def test_what_a_command_leaves_running_keeps_the_mount_until_it_ends(node, source, way):
     late = 'cd /; : > "$CACHEFS_MOUNTPOINT/early"; echo up; read _; : > "$CACHEFS_MOUNTPOINT/late"'
     script = f"exec 3<&0; ({late}) <&3 & until [ -e {source}/early ]; do sleep 0.1; done"
-    job = node.start_run(source, "--", "sh", "-c", script, **options)
+    job = node.start_run(source, *way, "--", "sh", "-c", script)
     assert job.wait(60) == 0 and node.mounts()
     job.finish("\n")
     assert sorted(os.listdir(source)) == ["early", "late"]
@@ -146,9 +147,9 @@ def test_a_job_joins_a_mount_whose_ttl_a_restart_has_changed(node, source):
     assert "keeps its own --ttl" in node.run(source, "--", "true").err
 
 
-@pytest.mark.parametrize("options", [{}, NO_NAMESPACES], ids=["covered", "no-namespaces"])
-def test_a_dead_mount_fails_the_nodes_check_only_while_its_job_lives(node, source, options):
-    job = node.start_run(source, "--", "sh", "-c", "echo up; read _", **options)
+@EACH_WAY
+def test_a_dead_mount_fails_the_nodes_check_only_while_its_job_lives(node, source, way):
+    job = node.start_run(source, *way, "--", "sh", "-c", "echo up; read _")
     job.hear()
     (point,) = node.mounts()
     os.killpg(os.getpgid(report("status", point)["pid"]), signal.SIGKILL)

@@ -150,7 +150,7 @@ def test_a_second_ctrl_c_does_not_wait(node, terminal):
 
 
 def test_under_run_the_trainer_saves_and_all_is_cleaned_up(node, source):
-    job = node.start_run(source, "--", *PYTHON, TRAINER, source)
+    job = node.start_run(source, "--namespace", "--", *PYTHON, TRAINER, source)
     job.hear()
     for number in SIGNALS:
         job.signal_all(number)
@@ -162,7 +162,7 @@ def test_under_run_the_trainer_saves_and_all_is_cleaned_up(node, source):
     wait_until(node.is_clean, "the mount's processes to end")
 
 
-@pytest.mark.parametrize("flags", [[], ["--at", "at"]], ids=["no-namespaces", "at"])
+@pytest.mark.parametrize("flags", [["--namespace"], ["--at", "at"]], ids=["no-namespaces", "at"])
 def test_a_trainer_that_outlives_its_script_saves_to_a_mount_it_never_used(node, source, flags):
     script = shlex.join(
         [*PYTHON, TRAINER.replace("sys.argv[1]", "os.getenv('CACHEFS_MOUNTPOINT')")]

@@ -119,6 +119,6 @@ def test_under_a_namespace_the_library_lends_on_top_of_the_mount(start):
     at.sh("printf new | dd of=file conv=notrunc status=none")
     assert at("os.read(fd, 3), behind(fd)") == (b"new", "mount")
 
-    with start("--no-preload") as other:
-        assert "LD_PRELOAD" not in other.job.env
-        assert other("opened('file')") == "mount"
+    other = start("--no-preload", "--ttl", "4")
+    assert "LD_PRELOAD" not in other.job.env
+    assert other("opened('file')") == "mount"

@@ -26,8 +26,9 @@ static bool only_reads(int flags) { return !(flags & (O_ACCMODE | O_TRUNC | O_CR
     if (path != given && (flags & O_NOFOLLOW || (!*path && only_reads(flags)))) path = given; \
     int fd = view_count && path ? open_immutable(folder, path, flags) : -1;            \
     if (fd >= 0) return fd;                                                            \
+    int64_t began = open_begins();                                                     \
     fd = NEXT_OR(name, arguments, SYS(openat, folder, path, flags, mode));             \
-    if (fd >= 0 && view_count) divert(fd, path, flags);                                \
+    if (fd >= 0 && view_count) divert(fd, path, flags, began);                         \
     return fd
 
 #define TAKE_MODE                                                        \
@@ -74,11 +75,11 @@ static int flags_of(const char *mode) {
 }
 
 /* libc opens a stream's file by a call that no hook sees. */
-static FILE *diverted(FILE *stream, const char *path, int flags) {
+static FILE *diverted(FILE *stream, const char *path, int flags, int64_t began) {
     if (!stream || !view_count || !path) return stream;
     int fd = fileno(stream);
     long offset = flags & O_APPEND ? SYS(lseek, fd, 0, SEEK_CUR) : 0;
-    divert(fd, path, flags);
+    divert(fd, path, flags, began);
     if (offset > 0) SYS(lseek, fd, offset, SEEK_SET);
     return stream;
 }
@@ -96,21 +97,25 @@ static FILE *immutable_stream(const char *path, const char *mode) {
         LEAD_BACK(path);                                                                \
         if (path != given && !*path && only_reads(flags_of(mode))) path = given;        \
         FILE *stream = immutable_stream(path, mode);                                    \
-        return stream ? stream : diverted(NEXT(fopen)(path, mode), path, flags_of(mode)); \
+        if (stream) return stream; \
+        int64_t began = open_begins(); \
+        return diverted(NEXT(fopen)(path, mode), path, flags_of(mode), began); \
     }                                                                                   \
     HOOK(FILE *, freopen, const char *path, const char *mode, FILE *stream) {           \
         struct loan loan; /* with no path, libc opens /proc/self/fd */                  \
         int error = !path && find_loan(fileno(stream), &loan) ? put_back(&loan) : 0;    \
         if (error && !only_reads(flags_of(mode))) path = "";                            \
         LEAD_BACK(path);                                                                \
-        return diverted(NEXT(freopen)(path, mode, stream), path ? path : "", flags_of(mode)); \
+        int64_t began = open_begins(); \
+        stream = NEXT(freopen)(path, mode, stream); \
+        return diverted(stream, path ? path : "", flags_of(mode), began); \
     }
 HOOK_STREAMS(fopen, freopen)
 HOOK_STREAMS(fopen64, freopen64)
 
 /* The descriptor is its caller's to keep, so readers must know that the file has a writer. */
 static int made(int fd, const char *path) {
-    if (fd >= 0 && view_count) divert(fd, path, O_RDWR | O_CREAT | O_EXCL);
+    if (fd >= 0 && view_count) divert(fd, path, O_RDWR | O_CREAT | O_EXCL, 0);
     return fd;
 }
 #define HOOK_TEMPORARY(name, arguments, ...) \

@@ -21,6 +21,7 @@ struct opening {
     struct view *view;
     const char *relative;
     int fd, flags;
+    int64_t began;
     struct stat found;
 };
 
@@ -169,6 +170,7 @@ static enum outcome lend(const struct opening *opening, uint32_t epoch) {
     struct finding found;
     if (!find_by_inode(view, opening->found.st_ino, is_copy_of, opening, &found)) return NOT_CACHED;
     if (!suits_a_cache_file(opening->flags)) return UNUSABLE;
+    int64_t waited = clock_nanos(CLOCK_MONOTONIC) - opening->began;
     SCOPED int cached = open_cache_file(&found, opening->flags & O_NONBLOCK);
     if (cached >= 0 && is_program(cached, found.facts.mode)) return MUST_STAY;
     if (cached < 0 || !borrow(&found, cached) || !take_place_of(opening, cached)) return UNUSABLE;
@@ -178,6 +180,7 @@ static enum outcome lend(const struct opening *opening, uint32_t epoch) {
     found.record->device = opening->found.st_dev;
     if (!view->header->block_size) view->header->block_size = opening->found.st_blksize;
     count_loan(&found);
+    view->header->counters[CHECK_NANOS] += waited;
     return LENT_IT;
 }
 
@@ -215,7 +218,7 @@ static void count_left(const struct opening *opening, enum counter why) {
 }
 
 static bool is_changing(const struct opening *opening) {
-    int64_t now = coarse_nanos(CLOCK_REALTIME_COARSE) + opening->view->header->clock_ahead * 1000000000ll;
+    int64_t now = clock_nanos(CLOCK_REALTIME_COARSE) + opening->view->header->clock_ahead * 1000000000ll;
     int64_t age = now - nanos_of(opening->found.st_ctim);
     return age < SETTLE_SECONDS * 1000000000ll && age > -SETTLE_SECONDS * 1000000000ll;
 }
@@ -339,10 +342,10 @@ static void place_writer(struct opening *opening) {
     }
 }
 
-void divert(int fd, const char *path, int flags) {
+void divert(int fd, const char *path, int flags, int64_t began) {
     if (flags & (O_PATH | O_DIRECTORY)) return;
     note_opened(fd);
-    struct opening opening = {.fd = fd, .flags = flags};
+    struct opening opening = {.fd = fd, .flags = flags, .began = began};
     if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC) place_writer(&opening);
     else if (!(flags & O_CREAT)) place_reader(&opening, path);
 }

@@ -97,7 +97,7 @@ struct hint {
 
 /* In the order of `Counts` in native/table.py. */
 enum counter {
-    PROCESSES, LENT_OPENS, LENT_BYTES, DIRECT_BYTES,
+    PROCESSES, LENT_OPENS, LENT_BYTES, CHECK_NANOS, DIRECT_BYTES,
     LEFT_COLD, LEFT_WRITTEN, LEFT_CHANGING, LEFT_OTHER, COUNTERS
 };
 
@@ -144,7 +144,7 @@ static inline int64_t lock_offset(const struct header *header, place record) {
     return (int64_t)header->tag << 32 | record;
 }
 
-static inline int64_t coarse_nanos(clockid_t clock) {
+static inline int64_t clock_nanos(clockid_t clock) {
     struct timespec time;
     clock_gettime(clock, &time);
     return time.tv_sec * 1000000000ll + time.tv_nsec;
@@ -152,5 +152,5 @@ static inline int64_t coarse_nanos(clockid_t clock) {
 
 /* Never 0, which stands for no time. */
 static inline uint32_t ticks_now(const struct header *header) {
-    return (coarse_nanos(CLOCK_MONOTONIC_COARSE) - header->began) / (1000000000 / TICKS_A_SECOND) + 1;
+    return (clock_nanos(CLOCK_MONOTONIC_COARSE) - header->began) / (1000000000 / TICKS_A_SECOND) + 1;
 }

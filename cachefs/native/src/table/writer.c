@@ -140,7 +140,7 @@ int writer_create(struct writer *writer, int fd) {
     if (error) return error;
     writer->header->end = FIRST_BLOCK;
     writer->header->epoch = 1;
-    writer->header->began = coarse_nanos(CLOCK_MONOTONIC_COARSE);
+    writer->header->began = clock_nanos(CLOCK_MONOTONIC_COARSE);
     add_buckets(writer, FIRST_BUCKETS);
     return 0;
 }
