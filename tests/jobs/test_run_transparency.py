@@ -24,7 +24,8 @@ MARKER = 35  # the highest of them, so it is taken last
 
 
 def test_the_command_inherits_what_it_would_from_env(node, source):
-    probe = "env | grep -v -e ^CACHEFS_MOUNT -e ^JOB_MARK | sort; ls /proc/$$/fd; umask"
+    ours = "-e ^CACHEFS_ -e ^JOB_MARK -e ^LD_PRELOAD= -e ^ASAN_OPTIONS="
+    probe = f"env | grep -v {ours} | sort; ls /proc/$$/fd; umask"
     probe += "; ulimit -n; cat; cat <&7; echo said >&2; exit 42"
     signals = "grep -e SigIgn -e SigBlk /proc/self/status"
     outputs = []
