@@ -112,8 +112,9 @@ def test_ssh_takes_a_configuration_that_includes_a_file_of_roots(node, source, w
     (work / "roots").chmod(0o644)
     (work / "config").write_text(f"Include {work}/roots\n")
     ssh = "ssh", "-G", "-F", work / "config", "localhost"
-    assert "user included" in node.run(source, "--", *ssh).out
-    assert "Bad owner" in node.run(source, "--namespace", "--", *ssh, code=255).err
+    user = {"user": 1, "group": 1}  # in a namespace, root's files would look like nobody's own
+    assert "user included" in node.run(source, "--", *ssh, **user).out
+    assert "Bad owner" in node.run(source, "--namespace", "--", *ssh, code=255, **user).err
 
 
 def test_a_job_is_cached_where_user_namespaces_are_off(node, dataset):
