@@ -27,7 +27,7 @@ def _jpeg(kind: int) -> bytes:
     return encoded.getvalue()
 
 
-def _decode(file: io.BufferedIOBase) -> np.ndarray:
+def decode(file: io.BufferedIOBase) -> np.ndarray:
     """As torchvision's ImageFolder and ToTensor do."""
     return np.asarray(Image.open(file).convert("RGB"), np.float32).transpose(2, 0, 1) / 255
 
@@ -38,15 +38,20 @@ class _Folder:
 
     def __getitem__(self, number: int) -> np.ndarray:
         with open(f"{self.root}/{self.tree.name(number)}", "rb") as file:
-            return _decode(file)
+            return decode(file)
+
+
+def write(root: Path, tree: SmallFiles) -> None:
+    kinds = list(map(_jpeg, range(KINDS)))
+    for number in range(tree.count):
+        path = root / tree.name(number)
+        if number % tree.per_folder == 0:
+            path.parent.mkdir(exist_ok=True, parents=True)
+        path.write_bytes(kinds[number % KINDS])
 
 
 def prepare(stage: Stage) -> None:
-    tree, kinds = _tree(stage), list(map(_jpeg, range(KINDS)))
-    for number in range(tree.count):
-        path = stage.data / tree.name(number)
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(kinds[number % KINDS])
+    write(stage.data, _tree(stage))
 
 
 def measure(stage: Stage) -> Iterator[Result]:
@@ -55,7 +60,7 @@ def measure(stage: Stage) -> Iterator[Result]:
 
     tree = _tree(stage)
     order = shuffled(tree.count)
-    corners = np.array([_decode(io.BytesIO(_jpeg(kind)))[:, -1, -1] for kind in range(KINDS)])
+    corners = np.array([decode(io.BytesIO(_jpeg(kind)))[:, -1, -1] for kind in range(KINDS)])
 
     def epoch(root: Path, most: int = tree.count) -> Lap:
         loader = DataLoader(_Folder(root, tree), BATCH, sampler=order[:most], num_workers=WORKERS)

@@ -45,6 +45,12 @@ class Interpreter(subprocess.Popen[str]):
             pass
 
 
+def interpreter(command: list[Any], options: dict[str, Any]) -> Interpreter:
+    """`command` ends with a Python and its flags."""
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    return Interpreter([*map(str, command), "-c", _INTERPRETER], text=True, **pipes, **options)
+
+
 class Running(contextlib.ExitStack):
     """`options` are those of `rig.mounts.cachefs`, and `home` is for the cache and the log."""
 
@@ -56,7 +62,7 @@ class Running(contextlib.ExitStack):
         os.chown(home, options.get("user", 0), options.get("group", 0))
         places = "--cache-dir", self.cache, "--log-file", self.log
         command = "-m", "cachefs", "run", source, "--quiet", *places, *flags, "--"
-        self._job = self._interpreter([self._python, *command, self._python, "-IS"], options)
+        self._job = interpreter([self._python, *command, self._python, "-IS"], options)
         self.callback(self._end)
         self.env = self._job("dict(os.environ)")
         self.pid = self._job("os.getpid()")
@@ -85,7 +91,7 @@ class Running(contextlib.ExitStack):
         return self.run(self._python, "-m", "cachefs", *arguments)
 
     def interpreter(self, **variables: str) -> Interpreter:
-        return self._interpreter(self.inside(self._python, "-S"), self.options(**variables))
+        return interpreter(self.inside(self._python, "-S"), self.options(**variables))
 
     def ask(self, op: str, *paths: Path, **options: Any) -> Any:
         inner = [bytes(path.relative_to(self.source)).removeprefix(b".") for path in paths]
@@ -101,11 +107,6 @@ class Running(contextlib.ExitStack):
     def warnings(self) -> list[str]:
         lines = self.log.read_text().splitlines() if self.log.exists() else []
         return [line for line in lines if " INFO " not in line]
-
-    @staticmethod
-    def _interpreter(command: list[Any], options: dict[str, Any]) -> Interpreter:
-        pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        return Interpreter([*map(str, command), "-c", _INTERPRETER], text=True, **pipes, **options)
 
     def _end(self) -> None:
         self._job.communicate(timeout=120)
