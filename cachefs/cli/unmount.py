@@ -31,10 +31,11 @@ def unmount(mountpoint: str, force: bool) -> None:
     Example:
       cachefs unmount /mnt/imagenet
     """
-    mount = client.Locator().mountpoint(mountpoint)
+    mount = (locator := client.Locator()).mountpoint(mountpoint)
     if os.geteuid() not in (0, mount.owner):
         raise UserError("permission denied: only the mount's owner and root may unmount")
-    if not force and _is_the_cover_of_a_run(mount):
+    is_by_source = mount.path != locator.resolve(mountpoint)
+    if not force and (is_by_source or _is_the_cover_of_a_run(mount)):
         return output.say(f"{mountpoint} belongs to `cachefs run`, and ends with the command")
     if not force and (others := _other_jobs(mount)):
         raise UserError(

@@ -71,9 +71,13 @@ class Locator:
         return os.path.normpath(whole)
 
     def mountpoint(self, path: str | Path) -> MountInfo:
+        """Inside a job, a source's own path stands for its mount point."""
         resolved = self.resolve(path)
         for mount in self._views:
             if mount.path == resolved:
+                return mount
+        for mount in self.mounts:
+            if mount.device in self.of_this_job and relative_to(resolved, mount.source) is not None:
                 return mount
         raise NotMounted(f"{path} is not a cachefs mount point")
 

@@ -99,9 +99,13 @@ def imports(stage: Stage) -> Iterator[Result]:
     options = {"latency": LATENCIES[0], "attr_timeout": ATTR_TIMEOUT, "kind": "nfs"}
     with contextlib.ExitStack() as stack:
         nas = stack.enter_context(SlowSource(site, stage.folder / "env", **options))
-        readers: dict[str, Reader] = {DIRECT: stack.enter_context(in_a_job.uncached(stage, nas.path))}
+        readers: dict[str, Reader] = {
+            DIRECT: stack.enter_context(in_a_job.uncached(stage, nas.path))
+        }
         for label, flags in FLAGS.items():
-            readers[label] = stack.enter_context(in_a_job.cached(stage, nas.path, "imports", *flags))
+            readers[label] = stack.enter_context(
+                in_a_job.cached(stage, nas.path, "imports", *flags)
+            )
             readers[label].lap(f"imported({package!r})")
             readers[label].job.ask("settle", seconds=60)
         work = f"a warm `import {package}` at {LATENCIES[0] * 1000:g} ms"

@@ -145,7 +145,9 @@ def start(stage: Stage) -> Iterator[Result]:
         began = time.monotonic()
         subprocess.run(command, check=True, **options)
         times.append(time.monotonic() - began)
-    yield Figure("`cachefs run SOURCE -- true`, with all that cached", sorted(times)[len(times) // 2], "s")
+    yield Figure(
+        "`cachefs run SOURCE -- true`, with all that cached", sorted(times)[len(times) // 2], "s"
+    )
 
 
 def measure(stage: Stage) -> Iterator[Result]:

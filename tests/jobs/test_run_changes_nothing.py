@@ -133,7 +133,16 @@ def test_the_users_own_library_stays_and_sees_the_calls_first(node, dataset, wor
             FILE *(*next)(const char *, const char *) = dlsym(RTLD_NEXT, "fopen");
             return next(strcmp(path, "alias") ? path : DATA, mode);
         }"""
-    build = "cc", "-xc", "-", "-shared", "-fPIC", f'-DDATA="{dataset}/a/data"', "-o", work / "own.so"
+    build = (
+        "cc",
+        "-xc",
+        "-",
+        "-shared",
+        "-fPIC",
+        f'-DDATA="{dataset}/a/data"',
+        "-o",
+        work / "own.so",
+    )
     subprocess.run(build, input=code.encode(), check=True)
     own = {"LD_PRELOAD": str(work / "own.so"), "ASAN_OPTIONS": "detect_leaks=0"}
     script = 'md5sum alias && test "${ASAN_OPTIONS#*:}" = detect_leaks=0'

@@ -61,6 +61,8 @@ def test_a_run_inside_a_run_uses_its_mount_and_a_trap_may_call_status_and_unmoun
     script = f"cachefs status {source} && cachefs unmount {source} && {KIND.format(source)}"
     job = node.run(source, "--no-preload", "--", "cachefs", "run", source, "--", "sh", "-c", script)
     assert job.out.split()[-1] == CACHED
+    job = node.run(source, "--", "cachefs", "run", source, "--", "sh", "-c", script)
+    assert "ends with the command" in job.out
     assert node.is_clean()
 
 

@@ -25,7 +25,9 @@ def words_of(number):
 
 
 def words(number, generation, start, end):
-    return (np.arange(start, end, dtype=np.uint64) | np.uint64(number + 1 << 56 | generation << 32)).tobytes()
+    return (
+        np.arange(start, end, dtype=np.uint64) | np.uint64(number + 1 << 56 | generation << 32)
+    ).tobytes()
 
 
 def open_board(path):

@@ -108,7 +108,9 @@ def test_cp_tar_rsync_and_git(at, work):
         (tree / name).write_bytes(data)
         (tree / name).chmod(0o664)
     git = "git -c user.name=test -c user.email=test@localhost"
-    subprocess.run(f"git init -q; git add .; {git} commit -qm one", shell=True, cwd=tree, check=True)
+    subprocess.run(
+        f"git init -q; git add .; {git} commit -qm one", shell=True, cwd=tree, check=True
+    )
     warm(at, "tree/small", "tree/large", "tree/.git/HEAD")
     work.chmod(0o777)
     with at.reading_nothing():
@@ -142,7 +144,9 @@ def epoch(method):
 @pytest.mark.stacks
 def test_torch_safetensors_and_pyarrow(at):
     at("import numpy as np, pyarrow as pa, pyarrow.parquet as pq, safetensors.numpy as st, torch")
-    at(f"rows = np.arange({ROWS.size}).reshape({ROWS.shape}); table = pa.table([rows.ravel()], ['a'])")
+    at(
+        f"rows = np.arange({ROWS.size}).reshape({ROWS.shape}); table = pa.table([rows.ravel()], ['a'])"
+    )
     at("torch.save(torch.from_numpy(rows), 'a.pt'); st.save_file({'a': rows}, 'a.safetensors')")
     at("pq.write_table(table, 'a.parquet')\nfor n in range(8): np.save(str(n), rows[n::8])")
     (at.job.cache.parent / "trainer.py").write_text(TRAINER)

@@ -37,7 +37,9 @@ def test_no_reader_gets_a_wrong_byte(start, work):
         process(f"stop = os.open({str(work / 'stop')!r}, os.O_RDWR)")
 
     with ThreadPoolExecutor(len(calls)) as pool, open(work / "stop", "r+b", 0) as stop:
-        running = [pool.submit(p, f"model_job.{call}") for p, call in zip(processes, calls, strict=True)]
+        running = [
+            pool.submit(p, f"model_job.{call}") for p, call in zip(processes, calls, strict=True)
+        ]
         try:
             for step in itertools.count(1):
                 time.sleep(0.25)

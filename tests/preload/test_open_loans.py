@@ -32,7 +32,11 @@ def test_a_reader_follows_an_append_and_keeps_its_version_through_a_rewrite(at):
     for name in "grown", "rotated", "asked":
         append(at.real / name, b"line\n")
     (at.real / "rotated").rename(at.real / "rotated.1")
-    for name, data in {"rewritten": OLD[::-1], "longer": OLD[:-1] + b"\0\0", "shrunk": b"x"}.items():
+    for name, data in {
+        "rewritten": OLD[::-1],
+        "longer": OLD[:-1] + b"\0\0",
+        "shrunk": b"x",
+    }.items():
         with open(at.real / name, "r+b") as file:
             file.truncate(file.write(data))
     (at.real / "new").write_bytes(b"new")
