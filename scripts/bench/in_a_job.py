@@ -56,9 +56,9 @@ def uncached(stage: Stage, root: Path, **options: object) -> Iterator[Reader]:
 @contextlib.contextmanager
 def cached(stage: Stage, root: Path, home: str, *flags: str) -> Iterator[Reader]:
     """A plain user's job. Its cache stays in the folder `home`."""
-    with Running(root, stage.folder / home, *flags, **_options(stage)) as job:
-        with contextlib.closing(job.interpreter()) as python:
-            yield Reader(_ready(python), root, job, job.cache)
+    job = Running(root, stage.folder / home, *flags, **_options(stage))
+    with job, contextlib.closing(job.interpreter()) as python:
+        yield Reader(_ready(python), root, job, job.cache)
 
 
 def race(

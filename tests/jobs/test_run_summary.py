@@ -38,7 +38,7 @@ def epochs(folder, count):
 
 
 def test_a_first_job_of_three_epochs_is_told_what_it_saved(node, samples):
-    told = node.summary(samples, *epochs(samples, 3))
+    told = node.summary(samples, "--no-preload", *epochs(samples, 3))
     assert "0% or more" not in told["told"]
     assert told["told"].startswith(f"cachefs: {told['headline']}\n")
     assert (told["opens"], told["read_bytes_about"]) == (3 * FILES, 3 * FILES * FILE_BYTES)
@@ -57,7 +57,7 @@ def test_data_behind_a_symlink_that_leaves_the_source_is_named(node, samples, so
     (source / "python").symlink_to("/usr/bin/env")
     (source / "labels").write_text("cat\n")
     settle(source)
-    job = source, "--", "sh", "-c", f"cd {source}; ./python cat labels train/00*"
+    job = source, "--no-preload", "--", "sh", "-c", f"cd {source}; ./python cat labels train/00*"
     node.run(*job, **QUIET)
     told = node.summary(*job, **QUIET)
     assert "100%" not in told["told"] and "all that" not in told["told"]
@@ -75,7 +75,7 @@ def test_a_cache_with_room_enough_is_not_called_too_small(node, dataset, samples
 
 
 def test_the_size_that_is_advised_holds_the_data(node, samples):
-    told = node.summary(samples, "--cache-size", "3M", *epochs(samples, 2))
+    told = node.summary(samples, "--no-preload", "--cache-size", "3M", *epochs(samples, 2))
     assert told["headline"] == told["advice"]
     megabytes = int(re.search(r"too small: .* Give --cache-size (\d+)M", told["advice"])[1])
     assert FILES * FILE_BYTES < megabytes * MIB < 1.4 * FILES * FILE_BYTES
@@ -132,7 +132,7 @@ def test_the_room_of_lost_files_is_estimated_from_a_sample_that_counts_each_once
 )
 def test_the_bounds_hold_for_a_cold_job_and_a_warm_one(node, dataset, work, who, flags):
     places = "--cache-dir", work / "cache", "--log-file", work / "log"
-    job = dataset, *places, *flags, "--", "cat", *[dataset / "a/data"] * 3
+    job = dataset, *places, *flags, "--no-preload", "--", "cat", *[dataset / "a/data"] * 3
     cold, warm = (node.summary(*job, **QUIET, **who) for _ in range(2))
 
     for told, fetched, opens in ((cold, DATA_BYTES, 2), (warm, 0, 3)):
@@ -157,7 +157,9 @@ def test_a_small_cache_gets_advice(node, dataset, source):
     for number in range(40):
         (source / str(number)).write_bytes(os.urandom(100_000))
     settle(source)
-    small = node.summary(source, "--cache-size", "2M", "--", "tar", "cf", "all.tar", source)
+    small = node.summary(
+        source, "--no-preload", "--cache-size", "2M", "--", "tar", "cf", "all.tar", source
+    )
     assert "--cache-size" in small["advice"]
 
 

@@ -33,9 +33,9 @@ def grounds(privileges):
     for name in ("device", "real"):
         (top / name).mkdir()
     os.chown(top / "real", plain_user.NOBODY, plain_user.NOBODY)
-    with plain_user.fuse_device(top / "device"):
-        with SlowSource(top / "real", top / "nas", server_locks=True) as nas:
-            yield nas
+    nas = SlowSource(top / "real", top / "nas", server_locks=True)
+    with plain_user.fuse_device(top / "device"), nas:
+        yield nas
     shutil.rmtree(top)
 
 

@@ -144,9 +144,8 @@ def epoch(method):
 @pytest.mark.stacks
 def test_torch_safetensors_and_pyarrow(at):
     at("import numpy as np, pyarrow as pa, pyarrow.parquet as pq, safetensors.numpy as st, torch")
-    at(
-        f"rows = np.arange({ROWS.size}).reshape({ROWS.shape}); table = pa.table([rows.ravel()], ['a'])"
-    )
+    at(f"rows = np.arange({ROWS.size}).reshape({ROWS.shape})")
+    at("table = pa.table([rows.ravel()], ['a'])")
     at("torch.save(torch.from_numpy(rows), 'a.pt'); st.save_file({'a': rows}, 'a.safetensors')")
     at("pq.write_table(table, 'a.parquet')\nfor n in range(8): np.save(str(n), rows[n::8])")
     (at.job.cache.parent / "trainer.py").write_text(TRAINER)

@@ -41,9 +41,9 @@ int main(int count, char **names) {
     int (*old)(int, int, void *) = dlsym(RTLD_DEFAULT, "__fxstat");
     int (*old64)(int, int, void *) = dlsym(RTLD_DEFAULT, "__fxstat64");
     int flags = count > 2 ? O_RDWR : O_RDONLY; /* unknown when it is compiled: __open_2 */
-    int fds[] = {open(names[1], flags), open64(names[1], O_RDONLY), openat(AT_FDCWD, names[1], flags),
-                 fileno(fopen(names[1], "r")), fileno(fopen64(names[1], "rbe")),
-                 fileno(freopen(names[1], "r", stdin))};
+    int fds[] = {open(names[1], flags), open64(names[1], O_RDONLY),
+                 openat(AT_FDCWD, names[1], flags), fileno(fopen(names[1], "r")),
+                 fileno(fopen64(names[1], "rbe")), fileno(freopen(names[1], "r", stdin))};
     show(stat(names[1], &s));
     for (int n = 0, fd; n < 6 && (fd = fds[n], 1); n++) {
         char name[40], head[4096];

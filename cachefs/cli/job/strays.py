@@ -5,6 +5,7 @@ open files are looked at now and then. That finds what takes time, and misses th
 """
 
 import contextlib
+import errno
 import os
 import signal
 import stat
@@ -43,7 +44,8 @@ class Strays:
 
     def look(self) -> None:
         for pid in _descendants(os.getpid()):
-            with tolerate(PROCESS_UNSEEN | SOURCE_FAULTS):
+            # A process that is exiting has no mount table, and gives EINVAL for it.
+            with tolerate(PROCESS_UNSEEN | SOURCE_FAULTS | {errno.EINVAL}):
                 self._look_at(pid)
 
     def _watch(self) -> None:
