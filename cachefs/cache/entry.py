@@ -1,9 +1,11 @@
 """One cache file in memory: which chunks it holds, and their hashes."""
 
+import contextlib
 import re
 import sys
 import zlib
 from array import array
+from collections.abc import Iterator
 from typing import Protocol
 
 import xxhash
@@ -176,6 +178,16 @@ class Entry:
     def end_provisional(self) -> None:
         self.is_provisional = False
 
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Its holder hears of several changes at once. Nothing in between may await."""
+        holder, self.holder = self.holder, None
+        try:
+            yield
+        finally:
+            self.holder = holder
+            self.notify()
+
     def notify(self) -> None:
         if self.holder:
             self.holder.note_entry_change()
@@ -186,9 +198,10 @@ class Entry:
     def is_ready(self, index: int) -> bool:
         return self.states[index] >= READY
 
-    def next_unready(self, start: int) -> int | None:
-        match = _NOT_READY.search(self.states, start)
-        return match.start() if match else None
+    def next_unready(self, start: int, end: int) -> int:
+        """Or else `end`."""
+        match = _NOT_READY.search(self.states, start, end)
+        return match.start() if match else end
 
     def length(self, index: int) -> int:
         return min(CHUNK, self.attrs.size - index * CHUNK)

@@ -48,20 +48,16 @@ class Replicas:
         held = (index for index, state in enumerate(entry.states) if state >= STORED)
         return sum(entry.length(index) for index in held if not self.owns(entry.path, index))
 
-    def involves_peers(self, entry: Entry, index: int) -> bool:
-        """Whether a chunk must be fetched through the group: a peer may have it, or await it."""
-        is_small = entry.attrs.size <= CHUNK
-        return bool(self._group) and (is_small or self.is_remote(entry.path, index))
-
     def is_remote(self, key: bytes, index: int) -> bool:
         """Whether a chunk would be asked of a peer now."""
         group = self._group
         path = group and relative_to(key, self._source.path)
         return bool(group and path and group.is_remote(path, index))
 
-    async def reserve(self, entry: Entry, index: int, claim: Claim) -> bool:
+    async def reserve(self, entry: Entry, index: int, claim: Claim, count: int = 1) -> bool:
+        """The chunks must be of one stripe."""
         allowed = self._limit(entry, index, claim)
-        return allowed is not None and await self._space.reserve(entry, index, allowed)
+        return allowed is not None and await self._space.reserve(entry, index, allowed, count)
 
     async def admit_whole(self, entry: Entry, claim: Claim) -> bool:
         allowed = self._limit(entry, 0, claim)

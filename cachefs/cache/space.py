@@ -65,20 +65,18 @@ class Space:
         inodes = disk.f_favail - _SPARE_INODES if disk.f_files else 2**62
         self._inodes_left = inodes - self.evictor.evictions
 
-    async def reserve(self, entry: Entry, index: int, claim: Claim) -> bool:
-        """Get room for one chunk, and a file to put it in."""
-        size = entry.attrs.size
-        if not await self.make_room(entry, entry.room_needed(index), claim):
+    async def reserve(self, entry: Entry, index: int, claim: Claim, count: int = 1) -> bool:
+        """Get room for these chunks, and a file to put them in."""
+        size, chunks = entry.attrs.size, range(index, index + count)
+        if not await self.make_room(entry, sum(map(entry.room_needed, chunks)), claim):
             return False
         if entry.attrs.size != size:
             return False
-        before = entry.states[index]
-        entry.set(index, RESERVED)
-        self._catalog.recharge(entry)
+        before = entry.states[index : index + count]
+        self._set_states(entry, index, bytes([RESERVED]) * count)
         if await self.materialize(entry):
             return True
-        entry.set(index, before)
-        self._catalog.recharge(entry)
+        self._set_states(entry, index, before)
         return False
 
     async def admit_whole(self, entry: Entry, claim: Claim) -> bool:
@@ -136,6 +134,12 @@ class Space:
         for entry in self._catalog.active.values():
             assert entry.charge == entry.footprint(), f"{entry.path!r} is charged wrongly"
             assert not entry.exists or self._records.store.stat(entry.id), "an open file is gone"
+
+    def _set_states(self, entry: Entry, first: int, states: bytes | bytearray) -> None:
+        with entry.changing():
+            for index, state in enumerate(states, first):
+                entry.set(index, state)
+        self._catalog.recharge(entry)
 
     def _has_inodes(self) -> bool:
         return self._inodes_left + self.evictor.evictions > 0

@@ -127,6 +127,7 @@ class Lifecycle:
         if file in self._unpublished or self._files.get(node) is not file:
             return
         self._files.note_due(file)
+        file.fetcher.note_change()
         self._log.note_file(file)
         if not file.copy.is_loaded:
             self._index.recall(node.id)

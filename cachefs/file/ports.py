@@ -35,8 +35,8 @@ class Fetcher(Protocol):
     async def read(self, offset: int, size: int) -> bytes:
         """For a read that the fast path could not answer."""
 
-    async def load(self, index: int, claim: Claim) -> bool:
-        """Returns whether the chunk is ready now."""
+    async def load(self, index: int, claim: Claim, count: int = 1) -> bool:
+        """Returns whether these chunks are ready now."""
 
     async def load_all(
         self, claim: Claim, turn: Turn | None = None, only_owned: bool = False
@@ -44,6 +44,9 @@ class Fetcher(Protocol):
 
     def read_ahead(self) -> None:
         """Widen the window of chunks that are fetched though nobody has asked for them."""
+
+    def note_change(self) -> None:
+        """Of anything that decides whether bytes in memory may still be served."""
 
     def pause(self, keep_buffers: bool = False) -> None:
         """Start no more such fetches."""

@@ -1,6 +1,7 @@
 """One question through this node's nginx, and the checks of what comes back.
 
-It runs in a thread, where one system call takes a whole chunk with no copy made in Python.
+It runs in a thread, where one system call takes a whole chunk. Those of a large file go from the
+socket straight to the block that answers its READs and is written to the cache file.
 """
 
 import errno
@@ -12,9 +13,11 @@ import trio
 
 from cachefs.cache.entry import hash_of
 from cachefs.errors import GONE, SOCKET_FAULTS, cause, os_error, tolerate
+from cachefs.native.runs import new_block
 from cachefs.peers import nginx_conf, wire
 from cachefs.peers.key import Key
 from cachefs.peers.wire import Answer, Ask, SourceLoad, Verdict
+from cachefs.source.chunks import Arrival
 
 # It has ended or is starting, or its folder has been deleted.
 NGINX_FAULTS = SOCKET_FAULTS | GONE
@@ -43,6 +46,7 @@ class Outcome(NamedTuple):
     is_pending: bool = False
     was_damaged: bool = False
     load: SourceLoad = SourceLoad()
+    arrival: Arrival | None = None  # in place of the data, for parts of a large file
 
 
 class Client:
@@ -131,12 +135,18 @@ class Client:
         sent = [at for at, digest in enumerate(answer.digests) if digest is not None]
         if fields.get(b"content-length") != b"%d" % sum(wants[at].length for at in sent):
             return Outcome(fault, data, was_damaged=True), False
+        is_reusable = fields.get(b"connection") != b"close"
+        if wants and not wants[0].is_whole_file and len(sent) == len(wants):
+            if not (arrival := _receive_run(link, [want.length for want in wants])):
+                return Outcome(fault or "its reply was cut off"), False
+            is_right = arrival.digests == list(answer.digests)
+            outcome = Outcome(fault, data, False, not is_right, answer.load)
+            return outcome._replace(arrival=arrival if is_right else None), is_reusable
         for at in sent:
             if len(part := _receive(link, wants[at].length)) < wants[at].length:
                 return Outcome(fault or "its reply was cut off"), False
             data[at] = part if hash_of(part) == answer.digests[at] else None
         was_damaged = any(data[at] is None for at in sent)
-        is_reusable = fields.get(b"connection") != b"close"
         return Outcome(fault, data, False, was_damaged, answer.load), is_reusable
 
     def _failure(self, status: int) -> str:
@@ -152,6 +162,18 @@ def _receive(link: socket.socket, size: int) -> bytes:
     while 0 < len(data) < size and (more := link.recv(size - len(data), socket.MSG_WAITALL)):
         data += more
     return data
+
+
+def _receive_run(link: socket.socket, lengths: list[int]) -> Arrival | None:
+    arrival, done = Arrival(new_block(sum(lengths)), []), 0
+    for length in lengths:
+        start, end = done, done + length
+        while done < end:
+            if not (count := link.recv_into(arrival.block[done:end], 0, socket.MSG_WAITALL)):
+                return None
+            done += count
+        arrival.digests.append(hash_of(arrival.block[start:end]))
+    return arrival
 
 
 def _receive_head(link: socket.socket) -> tuple[int, dict[bytes, bytes]]:

@@ -79,10 +79,8 @@ class Membership:
         if (member := self._others.get(name)) and member.problem and not member.has_cost_time:
             self._start_check(member)
 
-    async def ask(
-        self, member: Member, who: Who, wants: Sequence[Want]
-    ) -> list[bytes | None] | None:
-        """The bytes of each want that it has or can get. None if it has been set aside."""
+    async def ask(self, member: Member, who: Who, wants: Sequence[Want]) -> Outcome:
+        """What it has or can get. It may have been set aside afterwards."""
         if not member.was_checked.is_set():
             with trio.move_on_at(self._started + self._timeout):
                 await member.was_checked.wait()
@@ -90,7 +88,7 @@ class Membership:
                 member.set_aside(_SILENT)
         async with self._in_flight:
             if member.problem:
-                return None
+                return Outcome()
             started, who = trio.current_time(), who or self._daemon
             outcome = await self._ask(member, who, wants, may_fail_over=True)
         seconds = trio.current_time() - started
@@ -105,10 +103,9 @@ class Membership:
             member.trials.append(Trial(who, wants[0]))
         if outcome.was_damaged:
             logs.fault(member.name.encode(), "a reply from this peer was damaged; using the source")
-        if outcome.data is None:
-            return None if member.problem else [None] * len(wants)
-        self.received_bytes += sum(len(part) for part in outcome.data if part)
-        return outcome.data
+        self.received_bytes += sum(len(part) for part in outcome.data or () if part)
+        self.received_bytes += len(outcome.arrival.block) if outcome.arrival else 0
+        return outcome
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:

@@ -8,12 +8,14 @@ import trio
 
 from cachefs.model import CHUNK, Attrs, Spawn, Who
 from cachefs.peers import wire
+from cachefs.peers.client import Outcome
 from cachefs.peers.member import Member
 from cachefs.peers.membership import Membership
 from cachefs.peers.optional import attempt
 from cachefs.peers.ring import route_of
-from cachefs.peers.single_flight import Flight, SingleFlight
+from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import Want
+from cachefs.source.chunks import Arrival
 from cachefs.source.queries import BatchReader
 from cachefs.source.source import Source
 from cachefs.source.source_file import SourceFile
@@ -75,7 +77,6 @@ class GroupOrigin:
         self._queues: dict[tuple[Member, Who], _Queue] = {}
         self._senders = collections.Counter[_Queue]()
         self._windows: dict[Member, int] = collections.defaultdict(lambda: 1)
-        self._unsent: dict[tuple[Who, Want], Flight] = {}
         self._served: collections.Counter[tuple[bytes, int]] = collections.Counter()
         self._awaited: dict[tuple[bytes, int], str] = {}  # chunks, and from whom
 
@@ -103,19 +104,24 @@ class GroupOrigin:
     async def fetch(
         self, reader: SourceFile, path: bytes, version: Attrs, offset: int, size: int
     ) -> bytes:
-        if version.size > CHUNK:
-            data = await self._with_neighbours(reader.who, self._want(path, version, offset, size))
-            return data or await reader.fetch(version, offset, size)
         want, flights = self._want(path, version, 0, version.size), self._flights
         if (data := await flights.join(want)) is None:
             holder = self._holder(path, 0)
             sender = None if holder is self._membership.me else holder.name
             with flights.leading([want], sender) as arrived:
-                data = (await self._from_peer(reader.who, [want])).get(want)
+                data = ((await self._from_peer(reader.who, [want])).data or [None])[0]
                 arrived[want] = data = data or await reader.fetch(version, 0, version.size)
             if size < version.size:  # it has no room here, and its other parts are read next
                 flights.recent[want] = data
         return data[offset : offset + size]
+
+    async def receive(
+        self, who: Who, path: bytes, version: Attrs, offset: int, size: int
+    ) -> Arrival | None:
+        end = offset + size
+        starts = range(offset, end, CHUNK)
+        run = [self._want(path, version, start, min(CHUNK, end - start)) for start in starts]
+        return (await self._from_peer(who, run)).arrival
 
     async def read_files(
         self, who: Who, reader: BatchReader, files: Sequence[tuple[bytes, Attrs]]
@@ -159,33 +165,7 @@ class GroupOrigin:
             return self._membership.me
         return self._membership.holder(route_of(path, index))
 
-    async def _with_neighbours(self, who: Who, want: Want) -> bytes | None:
-        """Chunks of a stripe that are wanted at the same moment share one question."""
-        if not want.is_whole_chunk or not self.is_remote(want.path, want.chunk):
-            return (await self._from_peer(who, [want])).get(want)
-        if not self._unsent:
-            self._spawn(self._send_runs)
-        return await self._unsent.setdefault((who, want), Flight(None)).result()
-
-    async def _send_runs(self) -> None:
-        await trio.lowlevel.checkpoint()
-        unsent, self._unsent = self._unsent, {}
-        runs: dict[Who, list[dict[Want, Flight]]] = {}
-        for who, want in sorted(unsent, key=lambda each: each[1]):
-            own = runs.setdefault(who, [])
-            if not own or not next(reversed(own[-1])).is_followed_by(want):
-                own.append({})
-            own[-1][want] = unsent[who, want]
-        for who, own in runs.items():
-            for run in own:
-                self._spawn(self._send_run, who, run)
-
-    async def _send_run(self, who: Who, run: dict[Want, Flight]) -> None:
-        found = await self._from_peer(who, list(run))
-        for want, flight in run.items():
-            flight.land(found.get(want))
-
-    async def _from_peer(self, who: Who, run: list[Want]) -> dict[Want, bytes | None]:
+    async def _from_peer(self, who: Who, run: list[Want]) -> Outcome:
         membership, chunks = self._membership, [(want.path, want.chunk) for want in run]
         membership.note_passed_over(who, run[0])
         last_start = trio.current_time() + _NEXT_PEER_SECONDS
@@ -194,13 +174,13 @@ class GroupOrigin:
                 break
             self._awaited |= dict.fromkeys(chunks, member.name)
             try:
-                data = await membership.ask(member, who, run)
+                outcome = await membership.ask(member, who, run)
             finally:
                 for chunk in chunks:
                     self._awaited.pop(chunk, None)
-            if data or trio.current_time() > last_start:
-                return dict(zip(run, data or (), strict=False))
-        return {}
+            if outcome.data or not member.problem or trio.current_time() > last_start:
+                return outcome
+        return Outcome()
 
     def _enqueue(self, who: Who, want: Want) -> None:
         member = self._holder(want.path, 0)
@@ -223,7 +203,7 @@ class GroupOrigin:
             if not (batch := queue.next_batch()):
                 break
             late = trio.current_time() + _PROMPT_SECONDS + self._source.link.fetch_seconds
-            data = await self._membership.ask(member, who, batch) or [None] * len(batch)
+            data = (await self._membership.ask(member, who, batch)).data or [None] * len(batch)
             for want, part in zip(batch, data, strict=True):
                 self._flights.land(want, part)
             window = self._windows[member] + (1 if trio.current_time() < late else -1)

@@ -1,5 +1,7 @@
 """What the source and the peers have in common as origins of a file's chunks."""
 
+from typing import NamedTuple
+
 from cachefs.errors import SourceChanged
 from cachefs.model import CHUNK, Attrs
 
@@ -7,9 +9,14 @@ from cachefs.model import CHUNK, Attrs
 STRIPE_CHUNKS = (4 << 20) // CHUNK
 
 
-class Changed(SourceChanged):
-    """The file has other stamps than those asked for. `data` was read before they were seen."""
+class Arrival(NamedTuple):
+    block: memoryview  # see native/runs.py
+    digests: list[int]  # of each chunk in it
 
-    def __init__(self, found: Attrs, data: bytes = b"") -> None:
+
+class Changed(SourceChanged):
+    """The file has other stamps than those asked for. The `arrival` came before those."""
+
+    def __init__(self, found: Attrs, arrival: Arrival | None = None) -> None:
         super().__init__()
-        self.found, self.data = found, data
+        self.found, self.arrival = found, arrival

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from cachefs.model import Attrs, Who
+from cachefs.source.chunks import Arrival
 from cachefs.source.queries import BatchReader
 from cachefs.source.source_file import SourceFile
 
@@ -20,7 +21,12 @@ class Group(Protocol):
     async def fetch(
         self, reader: SourceFile, path: bytes, version: Attrs, offset: int, size: int
     ) -> bytes:
-        """Like the reader's own `fetch`, but the source may have a later version by now."""
+        """For a file of one chunk. The source may have a later version by now."""
+
+    async def receive(
+        self, who: Who, path: bytes, version: Attrs, offset: int, size: int
+    ) -> Arrival | None:
+        """Bytes within a chunk, or whole chunks of a stripe. None if no peer has sent them all."""
 
     async def read_files(
         self, who: Who, reader: BatchReader, files: Sequence[tuple[bytes, Attrs]]

@@ -14,8 +14,8 @@ from cachefs import logs, meters
 from cachefs.config import Config
 from cachefs.errors import SOURCE_FAULTS, UNREACHABLE, SourceChanged, cause, tolerate
 from cachefs.journal import Journal
-from cachefs.model import Who
-from cachefs.native import engine
+from cachefs.model import CHUNK, Who
+from cachefs.native import engine, runs
 from cachefs.source.in_flight import InFlightChanges
 from cachefs.source.paths import Paths
 from cachefs.source.stopwatch import Stopwatch
@@ -32,6 +32,8 @@ _FILE_ERROR_SECONDS = 10.0
 _FIRST_DELAY, _LAST_DELAY = 0.05, 2.0
 _WATCH_SECONDS = 0.5
 _FETCH_MEMORY_SECONDS = 10.0
+_QUICK_SECONDS = 0.1
+_LONGEST_FETCH_SECONDS, _FETCHES_IN_TURN = 1.0, 16
 
 
 class Link:
@@ -44,7 +46,7 @@ class Link:
         self._paths, self.in_flight = paths, InFlightChanges(journal)
         self.timeout = config.source_timeout
         self._grace = min(GRACE_SECONDS, self.timeout / 2)
-        self.bytes_read = 0
+        self._bytes_read = 0
         self.bytes_written = 0
         self.busy = Stopwatch()
         # Separate threads, so that stuck reads leave room for lookups, and both for changes.
@@ -55,6 +57,7 @@ class Link:
         self._bandwidth = config.bandwidth
         self._link_free_at = 0.0
         self._slowest_fetch = 0.0, 0.0  # its seconds, and when it ended
+        self._chunk_seconds = collections.deque[float](maxlen=4)
         self._fetching, self._fetching_until = Stopwatch(), 0.0
         self._recent_seconds = self._recent_fetches = 0.0
         # A group compares its members' links. That costs two calls a second while this fetches.
@@ -76,8 +79,24 @@ class Link:
         return "not answering" if max(self._silence(), probed) > GRACE_SECONDS else None
 
     @property
+    def bytes_read(self) -> int:
+        return self._bytes_read + runs.bytes_fetched()
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether a fetch may go ahead with no word to us, and is unlikely to be overdue."""
+        return not (self._bandwidth or self._outage) and self.fetch_seconds < _QUICK_SECONDS
+
+    @property
+    def chunks_a_fetch(self) -> int:
+        """How many may be fetched at once, since a reader waits for all of them."""
+        seconds = min(self._chunk_seconds, default=0.0)
+        least = CHUNK / self._bandwidth * _FETCHES_IN_TURN if self._bandwidth else 1e-6
+        return int(min(_LONGEST_FETCH_SECONDS, self.timeout / 8) / max(least, seconds))
+
+    @property
     def fetch_seconds(self) -> float:
-        """About the longest that a fetch has taken lately, with its wait for --bandwidth."""
+        """About the longest that a chunk has taken lately, with its wait for --bandwidth."""
         seconds, ended = self._slowest_fetch
         return seconds * math.exp((ended - time.monotonic()) / _FETCH_MEMORY_SECONDS)
 
@@ -124,6 +143,14 @@ class Link:
         self, attempt: Callable[[], Awaitable[T]], about: bytes, size: int
     ) -> T:
         """Like `ask_engine`, for an order that moves `size` bytes of file data."""
+        result = await self.fetch_run(attempt, about, size, 1)
+        self._bytes_read += size
+        return result
+
+    async def fetch_run(
+        self, attempt: Callable[[], Awaitable[T]], about: bytes, size: int, chunks: int
+    ) -> T:
+        """The same for an order of native/runs.py, which counts its own bytes."""
         started = time.monotonic()
         if self._bandwidth:
             now = trio.current_time()
@@ -138,12 +165,13 @@ class Link:
             if not isinstance(error, SourceChanged | PermissionError | engine.DiskHung):
                 logs.fault(os.path.join(self._paths.path, about), f"source: {cause(error)}")
             raise
-        self.bytes_read += size
-        seconds = min(time.monotonic() - started, _FETCH_MEMORY_SECONDS)
+        seconds = min((time.monotonic() - started) / chunks, _FETCH_MEMORY_SECONDS)
+        if size >= CHUNK:
+            self._chunk_seconds.append(seconds)
         self._slowest_fetch = max(seconds, 0.9 * self.fetch_seconds), time.monotonic()
         before, self._fetching_until = self._fetching_until, self._fetching.seconds
         self._recent_seconds = 0.9 * self._recent_seconds + self._fetching_until - before
-        self._recent_fetches = 0.9 * self._recent_fetches + 1
+        self._recent_fetches = 0.9 * self._recent_fetches + chunks
         return result
 
     async def change(self, who: Who, call: Callable[[], T]) -> T:

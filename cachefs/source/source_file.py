@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error, tolerate
-from cachefs.model import Attrs, Bytes, Who
-from cachefs.native import engine, writes
+from cachefs.model import Attrs, Bytes, Who, chunk_count
+from cachefs.native import engine, runs, writes
 from cachefs.native.writes import Report, Requests, Spool, Terms, WriteDelegation
-from cachefs.source.chunks import Changed
+from cachefs.source.chunks import Arrival, Changed
 from cachefs.source.descriptors import Descriptor
 from cachefs.source.link import Link
 from cachefs.source.paths import Paths
@@ -139,7 +139,7 @@ class SourceFile:
             # The cache holds these bytes now, or a retry must not find the same short pages.
             os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
             if found.stamps != version.stamps:
-                raise Changed(found, data)
+                raise Changed(found)
             if len(data) < size:
                 raise os_error(errno.EIO)
             return data
@@ -160,15 +160,39 @@ class SourceFile:
 
         return await self._move(read, expected)
 
-    async def fetch_unchecked(self, offset: int, size: int) -> bytes:
-        """The caller checks the length, and then the stamps."""
+    async def fetch_run(self, run: runs.Run, version: Attrs | None) -> Arrival:
+        """Like `fetch`, by the engine. With no `version`, only the file's size is checked."""
+        block = runs.new_block(run.size)
 
-        def fetch(fd: int) -> bytes:
-            data = read_fully(fd, offset, size)
-            os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
-            return data
+        async def attempt() -> runs.Fetched:
+            submit = functools.partial(run.fetch, block, version)
+            try:
+                fetched = runs.Fetched(*await self.order(submit))
+            except PermissionError:
+                if not self.inherited_locks or self.inherited_locks.are_ours:
+                    raise
+                await self.renew_locks()
+                self.insist_on_locks()
+                fetched = runs.Fetched(*await self.order(submit))
+            if fetched.size < run.size and fetched.is_that_version:
+                raise os_error(errno.EIO) if version else SourceChanged()
+            return fetched
 
-        return await self._move(fetch, size)
+        with contextlib.closing(self.share()):
+            fetched = await self.link.fetch_run(attempt, self.name, run.size, chunk_count(run.size))
+            arrival = Arrival(block, fetched.digests)
+            if fetched.is_that_version:
+                return arrival
+            raise Changed(await self.stat(True), arrival if fetched.size == run.size else None)
+
+    def permit(self, node: int, seconds: float, version: Attrs) -> bool:
+        """Lend its descriptor to the fast path for a `runs.permit`, if that needs no wait."""
+        descriptor = self.descriptor
+        if not self.link.is_quick or (fd := descriptor.lend()) is None:
+            return False
+        ticket = runs.permit(node, seconds, version, fd, self.who)
+        engine.when_done(ticket, lambda error, _: descriptor.take_back(error))
+        return True
 
     async def read_exactly(self, offset: int, size: int, sync: bool = False) -> bytes:
         if len(data := await self.read(offset, size, size, sync)) < size:

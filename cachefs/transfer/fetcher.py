@@ -14,9 +14,10 @@ from cachefs.file.open_file import OpenFile
 from cachefs.file.ports import Turn
 from cachefs.inodes.states import FOLLOWS_SOURCE, State
 from cachefs.model import CHUNK
-from cachefs.transfer.chunks import Chunks
+from cachefs.source.chunks import STRIPE_CHUNKS
+from cachefs.transfer.loads import Purpose
+from cachefs.transfer.origin import Origin
 from cachefs.transfer.read_ahead import LOADS_A_FILE, ReadAhead
-from cachefs.transfer.spill import Spill
 from cachefs.transfer.traffic import Traffic
 
 
@@ -24,20 +25,15 @@ class Fetcher:
     """Decides where each byte of one file comes from."""
 
     def __init__(
-        self,
-        file: OpenFile,
-        chunks: Chunks,
-        read_ahead: ReadAhead,
-        spill: Spill,
-        cache: Cache,
-        traffic: Traffic,
+        self, file: OpenFile, origin: Origin, read_ahead: ReadAhead, cache: Cache, traffic: Traffic
     ) -> None:
-        self._file, self._chunks, self._ahead, self._spill = file, chunks, read_ahead, spill
+        self._file, self._origin, self._ahead = file, origin, read_ahead
+        self._loads, self._watch = read_ahead.loads, read_ahead.watch
         self._cache, self._traffic = cache, traffic
 
     @property
     def loading(self) -> Collection[int]:
-        return self._ahead.loads
+        return self._loads.under_way
 
     @property
     def was_read_through(self) -> bool:
@@ -47,10 +43,22 @@ class Fetcher:
         return not absent or (entry.was_refused and self._ahead.visits >= absent)
 
     async def connect(self, claim: Claim | None = None, insist: bool = True) -> None:
-        await self._chunks.connect(claim, insist)
+        file, space = self._file, self._cache.space
+        if file.source.reader:
+            return
+        await self._origin.connect(insist)
+        is_new = file.state is State.STABLE and not file.cached and file.node.parent
+        if claim is None or not is_new or file.attrs.size > CHUNK:
+            return
+        if file.attrs.size:
+            await self.load(0, claim)
+        elif (entry := file.copy.current()) and await space.make_room(entry, 0, claim):
+            await space.materialize(entry)
 
     async def read(self, offset: int, size: int) -> bytes:
         file, waited = self._file, False
+        if (length := min(size, file.attrs.size - offset)) > 0 and not file.memory.is_used:
+            self._ahead.note_read(offset, length)
         while True:
             await file.copy.load()
             if file.memory.is_used:
@@ -75,13 +83,15 @@ class Fetcher:
             self._traffic.count_read(position - offset, waited, was_fetched)
         return b"".join(parts)
 
-    async def load(self, index: int, claim: Claim) -> bool:
+    async def load(self, index: int, claim: Claim, count: int = 1) -> bool:
         while (entry := self._file.copy.current()) and index < len(entry.states):
-            if entry.is_ready(index):
+            end = min(index + count, len(entry.states))
+            if (first := entry.next_unready(index, end)) == end:
                 return True
-            await (load := self._ahead.load(entry, index, claim)).finished.wait()
+            load = self._ahead.order(entry, range(first, end), claim)
+            await load.finished.wait()
             load.raise_error()
-            if load.had_no_room:
+            if load.had_no_room and load.purpose is Purpose.ORDER:
                 break
         return False
 
@@ -93,12 +103,14 @@ class Fetcher:
         async def work() -> None:
             nonlocal position
             while (entry := file.copy.current()) and not errors:
-                if (index := entry.next_unready(position)) is None:
+                total = len(entry.states)
+                if (index := entry.next_unready(position, total)) == total:
                     return
-                position = index + 1
+                count = min(self._ahead.longest_run(), STRIPE_CHUNKS - index % STRIPE_CHUNKS)
+                position = index + count
                 if only_owned and not self._cache.replicas.owns(entry.path, index):
                     continue
-                load = functools.partial(self.load, index, claim)
+                load = functools.partial(self.load, index, claim, count)
                 try:
                     if not await (turn(load) if turn else load()):
                         position = len(entry.states)
@@ -117,18 +129,24 @@ class Fetcher:
     def read_ahead(self) -> None:
         self._ahead.widen()
 
+    def note_change(self) -> None:
+        self._watch.note_change()
+        self._loads.drop_outdated()
+
     def pause(self, keep_buffers: bool = False) -> None:
-        self._ahead.pause()
-        if not keep_buffers:
-            self._spill.drop()
+        self._watch.collect()
+        self._ahead.pause(keep_buffers)
+        if keep_buffers:
+            self._ahead.settle()
 
     def cancel(self) -> None:
         self.pause()
-        for load in self._ahead.loads.values():
-            load.scope.cancel()
+        self._ahead.settle()
+        self._loads.cancel()
+        self._watch.end()
 
     async def until_loaded(self, chunks: Iterable[int]) -> None:
-        for load in list(filter(None, map(self._ahead.loads.get, chunks))):
+        for load in set(filter(None, map(self._loads.under_way.get, chunks))):
             await load.finished.wait()
 
     async def _read_as_it_is(self, offset: int, size: int) -> bytes:
@@ -160,29 +178,24 @@ class Fetcher:
         return await self._read_missing(entry, offset, size), is_fetch
 
     async def _read_missing(self, entry: Entry | None, offset: int, size: int) -> bytes | None:
-        file, (index, start), load = self._file, divmod(offset, CHUNK), None
-        epoch, has_advanced = file.copy.epoch, self._ahead.move_cursor(index)
-        if entry and index not in self._spill.loads:
-            load = self._ahead.load_for_read(entry, offset)
-            if has_advanced and not entry.was_refused:
-                self._ahead.widen()
+        file, index, epoch = self._file, offset // CHUNK, self._file.copy.epoch
+        self._loads.drop_outdated()
+        if load := self._ahead.load_for_miss(entry, index):
             await load.arrived.wait()
-            if has_advanced and entry.was_refused and not load.had_no_room:
-                self._ahead.widen()
         if not load or load.had_no_room:
-            if load:
-                self._traffic.count_roomless_read()
-            if not (load := self._spill.load_for_read(offset, size)):
-                return await self._chunks.fetch_unstored(offset, size)
-            await load.arrived.wait()
+            self._traffic.count_roomless_reads(bool(entry))
+            if not (load and load.block) and (load := self._ahead.load_in_window(index)):
+                await load.arrived.wait()
+        if not load:
+            load = await self._loads.fetch_exactly(offset, size)
+            if not self._cache.group:
+                self._watch.permit()
         load.raise_error()
-        if load.data is None or epoch != file.copy.epoch:
-            return None
-        if len(load.data) < start + size:  # it was fetched before the file grew
-            self._spill.drop()
-            await load.finished.wait()
-            return None
-        return load.data[start : start + size]
+        if load.block and load.age[0] == epoch == file.copy.epoch and offset + size <= load.end:
+            return bytes(load.block[offset - load.offset :][:size])
+        await load.finished.wait()
+        self._loads.drop(lambda kept: kept is load and index in kept.chunks)
+        return None
 
     async def _read_cached(self, entry: Entry, offset: int, size: int) -> bytes | None:
         file, cache, epoch = self._file, self._cache, self._file.copy.epoch

@@ -1,257 +1,323 @@
-"""Making chunks ready: those that somebody waits for, and those ahead of a file's readers.
+"""What is fetched for a file's readers beyond the bytes that they ask for.
 
-The read-ahead starts small, so that a look at a header stays cheap. It doubles each time a reader
-moves on to a chunk that is not ready, and goes round until the file is whole or has no more room.
+A reader that goes in order gets a *window*, which doubles as it goes on. Besides, the *fill* goes
+round the file until that is whole or has no more room. It starts small, so that a look at a header
+stays cheap, and doubles at each miss.
+
+Both are guesses. Once too many of them were wasted in a full cache, they displace nothing that is
+in use, and a window is only an eighth of what its reader has read.
 """
 
 import trio
 
 from cachefs.cache.cache import Cache
-from cachefs.cache.entry import HOLE, READY, STORED, Entry
+from cachefs.cache.entry import READY, STORED, Entry
 from cachefs.cache.eviction import Claim, claim_of
 from cachefs.file.open_file import OpenFile
-from cachefs.inodes.states import RETIRED, State
-from cachefs.model import CHUNK, NEVER, Spawn
+from cachefs.inodes.states import CACHING, RETIRED
+from cachefs.model import CHUNK, Spawn, chunk_count
 from cachefs.quirks import formats
 from cachefs.source.chunks import STRIPE_CHUNKS
-from cachefs.transfer.chunks import Chunks, Stored
-from cachefs.transfer.loads import Load, Stripe
-from cachefs.transfer.traffic import Traffic
-from cachefs.transfer.window import SIZE_OF_A_STREAM, Window
+from cachefs.source.source import Source
+from cachefs.transfer.allowance import Allowance
+from cachefs.transfer.loads import Load, Loads, Purpose
+from cachefs.transfer.origin import Origin
+from cachefs.transfer.streams import OVERTAKING_BYTES, Stream, Streams
+from cachefs.transfer.watch import Watch, Watches
 
-# Chunks in memory for all files. Those that readers wait for are bounded by the source's lane.
-_MOST_AHEAD = 12
 LOADS_A_FILE = 4
-_LOADS_FROM_PEERS = 2 * STRIPE_CHUNKS
+# A run shares one check of the stamps, and one turn of Python's.
+_LONGEST_RUN = 16
+_RUNS_A_WINDOW = 3
+_WIDEST_WINDOW = _RUNS_A_WINDOW * _LONGEST_RUN * CHUNK
+_LONGEST_FILL_RUN = 8  # a miss may have to wait for it
+_EARNED_SHARE = 8
+# A library is read ahead only on an idle link, or for a reader that has come this far in order.
+_STREAM_IN_A_LIBRARY = 4 * CHUNK
 # An owner that takes longer is fetching, and more questions would only lengthen its queue.
 _QUICK_PEER_SECONDS = 0.2
+_FROM_A_BUSY_PEER = 2
 _FIRST_CREDIT = 2
 _MAX_CREDIT = 1 << 20
 # Each write would have to wait for the chunks in flight.
 _PAUSE_AFTER_WRITE_SECONDS = 1.0
 # A source that hides holes would have a vast, empty file read for days.
 _MAX_ZERO_RUN = 16
-# The link counts as idle once no job has waited for it for this long.
-_IDLE_SECONDS = 0.5
 _NEAR_CHUNKS = 2
-
-
-class Slots:
-    """Owns the count of chunks that are read ahead, and the queue of files that wait for one."""
-
-    def __init__(self, traffic: Traffic) -> None:
-        self._traffic = traffic
-        self._taken, self._last_wanted = 0, NEVER
-        self._queue: dict[ReadAhead, None] = {}
-
-    @property
-    def is_link_idle(self) -> bool:
-        last_wait = max(self._traffic.last_wait, self._last_wanted)
-        return trio.current_time() - last_wait > _IDLE_SECONDS
-
-    def note_wanted(self) -> None:
-        self._last_wanted = trio.current_time()
-
-    def has_one_for(self, file: "ReadAhead") -> bool:
-        """If not, the file joins the queue."""
-        if self._taken >= _MOST_AHEAD:
-            self._queue[file] = None
-        return self._taken < _MOST_AHEAD
-
-    def count(self, step: int) -> None:
-        self._taken += step
-
-    def leave_queue(self, file: "ReadAhead") -> None:
-        self._queue.pop(file, None)
-
-    def serve_queue(self) -> None:
-        while self._queue and self._taken < _MOST_AHEAD:
-            del self._queue[file := next(iter(self._queue))]
-            file.pump()
+# A window leaves memory once its reader has paused this long: if it is stored, and if not.
+_STORED_IDLE_SECONDS, _UNSTORED_IDLE_SECONDS = 1.0, 30.0
 
 
 class ReadAhead:
-    """Owns one file's loads, how far it may fetch unasked, and where its readers have been."""
+    """Owns where one file's readers have been, and how far it may fetch unasked."""
 
     def __init__(
-        self, file: OpenFile, chunks: Chunks, slots: Slots, cache: Cache, spawn: Spawn
+        self,
+        file: OpenFile,
+        origin: Origin,
+        source: Source,
+        cache: Cache,
+        allowance: Allowance,
+        watches: Watches,
+        spawn: Spawn,
     ) -> None:
-        self._file, self._chunks, self._slots = file, chunks, slots
-        self._cache, self._spawn, self._window = cache, spawn, Window(file)
-        self.loads: dict[int, Load] = {}
+        self._file, self._link, self._cache, self._allowance = file, source.link, cache, allowance
+        self.loads = Loads(file, origin, cache, allowance, spawn, self._note_step)
+        self.watch = Watch(file, watches, source.link, allowance.traffic, self._note_reads)
+        self._streams = Streams()
         self.visits = 0  # of chunks that were not ready
         self._cursor = self._highest = self._rereads = self._zero_run = 0
-        self._ramp = self._credit = 0  # in chunks
+        self._ramp = self._credit = self._fill_from = 0  # in chunks
+        self._unread, self._was_short_of_room = 0, False  # of what was fetched for its readers
         self._peers_are_quick = False
 
     def widen(self) -> None:
-        self._credit = self._ramp = min(max(_FIRST_CREDIT, 2 * self._ramp), _MAX_CREDIT)
+        """Double the fill."""
+        self.loads.drop(_has_paused)
+        if self._allowance.fills:
+            self._credit = self._ramp = min(max(_FIRST_CREDIT, 2 * self._ramp), _MAX_CREDIT)
         self.pump()
 
-    def pause(self) -> None:
+    def pause(self, keep_buffers: bool) -> None:
         self._credit = 0
-        self._slots.leave_queue(self)
+        self._allowance.memory.leave_queue(self.pump)
+        if not keep_buffers:
+            self._streams.clear()
+            self.loads.drop(lambda load: True)
+            self._allowance.memory.serve_queue()
 
-    def move_cursor(self, index: int) -> bool:
-        """A reader needs a chunk that is not ready. Returns whether that is a new one."""
-        if index == self._cursor - 1:
-            return False
-        self.visits += 1
-        self._rereads += index < self._highest - _NEAR_CHUNKS
-        self._cursor, self._highest, self._zero_run = index + 1, max(index, self._highest), 0
-        return True
+    def settle(self) -> None:
+        """Its entry leaves memory, so what nobody has read yet may be evicted unread."""
+        if self._was_short_of_room:
+            self._allowance.waste.add(max(0, self._unread))
+        self._unread = min(0, self._unread)
 
-    def load_for_read(self, entry: Entry, offset: int) -> Load:
-        self._window.note_miss(entry, offset, self.loads)
-        return self.load(entry, offset // CHUNK, self._claim(entry), self._window.size)
+    def note_read(self, offset: int, size: int) -> None:
+        """One that has come to Python."""
+        self.watch.collect()
+        self._note_reads([(offset, size)], size)
 
-    def load(self, entry: Entry, index: int, claim: Claim, sharing: int = 1) -> Load:
-        """Of a chunk that somebody waits for."""
-        self._slots.note_wanted()
-        load = self.loads.get(index) or self._start(entry, index, claim, False)
-        load.limit_sharing(sharing)
-        self._window.check_if_due()
+    def load_for_miss(self, entry: Entry | None, index: int) -> Load | None:
+        self._allowance.note_wanted()
+        self.watch.begin()
+        if (load := self.loads.at(index)) or not entry:
+            return load
+        load = self._start(entry, Purpose.MISS, range(index, index + 1), self._guess_claim(entry))
+        if not entry.was_refused:
+            self._fill_after(index)
         return load
 
+    def load_in_window(self, index: int) -> Load | None:
+        self.pump()
+        load = self.loads.at(index)
+        return load if load and load.purpose is Purpose.STREAM else None
+
+    def order(self, entry: Entry, chunks: range, claim: Claim) -> Load:
+        """A load of the first of these chunks, and maybe of more."""
+        self._allowance.note_wanted()
+        if load := self.loads.under_way.get(chunks.start):
+            return load
+        self.loads.drop(lambda kept: chunks.start in kept.chunks)
+        return self._start(entry, Purpose.ORDER, self._run_in(entry, chunks), claim)
+
+    def longest_run(self) -> int:
+        return max(1, min(_LONGEST_RUN, self._link.chunks_a_fetch))
+
     def pump(self) -> None:
-        """Start as many loads as the credit and the limits allow."""
-        file, window = self._file, self._window
-        if not (entry := file.copy.live) or file.state in RETIRED:
+        """Start as many loads as the windows, the credit and the limits allow."""
+        file = self._file
+        if file.state in RETIRED or file.state not in CACHING or not file.copy.is_loaded:
+            return
+        if file.is_whole:
+            if self.loads.is_empty and not (self._was_short_of_room and self._unread > 0):
+                self.watch.end()
             return
         if trio.current_time() - file.writes.latest < _PAUSE_AFTER_WRITE_SECONDS:
             return
-        if formats.of(entry.head).is_read_sparsely and not self._slots.is_link_idle:
-            self._credit = min(self._credit, LOADS_A_FILE * (window.size >= SIZE_OF_A_STREAM))
-        while self._credit and window.fetching < _LOADS_FROM_PEERS:
-            if self._zero_run >= _MAX_ZERO_RUN or (index := self._next_to_load(entry)) is None:
-                return
-            is_remote = self._cache.replicas.is_remote(entry.path, index)
-            from_peers = _LOADS_FROM_PEERS if self._peers_are_quick else 2
-            if window.fetching >= (from_peers if is_remote else LOADS_A_FILE):
-                return
-            if not self._slots.has_one_for(self):
-                return
-            if is_remote:
-                self._start_stripe(entry, index)
-            else:
-                self._credit -= 1
-                self._start(entry, index, self._claim(entry), True)
+        entry = None if self._cache.disk.hangs else file.copy.live
+        if file.users or file.handles.native():
+            self.watch.begin()
+            steps = [self._pump_stream(entry, stream) for stream in reversed(self._streams.all)]
+            self.watch.ring_at(min(filter(None, steps), default=CHUNK))
+        if entry and self._credit and not self._is_streamed(entry):
+            self._pump_fill(entry)
+
+    def _note_reads(self, spans: list[tuple[int, int]], size: int) -> None:
+        entry = self._file.copy.live
+        for offset, length in spans:
+            self._streams.note_read(offset, length)
+            for index in range(offset // CHUNK, chunk_count(offset + length)) if entry else ():
+                if entry and index < len(entry.states) and not entry.is_ready(index):
+                    self._note_visit(index)
+        self._unread = max(self._unread - size, -_WIDEST_WINDOW if self.loads.under_way else 0)
+        self._allowance.waste.note_read(size)
+        self.loads.drop(self._is_passed)
+        self.pump()
+        self._allowance.memory.serve_queue()
+
+    def _note_visit(self, index: int) -> None:
+        if index != self._cursor - 1:
+            self.visits += 1
+            self._rereads += index < self._highest - _NEAR_CHUNKS
+            self._cursor, self._highest, self._zero_run = index + 1, max(index, self._highest), 0
+
+    def _note_step(self, load: Load) -> None:
+        if load.fetched_bytes and self._is_remote(load.chunks.start):
+            self._peers_are_quick = load.fetch_seconds < _QUICK_PEER_SECONDS
+        if load.finished.is_set():
+            self._note_finished(load)
+        self._allowance.memory.serve_queue()
+        self.pump()
+
+    def _note_finished(self, load: Load) -> None:
+        if load.purpose is not Purpose.ORDER:
+            self._unread += load.fetched_bytes
+            self._was_short_of_room |= load.was_short_of_room or load.had_no_room
+        is_all_holes = load.ends_in_holes == len(load.chunks)
+        self._zero_run = self._zero_run * is_all_holes + load.ends_in_holes
+        if load.error or load.had_no_room:
+            self._credit = 0
+        elif load.fetched_bytes:
+            self.watch.revoke()
+            if load.purpose is Purpose.MISS and (entry := self._file.cached) and entry.was_refused:
+                self._fill_after(load.chunks.start)
+        if load.stream and load.error:
+            self._streams.forget(load.stream)
+        self.loads.drop(self._is_passed)
+
+    def _is_passed(self, load: Load) -> bool:
+        stream = load.stream
+        if not stream or stream.is_over:
+            return True
+        return stream.end >= min(load.end + OVERTAKING_BYTES, self._file.attrs.size)
+
+    def _is_small(self) -> bool:
+        return self._file.attrs.size <= CHUNK
+
+    def _is_remote(self, index: int) -> bool:
+        entry = self._file.copy.live
+        return entry is not None and self._cache.replicas.is_remote(entry.path, index)
 
     def _claim(self, entry: Entry) -> Claim:
         opens = self._file.handles.opens_to_read
         return claim_of(entry, self._cache.space.quota.limit, opens, self._rereads)
 
-    def _next_to_load(self, entry: Entry) -> int | None:
-        for start in (self._cursor, 0):
-            index = entry.next_unready(start)
-            while index is not None and index in self.loads:
-                index = entry.next_unready(index + 1)
-            if index is not None:
-                return index
-        return None
+    def _guess_claim(self, entry: Entry) -> Claim:
+        if self._is_small() or not self._allowance.waste.is_too_much:
+            return self._claim(entry)
+        return Claim.REPLICA
 
-    def _start_stripe(self, entry: Entry, first: int) -> None:
-        """A peer sends the rest of a stripe for the price of one question."""
-        stripe, end = Stripe(), (first // STRIPE_CHUNKS + 1) * STRIPE_CHUNKS
-        for index in range(first, min(end, len(entry.states))):
-            if self._credit and not entry.is_ready(index) and index not in self.loads:
-                self._credit -= 1
-                stripe.expect(index)
-                self._start(entry, index, self._claim(entry), True, stripe)
+    def _window(self, entry: Entry | None, stream: Stream) -> tuple[int, int]:
+        """How many bytes beyond a stream's end a run may start, and how many it may end."""
+        length, allowance = stream.length, self._allowance
+        if entry and formats.of(entry.head).is_read_sparsely and length < _STREAM_IN_A_LIBRARY:
+            return 0, 0
+        widest = min(_WIDEST_WINDOW, allowance.memory.share)
+        has_room = entry is not None and not entry.was_refused
+        if not stream.start or (has_room and length >= CHUNK):
+            if allowance.fills and not allowance.waste.is_too_much:
+                return min(length * (1 + has_room), widest), widest
+        earned = min(length // _EARNED_SHARE, widest)
+        return (earned, earned) if length >= _EARNED_SHARE * CHUNK else (0, 0)
+
+    def _pump_stream(self, entry: Entry | None, stream: Stream) -> int:
+        """Returns after how many more bytes it should be looked at again, or 0."""
+        size, (window, reach) = self._file.attrs.size, self._window(entry, stream)
+        if not window or stream.end >= size:
+            return 0
+        longest = max(1, min(self.longest_run(), reach // CHUNK // _RUNS_A_WINDOW))
+        index, end = (stream.end - 1) // CHUNK, chunk_count(min(stream.end + window, size))
+        while (index := self._next_to_load(entry, index, end)) < end:
+            count = max(1, min(longest, index - stream.start // CHUNK))
+            chunks = self._run_in(entry, range(index, min(index + count, chunk_count(size))))
+            if (excess := (chunks.stop - 1) * CHUNK - stream.end - reach) > 0:
+                return excess
+            if not self._may_start(chunks):
+                break
+            claim = self._claim(entry) if entry else Claim.FREE
+            self._start(entry, Purpose.STREAM, chunks, claim, stream)
+        return max(OVERTAKING_BYTES, min(window // 4, longest * CHUNK // 2))
+
+    def _is_streamed(self, entry: Entry) -> bool:
+        """Then the fill waits: it would fetch the same chunks, in shorter runs."""
+        stream = self._streams.all[-1] if self._streams.all else None
+        if not stream or stream.length < CHUNK or stream.end >= entry.attrs.size:
+            return False
+        return trio.current_time() - stream.read_at < _STORED_IDLE_SECONDS or any(
+            load.stream is stream for load in self.loads.under_way.values()
+        )
+
+    def _fill_after(self, index: int) -> None:
+        self._fill_from = index + 1
+        self.widen()
+
+    def _pump_fill(self, entry: Entry) -> None:
+        allowance, total = self._allowance, len(entry.states)
+        longest = min(_LONGEST_FILL_RUN, self.longest_run())
+        is_library = formats.of(entry.head).is_read_sparsely
+        if allowance.backlog.is_behind or (is_library and not allowance.is_link_idle):
+            self._credit = 0
+        while self._credit > 0 and self._zero_run < _MAX_ZERO_RUN:
+            if (index := self._next_to_load(entry, self._fill_from, total)) == total:
+                if (index := self._next_to_load(entry, 0, total)) == total:
+                    self._credit = 0
+                    return
+            count = max(1, min(self._credit, self._ramp // LOADS_A_FILE, longest))
+            chunks = self._run_in(entry, range(index, min(index + count, total)))
+            self._fill_from = index
+            if not self._may_start(chunks):
+                return
+            self._credit -= len(chunks)
+            self._start(entry, Purpose.FILL, chunks, self._guess_claim(entry))
+
+    def _next_to_load(self, entry: Entry | None, index: int, end: int) -> int:
+        """The first chunk from `index` on that is neither ready nor in a load, or else `end`."""
+        while index < end:
+            if entry and (index := entry.next_unready(index, end)) == end:
+                break
+            if not (load := self.loads.at(index)):
+                return index
+            index = load.chunks.stop
+        return end
+
+    def _run_in(self, entry: Entry | None, chunks: range) -> range:
+        """As many of these chunks, from the first on, as can come together."""
+        first, stop = chunks.start, chunks.stop
+        if self._cache.group:
+            stop = min(stop, (first // STRIPE_CHUNKS + 1) * STRIPE_CHUNKS)
+            if not self._peers_are_quick and self._is_remote(first):
+                stop = min(stop, first + _FROM_A_BUSY_PEER)
+        for index in range(first + 1, stop):
+            if self.loads.at(index) or (entry and _kind(entry, index) != _kind(entry, first)):
+                return range(first, index)
+        return range(first, stop)
+
+    def _may_start(self, chunks: range) -> bool:
+        fetching = self.loads.fetching
+        if not self._peers_are_quick and self._is_remote(chunks.start):
+            if sum(len(load.chunks) for load in fetching) >= _FROM_A_BUSY_PEER:
+                return False
+        return len(fetching) < LOADS_A_FILE and self._allowance.memory.has_room(self.pump)
 
     def _start(
-        self, entry: Entry, index: int, claim: Claim, ahead: bool, stripe: Stripe | None = None
+        self,
+        entry: Entry | None,
+        purpose: Purpose,
+        chunks: range,
+        claim: Claim,
+        stream: Stream | None = None,
     ) -> Load:
-        self.loads[index] = load = Load(stripe)
-        self._window.count_fetch(1)
-        self._slots.count(ahead)
-        self._spawn(self._run, entry, index, claim, ahead)
-        return load
+        offset, size = chunks.start * CHUNK, (entry or self._file).attrs.size
+        size = min(chunks.stop * CHUNK, size) - offset
+        return self.loads.start(entry, Load(purpose, offset, size, claim, stream))
 
-    async def _run(self, entry: Entry, index: int, claim: Claim, ahead: bool) -> None:
-        load, unchecked = self.loads[index], None
-        try:
-            with load.scope:
-                try:
-                    unchecked = await self._load(entry, index, claim, load)
-                except OSError as error:
-                    load.fail(error)
-                finally:
-                    self._window.count_fetch(-1)
-                    self._slots.count(-ahead)
-                    if load.stripe:
-                        load.stripe.go_without(index)
-                if unchecked:
-                    self._go_on()
-                    await self._check(entry, index, load, unchecked)
-        finally:
-            del self.loads[index]
-            load.finish()
-        if load.error or load.had_no_room:
-            self._credit = 0
-        self._go_on()
-        self._window.check_if_due()
 
-    def _go_on(self) -> None:
-        self._slots.serve_queue()
-        self.pump()
+def _kind(entry: Entry, index: int) -> int:
+    """Whether a chunk must be fetched, hashed, or neither."""
+    state = entry.states[index] if index < len(entry.states) else READY
+    return min(state, READY) if state >= STORED else 0
 
-    async def _load(self, entry: Entry, index: int, claim: Claim, load: Load) -> Stored | None:
-        """Returns a chunk that is stored but not checked."""
-        file, cache = self._file, self._cache
 
-        def is_wanted() -> bool:
-            return not entry.gone and index < len(entry.states) and entry.states[index] < READY
-
-        if is_wanted() and entry.states[index] != STORED:
-            await self._chunks.connect()
-        async with file.lock.shared():
-            await file.check.wait()
-            if not is_wanted():
-                return None
-            if entry.states[index] != STORED and file.state not in RETIRED:
-                entry.confirm(index, entry.doubts)  # it is about to get newer bytes than the doubt
-                entry.mark_mixed()
-            if cache.disk.hangs:
-                load.refuse()
-            elif entry.states[index] == STORED:
-                await cache.catalog.verify(entry, index)
-            elif not await cache.replicas.reserve(entry, index, claim):
-                load.refuse()
-            elif self._may_check_later(entry, index, load):
-                if stored := await self._chunks.store_unchecked(entry, index):
-                    self._count_zeros(stored.digest is None)
-                    return stored
-                self._window.turn_off()
-            elif data := await self._fetch(index, entry.length(index), load):
-                load.deliver(data)
-                cache.index.count_fetched(file.node.id, len(data))
-                if load.sharing < SIZE_OF_A_STREAM:  # or its reads would all come to us
-                    load.arrived.set()
-                await self._chunks.store(entry, index, data)
-                self._count_zeros(entry.states[index] == HOLE)
-        return None
-
-    def _may_check_later(self, entry: Entry, index: int, load: Load) -> bool:
-        may_share = load.sharing > 1 and self._window.is_open
-        return may_share and not self._cache.replicas.involves_peers(entry, index)
-
-    async def _fetch(self, index: int, size: int, load: Load) -> bytes | None:
-        if not load.stripe:
-            return await self._chunks.fetch(index * CHUNK, size)
-        await load.stripe.join(index)
-        started = trio.current_time()
-        data = await self._chunks.fetch(index * CHUNK, size)
-        self._peers_are_quick = trio.current_time() - started < _QUICK_PEER_SECONDS
-        return data
-
-    async def _check(self, entry: Entry, index: int, load: Load, stored: Stored) -> None:
-        file, epoch = self._file, self._file.copy.epoch
-        if not await self._window.check(load) or epoch != file.copy.epoch:
-            return
-        if file.state is State.STABLE and not file.lock.is_exclusive:
-            self._cache.index.count_fetched(file.node.id, stored.size)
-            self._chunks.make_ready(entry, index, stored)
-
-    def _count_zeros(self, is_hole: bool) -> None:
-        self._zero_run = self._zero_run + 1 if is_hole else 0
+def _has_paused(load: Load) -> bool:
+    limit = _UNSTORED_IDLE_SECONDS if load.had_no_room else _STORED_IDLE_SECONDS
+    return not load.stream or trio.current_time() - load.stream.read_at > limit

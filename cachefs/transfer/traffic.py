@@ -26,8 +26,8 @@ class Traffic:
     def note_wait(self) -> None:
         self.last_wait = trio.current_time()
 
-    def count_roomless_read(self) -> None:
-        self.roomless_reads += 1
+    def count_roomless_reads(self, count: int) -> None:
+        self.roomless_reads += count
 
     def count_cached_open(self, size: int) -> None:
         self.cached_opens += 1

@@ -5,14 +5,15 @@ from cachefs.config import Config
 from cachefs.file.open_file import OpenFile
 from cachefs.model import Spawn
 from cachefs.source.source import Source
+from cachefs.transfer.allowance import Allowance
 from cachefs.transfer.batch import Batches
-from cachefs.transfer.chunks import Chunks
 from cachefs.transfer.copy_updater import CopyUpdater
 from cachefs.transfer.fetcher import Fetcher
-from cachefs.transfer.read_ahead import ReadAhead, Slots
-from cachefs.transfer.spill import Spill, SpillBudget
+from cachefs.transfer.origin import Origin
+from cachefs.transfer.read_ahead import ReadAhead
 from cachefs.transfer.stat_allowance import StatAllowance
 from cachefs.transfer.traffic import Traffic
+from cachefs.transfer.watch import Watches
 from cachefs.transfer.write_delegator import NewFiles, WriteDelegator
 from cachefs.transfer.write_through import WriteThrough
 
@@ -30,18 +31,19 @@ class Transfers:
         self._source, self._cache, self._spawn = source, cache, spawn
         self.traffic = Traffic()
         self.batches = Batches(source, cache) if config.fast_path else None
-        self._slots = Slots(self.traffic)
-        self._spilled = SpillBudget()
+        self._allowance = Allowance(cache.space.quota, self.traffic, fills=True)
+        self._watches = Watches(config.fast_path)
         self._new_files = NewFiles() if config.fast_path else None
 
     def attach(
         self, file: OpenFile
     ) -> tuple[Fetcher, WriteThrough, WriteDelegator | None, CopyUpdater]:
         cache, spawn = self._cache, self._spawn
-        chunks = Chunks(file, self._source, cache)
-        read_ahead = ReadAhead(file, chunks, self._slots, cache, spawn)
-        spill = Spill(file, chunks, self._spilled, cache.disk, spawn)
-        fetcher = Fetcher(file, chunks, read_ahead, spill, cache, self.traffic)
+        origin = Origin(file, self._source, cache)
+        read_ahead = ReadAhead(
+            file, origin, self._source, cache, self._allowance, self._watches, spawn
+        )
+        fetcher = Fetcher(file, origin, read_ahead, cache, self.traffic)
         return fetcher, *self._attach_writers(file)
 
     def _attach_writers(

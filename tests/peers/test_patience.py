@@ -13,9 +13,11 @@ from cachefs.peers.membership import Membership
 from cachefs.peers.origin import GroupOrigin
 from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import SourceLoad
+from cachefs.source.chunks import Arrival
 
 NAMES = [f"n{number}:1" for number in range(16)]
 VERSION = Attrs(1, 1 << 40, *[0] * 10)
+ARRIVAL = Arrival(memoryview(b"peer"), [])
 
 
 class Peers:
@@ -26,7 +28,7 @@ class Peers:
 
     async def ask(self, ask, route, may_fail_over):
         await trio.sleep(self.data_seconds if ask.wants else self.check_seconds)
-        return Outcome(None, [b"peer"] * len(ask.wants), load=self.load)
+        return Outcome(None, [b"peer"] * len(ask.wants), load=self.load, arrival=ARRIVAL)
 
     def drop_connections(self):
         pass
@@ -79,14 +81,11 @@ def join_group(nursery, count, timeout, peers=None):
 
 async def read_for(seconds, origin):
     """Returns how long the reader waited, and where its last chunks came from."""
-
-    async def from_source(*_):
-        return b"source"
-
-    reader, waited, origins = SimpleNamespace(who=None, fetch=from_source), 0.0, []
+    waited, origins = 0.0, []
     for index in range(int(seconds * 10)):
         started = trio.current_time()
-        origins.append(await origin.fetch(reader, b"file", VERSION, 4 * index * CHUNK, CHUNK))
+        arrival = await origin.receive(None, b"file", VERSION, 4 * index * CHUNK, CHUNK)
+        origins.append(b"peer" if arrival else b"source")
         waited += trio.current_time() - started
         await trio.sleep(0.1)
     return waited, set(origins[-50:])

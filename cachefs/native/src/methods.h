@@ -19,6 +19,6 @@ int parse_identity(PyObject *, void *identity);
 int add_node_types(PyObject *module); /* 0 on success */
 
 extern PyMethodDef journal_methods[], index_methods[], transfer_methods[], fuse_methods[];
-extern PyMethodDef engine_methods[];
+extern PyMethodDef engine_methods[], fetch_methods[];
 extern PyMethodDef write_methods[];
 extern PyTypeObject payload_type;

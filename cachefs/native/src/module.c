@@ -12,6 +12,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         index_methods,
         transfer_methods,
         write_methods,
+        fetch_methods,
         fuse_methods,
         NULL,
     };

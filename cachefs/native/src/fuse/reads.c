@@ -1,4 +1,4 @@
-/* Answering reads from a cache file. */
+/* Answering reads: from a run in memory, from the cache file, or else from the source. */
 #include "reads.h"
 
 #include <fcntl.h>
@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "../index/delegations.h"
+#include "../transfer/runs.h"
 #include "affinity.h"
 #include "stalls.h"
 #include "turns.h"
@@ -85,7 +86,7 @@ static bool read_direct(struct descriptor *file, char *scratch, const struct fus
 }
 
 /* The mount has the pages that it was given, so the cache file's are a second copy. Dropping them
- * all now and then is cheaper than read by read, and also frees folios that span several reads. */
+ * all now and then is cheaper than read by read, and also frees folios that range several reads. */
 static void shed(struct descriptor *file, uint64_t size, const struct fuse_read_in *read,
                  bool in_order) {
     uint64_t end = read->offset + read->size;
@@ -102,7 +103,7 @@ static void shed(struct descriptor *file, uint64_t size, const struct fuse_read_
     shedding = false;
 }
 
-bool serve_read(int device, struct fuse_in_header *in, char *scratch) {
+static bool serve_cached(int device, struct fuse_in_header *in, char *scratch) {
     struct fuse_read_in read = *(const struct fuse_read_in *)(in + 1);
     uint64_t node = in->nodeid;
     struct extent extent = {0};
@@ -131,7 +132,10 @@ bool serve_read(int device, struct fuse_in_header *in, char *scratch) {
     whole = whole && delegation_read_is_sound(file, &extent);
     /* Python takes over after a short read, an error or damage, and turns to the source. */
     bool ours = disk_end();
-    if (whole && ours) delegation_count_read(node, read.size);
+    if (whole && ours) {
+        delegation_count_read(node, read.size);
+        runs_note_read(node, (struct range){read.offset, read.size});
+    }
     if (piped) {
         whole = whole && ours && splice(piped->ends[0], NULL, device, NULL, header.len, 0) >= 0;
         give_back(piped, whole);
@@ -140,4 +144,20 @@ bool serve_read(int device, struct fuse_in_header *in, char *scratch) {
     if (whole && ours && keeps_one_copy && !direct) shed(file, extent.size, &read, in_order);
     if (file) delegation_end_read(file);
     return whole || !ours;
+}
+
+static void expect_no_quick_requests(void) {
+    affinity_end_run();
+    turn_step_aside();
+}
+
+/* Runs come first, because Python ends one only after its chunks are ready in the cache file. */
+bool serve_read(int device, struct fuse_in_header *in, char *scratch) {
+    if (!scratch) return false;
+    if (!runs_serve(in, expect_no_quick_requests)) {
+        if (serve_cached(device, in, scratch)) return true;
+        if (!runs_fetch_directly(in)) return false;
+    }
+    expect_no_quick_requests();
+    return true;
 }

@@ -14,6 +14,7 @@
 #include "../index/locks.h"
 #include "../journal/journal.h"
 #include "../journal/pending.h"
+#include "../transfer/runs.h"
 #include "../transfer/writes.h"
 #include "affinity.h"
 #include "channel.h"
@@ -242,6 +243,7 @@ int relay_start(int fuse_device, int pyfuse3_socket, int extras_socket, int even
     channel_open(&extras, extras_socket);
     sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = wake}, NULL);
     reads_start();
+    runs_attach(device, relay);
     turns_start(processors);
     affinity_attach(turn_call, interrupt_follower);
     follower = &threads[thread_count];

@@ -14,6 +14,7 @@
 #define WITHDRAWN 64 /* its cache file must not be read */
 
 #define CHUNK_SHIFT 20
+#define CHUNK_STORED 2
 #define CHUNK_READY 4 /* the bit in a chunk's state that says it may be served */
 #define MAX_SLOTS (1u << 24)
 
@@ -484,6 +485,25 @@ void delegation_count_read(uint64_t node, uint32_t served) {
         counters.hits++;
         counters.hit_bytes += served;
     }
+}
+
+void delegations_count_miss(uint32_t served) {
+    LOCKED;
+    counters.misses++;
+    counters.miss_bytes += served;
+}
+
+bool chunks_need_the_source(uint64_t node, uint64_t offset, uint64_t size) {
+    LOCKED;
+    struct delegation *entry = find(BY_NODE, node);
+    struct slot *slot = entry && entry->slot ? &slots[entry->slot] : NULL;
+    bool lacks_one = false;
+    for (uint64_t i = offset >> CHUNK_SHIFT; slot && slot->chunks && i << CHUNK_SHIFT < offset + size; i++) {
+        uint8_t state = i < slot->count ? slot->chunks[i] : 0;
+        if (state == CHUNK_STORED) return false;
+        lacks_one |= !(state & CHUNK_READY);
+    }
+    return lacks_one;
 }
 
 double delegation_take_use(uint64_t file) {

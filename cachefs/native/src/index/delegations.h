@@ -48,6 +48,9 @@ void delegation_describe(struct open_reply *, bool must_flush);
 uint64_t delegation_node(uint64_t fh);
 unsigned delegation_flags(uint64_t node);
 void delegation_count_read(uint64_t node, uint32_t served);
+void delegations_count_miss(uint32_t served);
+/* Whether a range has a chunk that is not ready, and none that only needs to be hashed. */
+bool chunks_need_the_source(uint64_t node, uint64_t offset, uint64_t size);
 void delegation_end_read(struct descriptor *);
 void delegation_add_reader(uint64_t node, unsigned identity, double until);
 bool delegation_has_reader(uint64_t node, unsigned identity);

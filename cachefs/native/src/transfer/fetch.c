@@ -1,0 +1,166 @@
+/* A run is read a chunk at a time, and one look at the stamps after the last vouches for all. */
+#include "fetch.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "../engine/hash.h"
+#include "../index/cache_files.h"
+
+static _Atomic uint64_t fetched_bytes;
+
+static size_t chunk_at(const struct move *move, size_t start) {
+    return move->block->size - start < CHUNK ? move->block->size - start : CHUNK;
+}
+
+/* Fewer bytes only at the end of the file, or -1. */
+static ssize_t read_fully(int fd, char *into, size_t size, off_t offset) {
+    size_t done = 0;
+    while (done < size) {
+        ssize_t count = pread(fd, into + done, size - done, offset + done);
+        if (count < 0) return -1;
+        if (!count) break;
+        done += count;
+    }
+    return done;
+}
+
+static int write_fully(int fd, const char *from, size_t size, off_t offset) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pwrite(fd, from + done, size - done, offset + done);
+        if (count <= 0) return count ? errno : EIO;
+        done += count;
+    }
+    return 0;
+}
+
+static bool is_at(struct statx_timestamp time, int64_t nanos) {
+    return (int64_t)((uint64_t)time.tv_sec * NANOS + time.tv_nsec) == nanos;
+}
+
+static int check_version(struct move *move) {
+    struct statx found;
+    move->is_that_version = !move->checks_version;
+    if (!move->checks_version) return 0;
+    if (statx(move->fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &found))
+        return errno;
+    move->is_that_version = found.stx_size == move->version.size &&
+                            is_at(found.stx_mtime, move->version.mtime) &&
+                            is_at(found.stx_ctime, move->version.ctime);
+    return 0;
+}
+
+enum lane fetch_step(struct order *order) {
+    struct move *move = (struct move *)order;
+    size_t start = move->done;
+    size_t size = chunk_at(move, start);
+    char *data = move->block->data + start;
+    if (run_is_stopped(move->run)) return ORDER_DONE;
+    ssize_t count = read_fully(move->fd, data, size, move->offset + start);
+    if (count < 0) {
+        order->error = errno;
+        return ORDER_DONE;
+    }
+    move->done += count;
+    fetched_bytes += count;
+    if (!move->permit) move->digests[start / CHUNK] = hash_of(data, count);
+    if ((size_t)count == size && move->done < move->block->size) return LANE_FETCH;
+    order->error = check_version(move);
+    if (move->is_that_version && move->done == move->block->size) run_arrive(move->run, move->block);
+    /* The mount holds these bytes now, or a retry must not find the same short pages. */
+    posix_fadvise(move->fd, move->offset, move->block->size, POSIX_FADV_DONTNEED);
+    return ORDER_DONE;
+}
+
+static bool is_zeros(const char *data, size_t size) {
+    return !data[0] && !memcmp(data, data + 1, size - 1);
+}
+
+static bool is_hole(int fd, off_t offset, size_t size) {
+    off_t data = lseek(fd, offset, SEEK_DATA);
+    return data < 0 ? errno == ENXIO : data >= offset + (off_t)size;
+}
+
+enum lane store_step(struct order *order) {
+    struct move *move = (struct move *)order;
+    struct change change;
+    order->error = cache_file_begin_change(&change, move->file);
+    if (order->error) return ORDER_DONE;
+    for (size_t start = 0; !order->error && start < move->block->size; start += CHUNK) {
+        const char *data = move->block->data + start;
+        size_t size = chunk_at(move, start);
+        off_t offset = move->offset + start;
+        if (move->may_be_sparse && is_zeros(data, size) && is_hole(change.fd, offset, size))
+            move->holes |= 1u << start / CHUNK;
+        else order->error = write_fully(change.fd, data, size, offset);
+    }
+    int error = cache_file_end_change(&change);
+    if (!order->error) order->error = error;
+    return ORDER_DONE;
+}
+
+enum lane reread_step(struct order *order) {
+    struct move *move = (struct move *)order;
+    int fd = cache_file_open(move->file);
+    if (fd < 0) {
+        order->error = errno;
+        return ORDER_DONE;
+    }
+    while (!order->error && move->done < move->block->size) {
+        char *data = move->block->data + move->done;
+        size_t size = chunk_at(move, move->done);
+        ssize_t count = read_fully(fd, data, size, move->offset + move->done);
+        if (count != (ssize_t)size) order->error = count < 0 ? errno : EIO;
+        else move->digests[move->done / CHUNK] = hash_of(data, size);
+        move->done += size;
+    }
+    if (!order->error) order->error = seal_check(fd);
+    close(fd);
+    return ORDER_DONE;
+}
+
+void move_release(struct order *order) {
+    struct move *move = (struct move *)order;
+    block_drop(move->block);
+    if (move->run) run_drop(move->run);
+    free(move);
+}
+
+static void end_direct(struct permit *permit, struct run *run, bool has_failed, int64_t nanos) {
+    permit_note_fetch(permit, run, has_failed, nanos);
+    run_end(run);
+}
+
+static void release_direct(struct order *order) {
+    struct move *move = (struct move *)order;
+    bool has_arrived = move->is_that_version && move->done == move->block->size;
+    end_direct(move->permit, move->run, !has_arrived, nanos_on(CLOCK_MONOTONIC) - move->began);
+    move_release(order);
+}
+
+void fetch_under(struct permit *permit, struct run *run) {
+    static const struct order_kind direct = {fetch_step, NULL, release_direct};
+    struct move *move = calloc(1, sizeof *move);
+    struct block *block = block_new(run->range.size);
+    if (!move || !block || !identity_copy(&move->order.who, &permit->order.who)) {
+        free(move);
+        block_drop(block);
+        end_direct(permit, run, true, 0);
+        return run_drop(run);
+    }
+    move->order.kind = &direct;
+    move->block = block;
+    move->offset = run->range.offset;
+    move->run = run;
+    move->permit = permit;
+    move->began = nanos_on(CLOCK_MONOTONIC);
+    move->fd = permit->fd;
+    move->version = permit->version;
+    move->checks_version = true;
+    engine_submit(&move->order, LANE_FETCH);
+}
+
+uint64_t fetched_byte_count(void) { return fetched_bytes; }

@@ -1,0 +1,139 @@
+"""What the fetches of all files may spend: memory, the cache disk's time, and wasted bytes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import trio
+
+from cachefs.cache.quota import Quota
+from cachefs.model import CHUNK, NEVER
+from cachefs.transfer.traffic import Traffic
+
+_MOST_AHEAD = 128 * CHUNK
+_MOST_UNSTORED = 48 * CHUNK
+# A job waits this long for a cache disk that is behind, which may only have had a bad moment.
+_PATIENCE_SECONDS = 2.0
+_CAUGHT_UP_SECONDS = 5.0
+# The link counts as idle once no job has waited for it for this long.
+_IDLE_SECONDS = 0.5
+_WASTE_A_BYTE_READ = 0.05
+_WASTE_HALF_LIFE_SECONDS = 60.0
+_FREE_WASTE_SHARE, _MOST_FREE_WASTE = 1 / 32, 64 * CHUNK  # of the cache
+
+
+class Memory:
+    """Owns the count of bytes that are read ahead, and the queue of files that wait for some."""
+
+    def __init__(self) -> None:
+        self._taken = 0
+        self._queue: dict[Callable[[], None], None] = {}
+        self._holders: dict[object, int] = {}
+
+    @property
+    def share(self) -> int:
+        """How much one stream may hold, so that there is some left for another."""
+        return _MOST_AHEAD // (len(self._holders) + 1)
+
+    def has_room(self, or_call: Callable[[], None]) -> bool:
+        if self._taken >= _MOST_AHEAD:
+            self._queue[or_call] = None
+        return self._taken < _MOST_AHEAD
+
+    def leave_queue(self, call: Callable[[], None]) -> None:
+        self._queue.pop(call, None)
+
+    def count(self, holder: object, size: int) -> None:
+        self._taken += size
+        if held := self._holders.pop(holder, 0) + size:
+            self._holders[holder] = held
+
+    def serve_queue(self) -> None:
+        while self._queue and self._taken < _MOST_AHEAD:
+            del self._queue[call := next(iter(self._queue))]
+            call()
+
+
+class Backlog:
+    """Owns the count of fetched bytes that wait for the cache disk.
+
+    A disk that stays slower than the source gets less to store, and holds no reader back.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = 0
+        self._shrunk = trio.Event()
+        self._behind_since = self._last_behind = NEVER
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the disk has lately been too slow for what was fetched."""
+        return trio.current_time() - self._last_behind < _CAUGHT_UP_SECONDS
+
+    async def admit(self, is_patient: bool) -> bool:
+        """Wait until there is room for more. False if that was given up."""
+        while self._bytes >= _MOST_UNSTORED:
+            if not self.is_behind:
+                self._behind_since = trio.current_time()
+            self._last_behind = trio.current_time()
+            with trio.CancelScope() as scope:
+                if not is_patient:
+                    scope.deadline = self._behind_since + _PATIENCE_SECONDS
+                await self._shrunk.wait()
+            if scope.cancelled_caught:
+                return False
+        return True
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        self._bytes += size
+        try:
+            yield
+        finally:
+            self._bytes -= size
+            self._shrunk.set()
+            self._shrunk = trio.Event()
+
+
+class Waste:
+    """Owns the debt: bytes that were fetched though the cache was full, and that nobody read.
+
+    Jobs pay it off with a small share of what they read, and time does too.
+    """
+
+    def __init__(self, quota: Quota) -> None:
+        self._quota = quota
+        self._debt, self._counted_at = 0.0, NEVER
+
+    @property
+    def is_too_much(self) -> bool:
+        if not self._debt:
+            return False
+        self.add(0)
+        return self._debt > min(_FREE_WASTE_SHARE * self._quota.limit, _MOST_FREE_WASTE)
+
+    def add(self, size: float) -> None:
+        now = trio.current_time()
+        left = self._debt * 0.5 ** ((now - self._counted_at) / _WASTE_HALF_LIFE_SECONDS)
+        self._debt, self._counted_at = max(0.0, left + size), now
+
+    def note_read(self, size: int) -> None:
+        if self._debt:
+            self.add(-_WASTE_A_BYTE_READ * size)
+
+
+class Allowance:
+    """Owns one of each of those, and when a chunk was last asked for."""
+
+    def __init__(self, quota: Quota, traffic: Traffic, fills: bool) -> None:
+        """Unless it `fills`, nothing is fetched ahead but for a reader that goes in order."""
+        self.memory, self.backlog, self.waste = Memory(), Backlog(), Waste(quota)
+        self.traffic, self.fills = traffic, fills
+        self._last_wanted = NEVER
+
+    @property
+    def is_link_idle(self) -> bool:
+        last_wait = max(self.traffic.last_wait, self._last_wanted)
+        return trio.current_time() - last_wait > _IDLE_SECONDS
+
+    def note_wanted(self) -> None:
+        self._last_wanted = trio.current_time()
