@@ -34,6 +34,7 @@ class Known:
     mount_point: str = "/"
     size: int = 0
     stamps: str = ""  # of its ledger, when we last read or wrote it
+    sent: str = ""  # the stamps of ours, when it got its copy
     is_merged: bool = False  # our ledger has its rows
 
 
@@ -65,7 +66,7 @@ class Copies:
     def __init__(self, home: Store, members: Sequence[Member], known: dict[Path, Known]) -> None:
         self._home, self._members = home, members
         self.known = {member.folder: known.get(member.folder, Known()) for member in members}
-        self._sent: dict[Member, str] = {}
+        self._tried = {m: self.known[m.folder].sent for m in members}
 
     def merge(self) -> None:
         """Before the ledger is opened: give it the rows of just the disks that are there."""
@@ -91,7 +92,8 @@ class Copies:
                 if member in new and not member.loss:
                     with tolerate(CACHE_DISK_FAULTS):
                         self._take_in(ledger, member, numbers, with_pins=member in changed)
-            if new:
+            self._tried |= dict.fromkeys(new, "")
+            if any(not member.loss for member in new):
                 self._apply_pins(ledger)
         for member in self._members:
             known = self.known[member.folder]
@@ -110,10 +112,10 @@ class Copies:
         """Give a disk that state of the ledger, unless it has it."""
         with tolerate(CACHE_DISK_FAULTS):
             found = (ledger := self._home.path / name).stat()
-            if self._sent.get(member) != (state := f"{found.st_ino} {found.st_mtime_ns}"):
-                self._sent[member] = state
+            if self._tried[member] != (state := f"{found.st_ino} {found.st_mtime_ns}"):
+                self._tried[member], known = state, self.known[member.folder]
                 write = functools.partial(self._write, member, ledger)
-                self.known[member.folder].stamps = member.call(write, _PATIENCE)
+                known.stamps, known.sent = member.call(write, _PATIENCE), state
                 self.save()
 
     def save(self) -> None:

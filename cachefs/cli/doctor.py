@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import click
 
-from cachefs.cli import bases, output, source_options, updatedb
+from cachefs.cli import bases, mount_flags, output, source_options, updatedb
 from cachefs.config import FS_TYPE
 from cachefs.control.client import Locator
 from cachefs.errors import UserError, cause, explain
@@ -46,6 +46,7 @@ class Finding(NamedTuple):
     type=output.PATH,
     envvar="CACHEFS_CACHE_DIR",
     multiple=True,
+    callback=mount_flags.cache_dirs,
     help="Check this cache folder, not the default. Repeatable.",
 )
 @output.json_option

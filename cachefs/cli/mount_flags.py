@@ -1,6 +1,7 @@
 """The flags that `mount` and `run` share, and the Config that they come to."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -28,6 +29,14 @@ def cache_size(text: str, rule: str = "at least 1M") -> units.Size:
     if not size.share and size.fixed < MIN_CACHE_BYTES:
         raise ValueError(f"it must be {rule}")
     return size
+
+
+def cache_dirs(context: object, flag: object, typed: tuple[str, ...]) -> tuple[str, ...]:
+    """A folder may have such a name, but a new one would lie on neither of the disks meant."""
+    for text in typed:
+        if re.search(r"[,:;] ?[/~]", text) and not os.path.isdir(os.path.expanduser(text)):
+            raise click.BadParameter(f"{text!r} looks like a list; give the flag once for each disk")
+    return tuple(filter(None, typed))
 
 
 def _user_share(text: str) -> units.Size:
@@ -78,6 +87,7 @@ _FLAGS: list[Callable[[Any], Any]] = [
         "/var/cache/cachefs (root) or /var/tmp, or under $SLURM_TMPDIR or $TMPDIR if that has "
         "far more room.",
         multiple=True,
+        callback=cache_dirs,
         type=output.PATH,
     ),
     option(
@@ -216,7 +226,7 @@ def make_config(
     places.require_folder(origin, "source")
     log_path = places.resolved(log_file) if log_file else places.default_log_file(target)
     settings |= peer_flags.settle(target, *map(settings.pop, peer_flags.NAMES))
-    folders = list(map(places.resolved, cache_dir)) or [places.default_cache_dir(origin)]
+    folders = list(map(places.resolved_disk, cache_dir)) or [places.default_cache_dir(origin)]
     folder, disks = places.cache_on(folders)
     config = Config(
         source=origin,

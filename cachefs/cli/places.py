@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import stat
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from cachefs.errors import CACHE_DISK_FAULTS, UserError, cause, tolerate
 from cachefs.system import expected_mounts, mounts
 
 ROSTER = ".roster"
+_DISK_SECONDS = 5.0
 
 
 def label(path: Path) -> str:
@@ -32,7 +35,7 @@ def default_cache_dir(source: Path) -> Path:
 
 def for_a_job(source: Path, cache_dirs: Sequence[str]) -> list[Path]:
     """A folder for each source, so that any jobs can be given the same --cache-dir."""
-    return [resolved(folder) / label(source) for folder in cache_dirs]
+    return [resolved_disk(folder) / label(source) for folder in cache_dirs]
 
 
 def cache_on(folders: Sequence[Path]) -> tuple[Path, tuple[Path, ...]]:
@@ -96,7 +99,7 @@ def default_budget(disks: Sequence[Path]) -> str:
 
 def budget_of(sources: Iterable[Path], cache_dirs: Sequence[str]) -> str:
     """The name under which the caches of these sources share one limit."""
-    paths = [*sorted(sources), *sorted(map(resolved, cache_dirs))]
+    paths = [*sorted(sources), *sorted(map(resolved_disk, cache_dirs))]
     return "sources-" + xxhash.xxh3_64_hexdigest(b"\0".join(map(bytes, paths)))
 
 
@@ -113,6 +116,16 @@ def resolved(path: str) -> Path:
     if not path:
         raise UserError("a path is empty")
     return Path(os.fsdecode(Locator().resolve(path)))
+
+
+@functools.cache
+def resolved_disk(path: str) -> Path:
+    """A cache disk that hangs is the daemon's to find, which may have others."""
+    found = [as_typed(path)]
+    thread = threading.Thread(target=lambda: found.append(resolved(path)), daemon=True)
+    thread.start()
+    thread.join(_DISK_SECONDS)
+    return found[-1]
 
 
 def as_typed(path: str) -> Path:

@@ -91,6 +91,7 @@ def test_sizes_and_times_are_understood_as_typed(attach, tree, point, work, size
         ("--ttl", "nan"),
         ("--source-timeout", "5 parsecs"),
         ("--bandwidth", "fast"),
+        ("--cache-dir", "/ssd0/cache,/ssd1/cache"),
         ("--metrics", "127.0.0.1:99999"),
         ("--protect-count", "-1"),
     ],

@@ -79,6 +79,15 @@ def test_an_fstab_line_with_the_usual_options_mounts_once(install, tree, point, 
     assert failure.value.errno == errno.EROFS
 
 
+def test_an_fstab_line_names_several_cache_disks(install, attach, tree, point, work):
+    install("mount.fuse.cachefs", "/sbin")
+    attach("-t", "tmpfs", "-o", "mode=755", "tmpfs", "/var/cache")
+    options = f"cache_dir={work}/first,cache_dir={work}/second,log_file={work}/log"
+    (work / "fstab").write_text(f"{tree} {point} fuse.cachefs {options},nofail 0 0\n")
+    run("mount", "--fstab", work / "fstab", point)
+    assert report("status", point)["cache_dirs"] == [f"{work}/first", f"{work}/second"]
+
+
 def test_the_systemd_unit_verifies(install, work):
     install("cachefs", "/usr/local/bin")
     assert re.search(r"^Type=notify$", UNIT.read_text(), re.MULTILINE)

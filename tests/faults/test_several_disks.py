@@ -112,6 +112,13 @@ def test_a_first_disk_that_is_not_mounted_costs_its_files_until_it_is(
     assert fetched(mounted.start(), nas, dataset, first + second) == 0
 
 
+def test_the_environment_names_several_disks_and_doctor_checks_each(disks):
+    folders = [str(disk / "cache") for disk in disks]
+    findings = report("doctor", env=os.environ | {"CACHEFS_CACHE_DIR": ":".join(folders) + ":"})
+    details = [finding["detail"] for finding in findings if finding["check"] == "cache disk"]
+    assert [detail.split()[0] for detail in details] == list(map(str, disks))
+
+
 def test_a_disk_that_others_have_filled_is_passed_over(on, disks, nas, dataset):
     mounted = on(*disks, expect=TROUBLE)
     fill_up(disks[0])
