@@ -35,7 +35,9 @@ def cache_dirs(context: object, flag: object, typed: tuple[str, ...]) -> tuple[s
     """A folder may have such a name, but a new one would lie on neither of the disks meant."""
     for text in typed:
         if re.search(r"[,:;] ?[/~]", text) and not os.path.isdir(os.path.expanduser(text)):
-            raise click.BadParameter(f"{text!r} looks like a list; give the flag once for each disk")
+            raise click.BadParameter(
+                f"{text!r} looks like a list; give the flag once for each disk"
+            )
     return tuple(filter(None, typed))
 
 

@@ -146,8 +146,8 @@ def _on_uncached(report: Message) -> Iterator[str]:
         )
     if static := _paths(report, "static"):
         yield (
-            f"{static[0]} was read past the cache, by its own path or by a static program. "
-            "Read $CACHEFS_MOUNTPOINT, and give --no-preload"
+            f"{static[0]} was read past the cache. For a static or Go program give --namespace, "
+            "and with --at read $CACHEFS_MOUNTPOINT"
         )
     if outside := _paths(report, "outside"):
         yield f"the job also read {outside[0]}, uncached. Make {_folder_of(outside)} a source too"
