@@ -24,8 +24,6 @@ Bytes = bytes | memoryview
 Piece = tuple[int, Bytes]  # an offset, and the bytes that go there
 # Names in a folder, with their packed attributes.
 Page = list[tuple[bytes, bytes]]
-# A file's bytes, and its inode number, mtime and ctime after they were read.
-Read = tuple[bytes, int, int, int]
 
 
 class Attrs(NamedTuple):

@@ -47,6 +47,7 @@ class Admin:
             Needs(cache).since,
             GlobCheck(config, vfs).unmatched,
         )
+        self.settle = vfs.small.settle
         self.begin_job = vfs.namespace.job_starts.begin
 
     async def settings(self) -> dict[str, str]:

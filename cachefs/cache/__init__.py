@@ -11,6 +11,7 @@ Other packages hold one object, `Cache` in cache.py, which builds these parts fr
     evictor.py          frees room, by the rules of eviction.py
     sharing.py          the other caches of this user; budget.py if they share one limit
     space.py            reserves room before a chunk is stored
+    intake.py           takes small files in, a batch at a time; arrivals.py has those on their way
     upkeep.py           periodic checks and repairs
 
 A new eviction rule goes in eviction.py. If it needs the files in another order, add the query to

@@ -10,16 +10,16 @@ import trio
 
 from cachefs import logs
 from cachefs.cache import eviction
+from cachefs.cache.arrivals import Arrivals
 from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import ABSENT, READY, RESERVED, STORED, WRITTEN, Entry
 from cachefs.cache.ids import Ids
 from cachefs.cache.ledger import PINNED, Row, Use
-from cachefs.cache.records import Records
+from cachefs.cache.records import NO_HISTORY, Records
 from cachefs.cache.rounds import Rounds
 from cachefs.errors import CACHE_DISK_FAULTS, cause, tolerate
 from cachefs.model import CHUNK, Attrs
 
-NO_HISTORY: Use = (0, 0.0, 0.0)
 # Past this, changes that only save room or a fetch are skipped. A row is checked before its use.
 _MAX_BACKLOG = 100_000
 _ROWS_A_SAVE = 64
@@ -44,6 +44,7 @@ class Catalog:
         self.failure: str | None = None
         self.trouble = logs.Spell(bytes(records.store.cache_dir))
         self._busy_paths: dict[bytes, trio.Event] = {}
+        self.arrivals = Arrivals()
         self.ids = Ids(records.store, records.ledger.last_id())
 
     @property
@@ -74,6 +75,7 @@ class Catalog:
             found.append((entry, NO_HISTORY if entry or not paths else records.history(paths[0])))
             return [entry]
 
+        await self.arrivals.wait_for(granted, is_needed=True)
         while paths and (busy := self._busy_paths.get(paths[0])) is not None:
             await busy.wait()
         await records.call_to_claim(claim)
@@ -132,17 +134,31 @@ class Catalog:
     ) -> Entry:
         """An empty entry, with no file yet."""
         (file,) = self.ids.take(1, attrs.size)
-        entry = Entry(file, path, attrs, eviction.WRITTEN if written else eviction.NEW)
+        entry = self.draft(file, path, attrs, eviction.WRITTEN if written else eviction.NEW)
         if not written:
-            priority, entry.third_last_use, entry.prior_use = history
-            # A file that was only displaced comes back with the priority it had.
-            entry.priority = eviction.PROVEN if priority > eviction.NEW else eviction.NEW
-        if self.pins.covering(path):
-            entry.priority = PINNED
+            self.recall_uses(entry, history)
+        self.enrol(entry)
+        return entry
+
+    def draft(self, file: int, path: bytes, attrs: Attrs, priority: int = eviction.NEW) -> Entry:
+        """An entry that may ask for room. If it gets any, it must be enrolled at once."""
+        entry = Entry(file, path, attrs, PINNED if self.pins.covering(path) else priority)
         entry.last_use = self.clock()
+        return entry
+
+    def recall_uses(self, entry: Entry, history: Use) -> None:
+        priority, entry.third_last_use, entry.prior_use = history
+        # A file that was only displaced comes back with the priority it had.
+        if priority > eviction.NEW:
+            entry.priority = max(entry.priority, eviction.PROVEN)
+
+    def enrol(self, entry: Entry) -> None:
         self.active[entry.id] = entry
         self._records.add_claim(entry)
-        return entry
+
+    def note_path(self, entry: Entry, path: bytes) -> None:
+        """For an entry that has no holder."""
+        entry.path = path
 
     def note_use(self, entry: Entry, is_first_open: bool) -> None:
         """Only of a file that lacks chunks do we see every open, and so know the first of a use."""
@@ -204,7 +220,8 @@ class Catalog:
     def unwritten(self) -> int:
         """About how much of the reserved room the disk does not show as used yet."""
         self._filling = {entry for entry in self._filling if entry.count(RESERVED)}
-        return sum(entry.count(RESERVED) for entry in self._filling) * CHUNK + self._aside
+        reserved = (min(entry.count(RESERVED) * CHUNK, entry.charge) for entry in self._filling)
+        return sum(reserved) + self._aside
 
     def save(self, *entries: Entry) -> None:
         rows = [row for entry in entries if entry.unsaved and (row := self._new_row(entry))]
@@ -244,6 +261,15 @@ class Catalog:
         if rows:
             records.post(functools.partial(self._release, rows))
 
+    def remember(self, drafts: list[Entry]) -> None:
+        """They were used, and found no room."""
+        self._hint(self._records.remember_all, list(map(_brief, drafts)))
+
+    def close_nameless(self, entry: Entry) -> None:
+        """It gets no row, and its file stays for as long as the fast path has handles on it."""
+        self._deactivate(entry)
+        self._records.post(functools.partial(self._records.drop, entry.to_row(self._records.run)))
+
     def mark_outdated(self, entry: Entry) -> None:
         """No later open may find this entry. Those who use it now go on."""
         entry.is_outdated = True
@@ -279,8 +305,8 @@ class Catalog:
 
     def move(self, old: bytes, new: bytes, below: int | None = None) -> None:
         """Follow a rename of a file or a folder. `below` is what `next_id` was at that time."""
-        if old and new and old != new:
-            self._hint(self._records.move, old, new, below)
+        if old and new and old != new and self._records.backlog < _MAX_BACKLOG:
+            self._post_move(old, new, below)
 
     def move_to_link(self, old: bytes, other: bytes) -> None:
         """A file has lost one of its names. Its row may be under either."""
@@ -290,12 +316,13 @@ class Catalog:
                 self._records.move(old, other)
 
         if other:
+            self._records.paths.add(other)
             self._hint(move)
 
     def exchange(self, one: bytes, other: bytes) -> None:
         aside = one + b"\0"
         for old, new in ((one, aside), (other, one), (aside, other)) if one and other else ():
-            self._records.post(functools.partial(self._records.move, old, new))
+            self._post_move(old, new)
 
     async def change_pins(
         self, top: bytes, add: Iterable[bytes] = (), remove: Iterable[bytes] = ()
@@ -324,6 +351,12 @@ class Catalog:
         if self._records.backlog < _MAX_BACKLOG:
             self._records.post(functools.partial(change, *args))
 
+    def _post_move(self, old: bytes, new: bytes, below: int | None = None) -> None:
+        records = self._records
+        records.paths.expect_move()
+        records.post(functools.partial(records.move, old, new, below))
+        records.post(functools.partial(records.paths.note_move, new))
+
     def _new_row(self, entry: Entry) -> Row | None:
         """None unless a later open may use the entry as it is now."""
         in_doubt = entry.is_outdated or entry.is_unconfirmed or entry.being_written
@@ -336,6 +369,7 @@ class Catalog:
         if not entry.path:
             return None
         self._rank_by_pins(entry)
+        self._records.paths.add(entry.path)
         entry.row, entry.unsaved = entry.to_row(self._records.run), False
         return entry.row
 
@@ -351,7 +385,7 @@ class Catalog:
 
     def _deactivate(self, entry: Entry) -> None:
         entry.gone = True
-        del self.active[entry.id]
+        self.active.pop(entry.id, None)  # a draft is not there
         self._filling.discard(entry)
 
     def _release(self, rows: list[tuple[Row, int | None]]) -> None:

@@ -241,6 +241,17 @@ class Entry:
         self.exists = True
         self._changed()
 
+    def fill(self, digest: int, head: bytes) -> None:
+        """Its cache file was made with all its bytes, which are at most one chunk."""
+        self.exists, self.head = True, head
+        if self.states:
+            self.set(0, READY, digest)
+
+    def resemble(self, other: "Entry") -> None:
+        """Take the same standing in a search for room."""
+        self.priority, self.owner = other.priority, other.owner
+        self.third_last_use, self.prior_use = other.third_last_use, other.prior_use
+
     def give_up_last_chunk(self, size: int) -> None:
         """The chunk that holds the end of a file of this size has no room to grow."""
         index, rest = divmod(size, CHUNK)

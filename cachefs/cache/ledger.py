@@ -193,6 +193,10 @@ class Ledger:
             yield from page
             after, count = page[-1].path, min(16 * count, 256)
 
+    def paths_after(self, file: int, count: int) -> list[tuple[int, bytes]]:
+        rows = self.read("SELECT id, path FROM files WHERE id > ? ORDER BY id LIMIT ?", file, count)
+        return [row for row in rows if isinstance(row[1], bytes)]
+
     def held_under(self, path: bytes) -> int:
         rows = self.read(f"SELECT total(held) FROM files WHERE {_UNDER}", *_under(path))
         return int(rows[0][0]) if rows else 0
@@ -274,14 +278,16 @@ class Ledger:
         query = f"UPDATE files SET standing = ?4 WHERE {_UNDER} AND (?5 IS NULL OR +standing = ?5)"
         self.write(query, *_under(path), priority, only_from)
 
-    def history(self, key: int) -> Use:
-        """The priority and the last two uses of a file that is no longer cached."""
-        rows = self.read("SELECT standing, prior_use, last_use FROM history WHERE key = ?", key)
-        return rows[0] if rows and _is_use(rows[0]) else (0, 0.0, 0.0)
+    def histories(self, keys: list[int]) -> dict[int, Use]:
+        """The priority and the last two uses of files that are no longer cached."""
+        marks = ", ".join("?" * len(keys))
+        query = f"SELECT key, standing, prior_use, last_use FROM history WHERE key IN ({marks})"
+        return {row[0]: row[1:] for row in self.read(query, *keys) if _is_use(row[1:])}
 
-    def remember(self, key: int, priority: int, prior_use: float, last_use: float) -> None:
-        query = "INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?)"
-        self.write(query, key, priority, prior_use, last_use)
+    def remember(self, uses: dict[int, Use]) -> None:
+        marks = ", ".join(["(?, ?, ?, ?)"] * len(uses))
+        values = (value for key, use in uses.items() for value in (key, *use))
+        self.write(f"INSERT OR REPLACE INTO history VALUES {marks}", *values)
 
     def trim_history(self, most: int) -> None:
         """Keep about the `most` latest. Keys are hashes, so the first are a fair sample."""

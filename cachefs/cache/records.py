@@ -22,6 +22,7 @@ from cachefs.cache.ledger import PINNED, Ledger, Row, Use
 from cachefs.cache.loans import Loans
 from cachefs.cache.losses import Losses
 from cachefs.cache.owners import UNKNOWN, Owners
+from cachefs.cache.path_filter import PathFilter
 from cachefs.cache.pins import Pins
 from cachefs.cache.rounds import Rounds
 from cachefs.cache.seals import is_sealed
@@ -37,6 +38,7 @@ T = TypeVar("T")
 # Freeing a large file's pages and blocks takes long, so it is done outside the lock.
 _FREE_LATER_FROM = 4 << 20
 _ROWS_A_PAGE = 256
+NO_HISTORY: Use = (0, 0.0, 0.0)
 
 
 def _history_key(path: bytes) -> int:
@@ -60,7 +62,7 @@ class Records:
         self.loans = Loans(index.shared, store, lambda: self.run)
         self.ledger = Ledger(store.path, owners.SCHEMA if has_owners else "", self.loans)
         self.owners = Owners(self.ledger) if has_owners else None
-        self.journal = journal
+        self.journal, self.paths = journal, PathFilter(self.ledger)
         # After a crash the ledger may be behind the files, so a new run trusts none of its hashes.
         self.run: int = journal.load(Kind.NOTE, Note.CLEAN_RUN) or secrets.randbits(62)
         journal.drop(Kind.NOTE, Note.CLEAN_RUN)
@@ -289,11 +291,22 @@ class Records:
         self.discard(row)
 
     def history(self, path: bytes) -> Use:
-        return self.ledger.history(_history_key(path))
+        return self.histories([path])[0]
+
+    def histories(self, paths: list[bytes]) -> list[Use]:
+        keys = list(map(_history_key, paths))
+        found = self.ledger.histories(keys)
+        return [found.get(key, NO_HISTORY) for key in keys]
 
     def remember(self, row: Row, priority: int) -> None:
-        self.ledger.remember(_history_key(row.path), priority, row.prior_use, row.last_use)
-        self.losses.note(row)
+        self.remember_all([row._replace(priority=priority)])
+
+    def remember_all(self, rows: list[Row]) -> None:
+        self.ledger.remember(
+            {_history_key(row.path): (row.priority, row.prior_use, row.last_use) for row in rows}
+        )
+        for row in rows:
+            self.losses.note(row)
 
     def note_uses(self, uses: dict[int, float]) -> None:
         """When files were last used, for those that have no entry in memory."""

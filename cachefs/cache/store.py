@@ -5,7 +5,6 @@ deleted.
 import contextlib
 import errno
 import fcntl
-import itertools
 import mmap
 import os
 import re
@@ -21,8 +20,7 @@ from cachefs.cache.folder import FOLDER, FOLDER_FLAGS, is_closing, try_lock
 from cachefs.cache.seals import changing, check_seal, seal
 from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, CacheInUse, UserError, os_error, tolerate
 from cachefs.journal import FdStore
-from cachefs.model import Bytes, Piece, Read
-from cachefs.native import whole_files
+from cachefs.model import Bytes, Piece
 from cachefs.system import syscalls
 
 FORMAT = 1
@@ -126,25 +124,6 @@ class Store:
         """Create a file with all of its bytes."""
         with self._created(file) as fd:
             _write_fully(fd, data, 0)
-
-    def put_many(self, files: list[tuple[int, bytes]]) -> list[bool]:
-        """The same for a batch of small files. Returns whether each was written whole."""
-        self.make_shards([file for file, _ in files])
-        named = [(file_name(file).encode(), data) for file, data in files]
-        return whole_files.write(self.data, named)
-
-    def read_many(self, files: list[tuple[int, int]]) -> list[bytes | None]:
-        """All of each small file, or None if it fails or does not have the given size."""
-        found: list[bytes | None] = []
-        for shard, some in itertools.groupby(files, lambda each: each[0] >> SHARD_BITS):
-            named = [(os.path.basename(file_name(file)).encode(), size) for file, size in some]
-            reads: list[Read | None] = [None] * len(named)
-            with tolerate(CACHE_DISK_FAULTS), contextlib.ExitStack() as stack:
-                folder = os.open(f"{shard:x}", os.O_PATH | os.O_DIRECTORY, dir_fd=self.data)
-                stack.callback(os.close, folder)
-                reads = whole_files.read(folder, named)
-            found += [read and read[0] for read in reads]
-        return found
 
     def write(self, file: int, offset: int, data: bytes | memoryview) -> None:
         with self._changing(file) as fd:

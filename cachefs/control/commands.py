@@ -15,6 +15,17 @@ from cachefs.units import Size
 
 
 def for_admin(admin: Admin) -> dict[str, Command]:
+    """Each sees the cache with all the files that were read before it."""
+
+    async def run(command: Command, request: Request) -> object:
+        await admin.settle()
+        return await command.run(request)
+
+    commands = _admins_commands(admin).items()
+    return {name: each._replace(run=functools.partial(run, each)) for name, each in commands}
+
+
+def _admins_commands(admin: Admin) -> dict[str, Command]:
     return {
         "status": Command(lambda r: admin.status(r.is_admin, "probe" in r.options), ANYONE),
         "users": Command(lambda r: admin.by_user(None if r.is_admin else r.who), USERS),

@@ -8,9 +8,9 @@ import trio
 
 from cachefs import logs
 from cachefs.cache.cache import Cache
-from cachefs.cache.catalog import NO_HISTORY
 from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import Entry
+from cachefs.cache.records import NO_HISTORY
 from cachefs.errors import cause
 from cachefs.inodes.node import Node
 from cachefs.inodes.paths import PathResolver

@@ -7,7 +7,7 @@ from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Node, PageState
 from cachefs.inodes.states import Facts, terms_for
 from cachefs.model import PASSTHROUGH_MIN_SIZE
-from cachefs.native.index import MAY_OPEN, Index
+from cachefs.native.index import MAY_OPEN, MAY_STAT, Index
 from cachefs.quirks import formats
 
 if TYPE_CHECKING:
@@ -23,9 +23,17 @@ class Delegator:
     def for_closed(self, node: Node, entry: Entry) -> None:
         """A file that nobody has open is wholly cached."""
         # One that may be passed through needs its first bytes read, which an ordinary open does.
-        if entry.attrs.size < PASSTHROUGH_MIN_SIZE and node.pages is not PageState.STALE:
-            if not self._index.delegation(node.id).opens:
-                self._send(node, entry, Facts(locks_stay_here=formats.of(entry.head).locks_to_read))
+        may_pass = self._index.passthrough and entry.attrs.size >= PASSTHROUGH_MIN_SIZE
+        now = self._index.delegation(node.id)
+        if may_pass or node.pages is PageState.STALE:
+            if now.file == entry.id:
+                self._index.recall(node.id)
+        elif now.file == entry.id or not now.opens:
+            self._send(node, entry, Facts(locks_stay_here=formats.of(entry.head).locks_to_read))
+
+    def for_coming(self, node: Node, file: int) -> None:
+        """A small file is being fetched. Only the order that does so may open it."""
+        self._delegate(node, file, MAY_STAT, None)
 
     def for_alias(self, file: "OpenFile", alias: Node) -> None:
         self._send(alias, file.cached, Facts(file.is_whole, is_open_natively=True))
@@ -51,8 +59,7 @@ class Delegator:
         return file.retries.allow_passthrough and not formats.of(entry.head).is_written_while_read
 
     def _send(self, node: Node, entry: Entry | None, facts: Facts) -> None:
-        number = self._numbers.shown(node)
-        if facts.locks_stay_here and number != self._numbers.for_locks(node):
+        if facts.locks_stay_here and self._numbers.shown(node) != self._numbers.for_locks(node):
             facts = facts._replace(locks_stay_here=False)  # the fast path knows only `st_ino`
         if (terms := terms_for(node.state, facts)) is None:
             self._index.recall(node.id)
@@ -62,5 +69,8 @@ class Delegator:
             chunks = None if facts.is_whole else entry.visible_states()
         if terms.flags & MAY_OPEN:
             node.note_pages_used()
-        self._index.delegate(node.id, entry.id if entry else 0, node.packed, terms.flags, chunks)
+        self._delegate(node, entry.id if entry else 0, terms.flags, chunks)
+
+    def _delegate(self, node: Node, file: int, flags: int, chunks: bytes | None) -> None:
+        self._index.delegate(node.id, file, node.packed, flags, chunks)
         self._expiry.publish(node)

@@ -13,7 +13,9 @@ from cachefs.fuse.operations import Operations
 from cachefs.fuse.session import Session
 from cachefs.journal import Journal
 from cachefs.model import Spawn
+from cachefs.native.small_files import ColdOpenQueue, send_open_on
 from cachefs.recovery.recovery import Recovery
+from cachefs.vfs.cold_opens import ColdOpener
 from cachefs.vfs.vfs import Vfs
 
 
@@ -30,6 +32,7 @@ class Fuse:
         spawn: Spawn,
     ) -> None:
         self._session, self._journal = session, journal
+        self._cold_opener = vfs.cold_opener if config.fast_path else None
         is_checked = os.environ.get("CACHEFS_CHECK_INVARIANTS")
         check = Invariants(vfs.files).check if is_checked else lambda: None
         self._guard = guard = Guard(config, journal, check)
@@ -43,5 +46,18 @@ class Fuse:
         async with trio.open_nursery() as nursery:
             for task in (self._session.serve, self._extras.run, self._guard.watch):
                 nursery.start_soon(task)
+            if self._cold_opener:
+                nursery.start_soon(self._take_cold_opens, self._cold_opener)
             if timeout := self._session.request_timeout:
                 nursery.start_soon(overdue.watch, timeout, self._journal, self._session)
+
+    async def _take_cold_opens(self, opener: ColdOpener) -> None:
+        queue, caller_of = ColdOpenQueue(), self._guard.caller_of
+        while True:
+            for request, node, pid, uid, gid in await queue.take():
+                try:
+                    caller = caller_of(pid, uid, gid)
+                except OSError:  # the ordinary open meets it again, and has a reply for it
+                    send_open_on(request)
+                else:
+                    opener.open(request, node, caller)

@@ -66,8 +66,11 @@ class Guard:
         raise pyfuse3.FUSEError(errno.EINTR if killed else errno.ETIMEDOUT)
 
     def caller(self, ctx: pyfuse3.RequestContext) -> Caller:
-        who = processes.identity(ctx.pid, ctx.uid, ctx.gid) if self._shared else None
-        return Caller(who, insists=self.sent_back.get(ctx.pid) is not None)
+        return self.caller_of(ctx.pid, ctx.uid, ctx.gid)
+
+    def caller_of(self, pid: int, uid: int, gid: int) -> Caller:
+        who = processes.identity(pid, uid, gid) if self._shared else None
+        return Caller(who, insists=self.sent_back.get(pid) is not None)
 
     async def watch(self) -> None:
         while True:

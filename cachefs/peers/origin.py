@@ -16,7 +16,6 @@ from cachefs.peers.ring import route_of
 from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import Want
 from cachefs.source.chunks import Arrival
-from cachefs.source.queries import BatchReader
 from cachefs.source.source import Source
 from cachefs.source.source_file import SourceFile
 
@@ -35,11 +34,12 @@ class _Queue:
 
     def __init__(self) -> None:
         self.wants: collections.deque[Want] = collections.deque()
-        self._bytes = 0
+        self._bytes, self._is_urgent = 0, False
         self._is_full = trio.Event()
 
-    def add(self, want: Want) -> None:
-        self.wants.append(want)
+    def add(self, want: Want, is_urgent: bool) -> None:
+        (self.wants.appendleft if is_urgent else self.wants.append)(want)
+        self._is_urgent |= is_urgent
         self._bytes += want.size
         if self._fills_a_batch():
             self._is_full.set()
@@ -56,10 +56,12 @@ class _Queue:
             batch.append(self.wants.popleft())
             room -= batch[-1].size
         self._bytes -= wire.MAX_BATCH_BYTES - room
+        self._is_urgent &= bool(self.wants)
         return batch
 
     def _fills_a_batch(self) -> bool:
-        return len(self.wants) >= wire.MAX_WANTS or self._bytes >= wire.MAX_BATCH_BYTES
+        is_full = len(self.wants) >= wire.MAX_WANTS or self._bytes >= wire.MAX_BATCH_BYTES
+        return is_full or self._is_urgent
 
 
 class GroupOrigin:
@@ -124,7 +126,7 @@ class GroupOrigin:
         return (await self._from_peer(who, run)).arrival
 
     async def read_files(
-        self, who: Who, reader: BatchReader, files: Sequence[tuple[bytes, Attrs]]
+        self, who: Who, files: Sequence[tuple[bytes, Attrs]], is_urgent: bool
     ) -> list[bytes | None]:
         in_order = [self._want(path, version, 0, version.size) for path, version in files]
         wants = dict(zip(in_order, files, strict=True))
@@ -134,10 +136,10 @@ class GroupOrigin:
 
         async def from_peers() -> None:
             with attempt(others[0].path):  # an ordinary open reports it
-                allowed = await self._source.may_read(who, reader, [wants[w] for w in others])
+                allowed = await self._source.small.may_read(who, [wants[w] for w in others])
                 wanted = [want for want, may in zip(others, allowed, strict=True) if may]
                 for want in wanted:
-                    self._enqueue(who, want)
+                    self._enqueue(who, want, is_urgent)
                 for want, flight in [(w, self._flights.under_way.get(w)) for w in wanted]:
                     if data := await flight.result() if flight else self._flights.recent.get(want):
                         found[want] = data
@@ -149,7 +151,7 @@ class GroupOrigin:
                 if own:
                     with attempt(own[0].path):
                         versions = [wants[want] for want in own]
-                        read = await self._source.read_versions(who, reader, versions)
+                        read = await self._source.small.read_versions(who, versions)
                         arrived |= {w: data for w, data in zip(own, read, strict=True) if data}
             for want in own:
                 self._membership.note_passed_over(who, want)
@@ -182,14 +184,14 @@ class GroupOrigin:
                 return outcome
         return Outcome()
 
-    def _enqueue(self, who: Who, want: Want) -> None:
+    def _enqueue(self, who: Who, want: Want, is_urgent: bool) -> None:
         member = self._holder(want.path, 0)
         if want in self._flights or member is self._membership.me:
             return
         self._membership.note_passed_over(who, want)
         self._flights.start(want, member.name)
         queue = self._queues.setdefault((member, who), _Queue())
-        queue.add(want)
+        queue.add(want, is_urgent)
         self._add_sender(member, who, queue)
 
     def _add_sender(self, member: Member, who: Who, queue: _Queue) -> None:

@@ -62,6 +62,7 @@ class Devices:
         self._made_up: set[int] = set()
         self._fixed_births: set[int] = set()
         self._automounters: set[int] = set()
+        self._stamped_reads: set[int] = set()
         self._types: dict[int, str] = {}
         self._cache_seconds: dict[int, float] = {}
         self.longest_cache_seconds = 0.0  # of the clients for which it is known
@@ -139,6 +140,10 @@ class Devices:
         """NFSv3 has no open, so access(2) tells all that one would, without its trip."""
         return self._types.get(number) == "nfs"
 
+    def reads_bring_stamps(self, number: int) -> bool:
+        """NFSv3 asks its server at each open, and each reply to a read has the stamps after it."""
+        return number in self._stamped_reads
+
     def lacks_ctime(self, number: int) -> bool:
         """Samba reports the mtime in its place, which any program can set."""
         return self._types.get(number) in _SMB
@@ -190,5 +195,7 @@ class Devices:
             self._made_up.add(number)
         if kind in _FIXED_BIRTHS:
             self._fixed_births.add(number)
+        if kind == "nfs" and "nocto" not in options:
+            self._stamped_reads.add(number)
         if kind == "autofs":
             self._automounters.add(number)

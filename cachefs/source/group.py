@@ -5,7 +5,6 @@ from typing import Protocol
 
 from cachefs.model import Attrs, Who
 from cachefs.source.chunks import Arrival
-from cachefs.source.queries import BatchReader
 from cachefs.source.source_file import SourceFile
 
 
@@ -29,6 +28,6 @@ class Group(Protocol):
         """Bytes within a chunk, or whole chunks of a stripe. None if no peer has sent them all."""
 
     async def read_files(
-        self, who: Who, reader: BatchReader, files: Sequence[tuple[bytes, Attrs]]
+        self, who: Who, files: Sequence[tuple[bytes, Attrs]], is_urgent: bool
     ) -> list[bytes | None]:
-        """Like `Source.read_versions`."""
+        """Like `SmallReader.read_versions`. A job waits for those that are urgent."""

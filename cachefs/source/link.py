@@ -109,6 +109,11 @@ class Link:
         spacing = self._recent_seconds / self._recent_fetches if self._recent_fetches else 0.0
         return max(spacing, min(self._round_trips.copy(), default=0.0))
 
+    def count_read(self, size: int, seconds: float = 0.0) -> None:
+        """For what `fetch` has not counted."""
+        self.bytes_read += size
+        self.busy.add(seconds)
+
     def count_written(self, size: int) -> None:
         self.bytes_written += size
 

@@ -3,19 +3,14 @@
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Sequence
 
 from cachefs.errors import GONE, REFUSED, SOURCE_FAULTS, tolerate
-from cachefs.model import Attrs, Page, Read, relative_to
+from cachefs.model import Attrs, Page, relative_to
 from cachefs.source.paths import ONLY_PATH, Paths, Place, closing
 from cachefs.source.scans import LISTING
 from cachefs.source.targets import NameIn, Target, open_target, reach
 from cachefs.system import syscalls
 from cachefs.system.syscalls import descriptor_path
-
-# Reads (path, size) pairs under a folder. None for one that failed, or has another size or kind.
-# A size of 0 only has the file opened.
-BatchReader = Callable[[int, list[tuple[bytes, int]]], list[Read | None]]
 
 
 def look_up(paths: Paths, at: NameIn, sync: bool) -> Attrs | None:
@@ -131,22 +126,3 @@ def path_of_anchor(paths: Paths, place: Place) -> bytes | None:
                 with paths.at(Place(None, path, place.attrs)):
                     return path
     return None
-
-
-def read_versions(
-    paths: Paths, reader: BatchReader, files: Sequence[tuple[bytes, Attrs]], only_open: bool = False
-) -> list[bytes | None]:
-    """The bytes of small files. None for one that fails, or is not this version."""
-    paths.check_above()
-    reads = reader(paths.root, [(path, 0 if only_open else attrs.size) for path, attrs in files])
-    return [_bytes_of(paths, read, attrs) for read, (_, attrs) in zip(reads, files, strict=True)]
-
-
-def may_read(paths: Paths, reader: BatchReader, files: Sequence[tuple[bytes, Attrs]]) -> list[bool]:
-    """Whether each opens for reading, and is this version."""
-    return [data is not None for data in read_versions(paths, reader, files, only_open=True)]
-
-
-def _bytes_of(paths: Paths, read: Read | None, version: Attrs) -> bytes | None:
-    found = read and Attrs(read[1], version.size, *read[2:], *version[4:])
-    return read[0] if read and found and paths.devices.same_version(found, version) else None

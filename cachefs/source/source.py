@@ -1,12 +1,12 @@
 """The source, put together."""
 
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from cachefs.config import Config
 from cachefs.journal import FdStore, Journal
-from cachefs.model import Attrs, Page, Who
+from cachefs.model import Page, Who
 from cachefs.native.fast_path import list_folder, start_closer
 from cachefs.source import queries, scans
 from cachefs.source.clocks import Clocks
@@ -17,8 +17,8 @@ from cachefs.source.mutations import Mutations
 from cachefs.source.opening import Opener
 from cachefs.source.paths import Paths, Place
 from cachefs.source.protected import Protector
-from cachefs.source.queries import BatchReader
 from cachefs.source.scans import Cursor
+from cachefs.source.small_files import SmallReader
 from cachefs.source.targets import path_of
 from cachefs.system import mounts
 
@@ -47,6 +47,7 @@ class Source:
         self.path, self.devices, self.anchors = paths.path, paths.devices, paths.anchors
         self.first_attrs, self.first_statvfs = paths.first_attrs, paths.first_statvfs
         self.link = Link(paths, config, journal)
+        self.small = SmallReader(paths, self.link)
         self.clocks, self.closer = Clocks(journal), Closer(start_closer, fd_store)
         self._lister = list_folder if config.fast_path else scans.list_unexamined
         descriptors = Descriptors(most_descriptors - anchors, journal, fd_store)
@@ -63,7 +64,6 @@ class Source:
         self.list_xattrs = self._query(queries.list_xattrs)
         self.check_access = self._query(queries.check_access)
         self.check_open = self._query(queries.check_open)
-        self.may_read = self._query(queries.may_read)
         self.statvfs = self._query(queries.statvfs)
         self.names_if_changed = self._query(queries.names_if_changed)
         self.path_of_anchor = self._query(queries.path_of_anchor)
@@ -106,12 +106,6 @@ class Source:
         lister = None if cursor.names_only else self._lister
         start = functools.partial(scans.scan, self._paths, lister, folder)
         return await cursor.advance(self.link, who, start, folder.path)
-
-    async def read_versions(
-        self, who: Who, reader: BatchReader, files: Sequence[tuple[bytes, Attrs]]
-    ) -> list[bytes | None]:
-        read = functools.partial(queries.read_versions, self._paths, reader, files)
-        return await self.link.fetch(who, read, b"", sum(attrs.size for _, attrs in files))
 
     def _query(
         self, call: Callable[Concatenate[Paths, P], T]

@@ -1,54 +1,50 @@
-"""Making files ready that nobody has open: for `cachefs warm`, and the siblings of small files."""
+"""Making small files ready that nobody has open: for `cachefs warm`, and after a remount."""
 
+import contextlib
 import itertools
-import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from weakref import WeakKeyDictionary
 
 import trio
 
-from cachefs.cache.cache import Cache
+from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import Entry
 from cachefs.cache.eviction import Claim
 from cachefs.file.files import Files
 from cachefs.inodes.node import Directory, Node
-from cachefs.inodes.states import State
 from cachefs.logs import chore
-from cachefs.model import CHUNK, Spawn, Who
+from cachefs.model import Spawn, Who
 from cachefs.namespace.namespace import Namespace
-from cachefs.source.link import Link
-from cachefs.transfer import batch
-from cachefs.transfer.batch import Batches, Item
+from cachefs.transfer.small_files import Prepare, SmallFiles
 
-# A job that has opened this many small files of a folder will want the others too.
+MAX_FILES = 16
+MAX_BYTES = 1 << 20
+# A job that has opened this many stored files of a folder will want the others too.
 _OPENS_TO_START = 16
 # Each further open that Python has to answer pays for this many, which bounds a wrong guess.
 _SIBLINGS_AN_OPEN = 32
 _SIBLING_WORKERS = 32
-# Python reads most of a package's compiled modules, and at once. A long batch would come too late.
-_BYTECODE_FOLDER = b"__pycache__"
-_BYTECODE_BATCH = 4
+# Checking stored files is mostly Python's work. More at once would only keep the job waiting.
+_CHECKS_AT_ONCE = 4
+# Python reads most of a package's compiled modules, and at once.
+BYTECODE_FOLDER = b"__pycache__"
 _NAMES_A_TURN = 1024
 _NAMES_A_CREDIT = 8  # passing over a name costs far less than loading a file
-_SPARE_ROOM = 4 * CHUNK
 
 
 class _Demand:
     def __init__(self) -> None:
         self.opens = self.credit = self.left = 0
-        self.fetches = False  # the job has had to wait for the source here
         self.names: Iterator[bytes] | None = None
 
 
-def batches(
-    nodes: Iterable[Node], most: int = batch.MAX_FILES, scale: int = 1
-) -> Iterator[list[Node]]:
+def batches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
     group: list[Node] = []
     size = 0
     for node in nodes:
         group.append(node)
         size += node.attrs.size
-        if len(group) == most * scale or size >= batch.MAX_BYTES * scale:
+        if len(group) == MAX_FILES or size >= MAX_BYTES:
             yield group
             group, size = [], 0
     if group:
@@ -56,113 +52,105 @@ def batches(
 
 
 class Prefetcher:
-    """Owns how eagerly each folder's small files are being opened, and the workers that follow."""
+    """Owns how eagerly each folder's stored files are being opened, and the workers that follow."""
 
-    def __init__(
-        self,
-        files: Files,
-        namespace: Namespace,
-        loader: Batches | None,
-        cache: Cache,
-        link: Link,
-        spawn: Spawn,
-    ) -> None:
-        """Without a `loader` there are no batches, and so no prefetch of siblings."""
-        self._files, self._inodes = files, files.inodes
+    def __init__(self, files: Files, namespace: Namespace, small: SmallFiles, spawn: Spawn) -> None:
+        self._files, self._inodes, self._table = files, files.inodes, files.inodes.table
         self._dentries, self._scanner = namespace.dentries, namespace.scanner
-        self._loader, self._space, self._index = loader, cache.space, cache.index
-        self._link, self._spawn = link, spawn
+        self._small, self._index, self._paths = small, files.cache.index, files.cache.records.paths
+        self._link, self._spawn = files.source.link, spawn
+        self._checks = trio.CapacityLimiter(_CHECKS_AT_ONCE)
         self._demands = WeakKeyDictionary[Directory, _Demand]()
-        self._due: dict[Directory, tuple[_Demand, Who]] = {}
+        self._due: dict[Directory, _Demand] = {}
         self._workers = 0
 
     def fits_a_batch(self, node: Node) -> bool:
-        if not self._loader or not self._is_plain(node):
-            return False
-        attrs = node.attrs
-        return stat.S_ISREG(attrs.mode) and 0 < attrs.size <= CHUNK
+        return self._small.takes(node)
 
     async def load_batch(
         self,
         nodes: list[Node],
         who: Who,
         claim: Claim | None,
-        prepare: Callable[[Entry], None] = lambda entry: None,
+        prepare: Prepare | None = None,
         only_fetch: bool = False,
+        run: int = MAX_FILES,
     ) -> set[Node]:
-        """Returns those that are ready now. With no claim, only what is cached is made ready."""
-        assert self._loader
-        table, ready = self._inodes.table, set()
+        """Returns those that are ready now. With no claim, only what is cached is made ready.
 
-        def item(node: Node) -> Item:
-            packed, path, moves = node.packed, table.path(node), table.folder_moves
+        `prepare` sees each new entry before it asks for room. The source sends `run` files one
+        after the other.
+        """
+        absent, ready = await self.find_stored(nodes, only_fetch)
+        if absent and claim is not None and not self._link.problem:
+            ready |= await self._small.load(absent, who, claim, prepare, run)
+        return ready
 
-            def is_untouched() -> bool:
-                return (
-                    node.packed == packed and moves == table.folder_moves and self._is_plain(node)
-                )
+    async def find_stored(
+        self, nodes: list[Node], only_looks: bool, checks_all: bool = False
+    ) -> tuple[list[Node], set[Node]]:
+        """Those that are coming or not cached, and those that it has made ready."""
+        small, absent, ready = self._small, [], set[Node]()
+        unsure: dict[bytes, Node] = {}
+        for node in filter(small.takes, nodes):
+            keys = self._inodes.paths.keys(node)
+            if small.is_coming(node) or (keys and not any(map(self._paths.may_hold, keys))):
+                absent.append(node)
+            else:
+                unsure |= dict.fromkeys(keys, node)
+        if not unsure:
+            return absent, ready
+        versions = {key: node.attrs for key, node in unsure.items()}
 
-            def on_ready(entry: Entry) -> None:
+        def on_ready(key: bytes, entry: Entry) -> None:
+            node = unsure[key]
+            is_same = node.attrs.version == versions[key].version and small.is_plain(node)
+            if is_same and not small.is_coming(node) and key in self._inodes.paths.keys(node):
                 ready.add(node)
-                if table.nodes.get(node.id) is node:
+                if self._table.nodes.get(node.id) is node:
                     self._files.delegator.for_closed(node, entry)
                     self._dentries.offer(node)
 
-            return Item(path, self._inodes.paths.key(node), node.attrs, is_untouched, on_ready)
+        with contextlib.suppress(DiskHung):
+            if only_looks:
+                lacking = await small.intake.find_absent(list(unsure))
+            else:
+                async with self._checks:
+                    plain = {k: v for k, v in versions.items() if small.is_plain(unsure[k])}
+                    lacking = await small.intake.take_stored(plain, on_ready, checks_all)
+            held = {node for key, node in unsure.items() if key not in lacking}
+            absent += [node for node in dict.fromkeys(unsure.values()) if node not in held]
+        return absent, ready
 
-        items = [each for each in map(item, filter(self.fits_a_batch, nodes)) if each.key]
-        absent = await (self._loader.find_absent if only_fetch else self._loader.take_stored)(items)
-        stored, asked = set(ready), trio.current_time()
-        if absent and claim is not None:
-            await self._loader.fetch(absent, who, claim, prepare)
-        for node in ready - stored:
-            self._dentries.note_opened(node, asked)
-        return ready
-
-    def note_open(self, folder: Directory, who: Who, fetched: bool) -> None:
-        """Python had to answer the open of a small file."""
-        if not self._loader or (who and not fetched):  # on a shared mount each open comes here
-            return
+    def note_stored_open(self, folder: Directory) -> None:
+        """Python had to answer the open of a small file that was cached, on one user's mount."""
         if (demand := self._demands.get(folder)) is None:
             demand = self._demands[folder] = _Demand()
         demand.opens += 1
-        demand.fetches |= fetched
-        if demand.opens < _OPENS_TO_START and folder.name != _BYTECODE_FOLDER:
+        if demand.opens < _OPENS_TO_START and folder.name != BYTECODE_FOLDER:
             return
-        demand.credit += _SIBLINGS_AN_OPEN * self._scale
-        self._due[folder] = demand, who
-        self._add_workers(2)
-
-    @property
-    def _scale(self) -> int:
-        return self._loader.scale if self._loader else 1
-
-    def _add_workers(self, count: int) -> None:
-        for _ in range(min(count, _SIBLING_WORKERS - self._workers)):
+        demand.credit += _SIBLINGS_AN_OPEN
+        self._due[folder] = demand
+        for _ in range(min(2, _SIBLING_WORKERS - self._workers)):
             self._workers += 1
             self._spawn(self._work)
-
-    def _is_plain(self, node: Node) -> bool:
-        named = node.parent is not None and node.state is State.STABLE
-        return named and not self._files.get(node)
 
     async def _work(self) -> None:
         try:
             while self._due and not self._link.problem:
                 folder = next(iter(self._due))
-                demand, who = self._due.pop(folder)
                 with chore("a prefetch"):
-                    await self._take_turn(folder, demand, who)
+                    await self._take_turn(folder, self._due.pop(folder))
                 await trio.lowlevel.checkpoint()
         finally:
             self._workers -= 1
 
-    async def _take_turn(self, folder: Directory, demand: _Demand, who: Who) -> None:
+    async def _take_turn(self, folder: Directory, demand: _Demand) -> None:
         if demand.names is None:
             demand.names, names = iter(()), list(folder.children)
             try:
                 if folder.listed is None:
-                    names = (await self._scanner.scan(folder, who)).names
+                    names = (await self._scanner.scan(folder, None)).names
             finally:
                 demand.names = iter(names)
             demand.left = len(names)
@@ -175,22 +163,18 @@ class Prefetcher:
                     if not self._is_delegated(node) or not self._inodes.expiry.is_vouched(node):
                         yield node
 
-        was_left, is_urgent = demand.left, demand.fetches and folder.name == _BYTECODE_FOLDER
-        most, scale = (_BYTECODE_BATCH, 1) if is_urgent else (batch.MAX_FILES, self._scale)
-        group = next(batches(candidates(demand.names), most, scale), [])
+        was_left = demand.left
+        group = next(batches(candidates(demand.names)), [])
         demand.credit -= max(len(group), (was_left - demand.left) // _NAMES_A_CREDIT)
         if was_left and not demand.left:
             # What is flushed or evicted later starts anew.
             self._demands.pop(folder, None)
         elif demand.left and demand.credit > 0:
-            self._due[folder] = demand, who
-            self._add_workers(int(is_urgent))
+            self._due[folder] = demand
         if group:
-            space = self._space
-            fetch = demand.fetches and space.quota.free >= _SPARE_ROOM and not space.problem
             if unloaded := [node for node in group if not self._is_delegated(node)]:
-                await self.load_batch(unloaded, who, Claim.FREE if fetch else None)
-            await self._scanner.clear_doubts(folder, list(filter(self._is_delegated, group)), who)
+                await self.find_stored(unloaded, only_looks=False)
+            await self._scanner.clear_doubts(folder, list(filter(self._is_delegated, group)), None)
 
     def _is_delegated(self, node: Node) -> bool:
         return bool(self._index.delegation(node.id).file)

@@ -33,8 +33,8 @@ class Traffic:
         self.cached_opens += 1
         self.cached_open_bytes += size
 
-    def count_cold_open(self, size: int) -> None:
-        self.cold_opens += 1
+    def count_cold_opens(self, count: int, size: int) -> None:
+        self.cold_opens += count
         self.cold_open_bytes += size
 
     def count_read(self, size: int, waited: bool, was_fetched: bool = False) -> None:

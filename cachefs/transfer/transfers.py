@@ -6,7 +6,6 @@ from cachefs.file.open_file import OpenFile
 from cachefs.model import Spawn
 from cachefs.source.source import Source
 from cachefs.transfer.allowance import Allowance
-from cachefs.transfer.batch import Batches
 from cachefs.transfer.copy_updater import CopyUpdater
 from cachefs.transfer.fetcher import Fetcher
 from cachefs.transfer.origin import Origin
@@ -30,7 +29,6 @@ class Transfers:
     ) -> None:
         self._source, self._cache, self._spawn = source, cache, spawn
         self.traffic = Traffic()
-        self.batches = Batches(source, cache) if config.fast_path else None
         self._allowance = Allowance(cache.space.quota, self.traffic, fills=True)
         self._watches = Watches(config.fast_path)
         self._new_files = NewFiles() if config.fast_path else None

@@ -76,8 +76,9 @@ class Preparer:
         elif recheck and file.state is State.STABLE and not caller.insists:
             await self._link.unless_away(lambda: self._recheck(file))
         await self._settle_doubts(file)
-        if file.is_whole and file.attrs.size <= CHUNK and file.node.parent:
-            self._prefetcher.note_open(file.node.parent, file.source.who, bool(fetched))
+        is_small = file.attrs.size <= CHUNK and file.is_whole
+        if is_small and file.node.parent and not (fetched or caller.who):
+            self._prefetcher.note_stored_open(file.node.parent)
         if not file.is_whole and file.copy.current():
             file.fetcher.read_ahead()
         return fetched
@@ -87,7 +88,7 @@ class Preparer:
         if not fetched and file.cached and file.cached.is_complete:
             self._traffic.count_cached_open(file.attrs.size)
         else:
-            self._traffic.count_cold_open(file.attrs.size)
+            self._traffic.count_cold_opens(1, file.attrs.size)
         fh = await self._try_natively(node, file, caller)
         if fetched and fh & FH_PASSTHROUGH:
             self._traffic.count_read(fetched, waited=True)

@@ -24,9 +24,12 @@ from cachefs.namespace.namespace import Namespace
 from cachefs.quirks.quirks import Quirks
 from cachefs.source.source import Source
 from cachefs.system import syscalls
+from cachefs.transfer.guesses import Guesser
 from cachefs.transfer.prefetch import Prefetcher
+from cachefs.transfer.small_files import SmallFiles
 from cachefs.transfer.transfers import Transfers
 from cachefs.vfs.attributes import Attributes
+from cachefs.vfs.cold_opens import ColdOpener
 from cachefs.vfs.estale_retry import EstaleRetry
 from cachefs.vfs.io import Io
 from cachefs.vfs.open_watch import OpenWatch
@@ -65,7 +68,12 @@ class Vfs:
         self.files = files = Files(inodes, source, cache, transfers, locked, log, spawn)
         self.access = access = Access(config, inodes, files, source, cache.index)
         self.namespace = names = Namespace(config, inodes, files, access, source, cache, spawn)
-        self.prefetcher = Prefetcher(files, names, transfers.batches, cache, source.link, spawn)
+        small = SmallFiles(config, files, names.dentries, access.passes, transfers.traffic, spawn)
+        self.small, self.prefetcher = small, Prefetcher(files, names, small, spawn)
+        guesser = Guesser(files, names.scanner, small, self.prefetcher, spawn)
+        self.cold_opener = ColdOpener(
+            files, names.refresher, small, self.prefetcher, guesser, spawn
+        )
         self.locks = Locks(config, locked, files, source, log, spawn)
         self.quirks = quirks = Quirks(files, names, access, self.locks, source)
 
@@ -95,7 +103,8 @@ class Vfs:
                     self._give_memory_back()
 
     async def finish_writes(self) -> None:
-        """Before an unmount: what was written stays cached."""
+        """Before an unmount: what was written or fetched stays cached."""
+        await self.small.settle()
         link = self.source.link
         for file in self.files.table.all():
             if file.writes.any and not link.problem and not file.lock.is_exclusive:

@@ -248,6 +248,8 @@ class Mount:
         return [line for line in self.logged() if line.split()[2:3] != ["INFO"]]
 
     def cache_files(self) -> Iterator[Path]:
+        if self.pid and is_running(self.pid):
+            self.status()  # a small file is stored after its read, and before any command
         return self.cache.rglob("*.chunks")
 
     def _asks_directly(self) -> bool:

@@ -63,7 +63,7 @@ class RunningNginx:
         pass
 
 
-async def may_read(who, reader, files):
+async def may_read(who, files):
     return [True] * len(files)
 
 
@@ -73,7 +73,7 @@ def join_group(nursery, count, timeout, peers=None):
     link = SimpleNamespace(fetch_seconds=0.01, pace=0.01, timeout=timeout)
     membership = Membership(NAMES[:count], NAMES[0], "", nginx, peers, link, spawn)
     source = SimpleNamespace(devices=SimpleNamespace(has_real_inodes=bool), link=link)
-    source.may_read = may_read
+    source.small = SimpleNamespace(may_read=may_read)
     origin = GroupOrigin(membership, SingleFlight(), source, spawn)
     spawn(membership.run)
     return origin, peers
@@ -142,7 +142,7 @@ def test_a_node_does_not_make_a_busy_peer_slow_with_its_own_batches(seconds_a_fi
             origin, peers = join_group(nursery, 2, math.inf, QueuedPeers(seconds_a_file))
             paths = [path for n in range(1000) if origin.is_remote(path := b"%d" % n, 0)]
             files = [(path, Attrs(1, 4, *[0] * 10)) for path in paths]
-            assert await origin.read_files(None, None, files) == [b"peer"] * len(files)
+            assert await origin.read_files(None, files, False) == [b"peer"] * len(files)
             assert peers.most_asked == most_asked
             nursery.cancel_scope.cancel()
 

@@ -22,13 +22,25 @@ mkdir -p made/deep; cp big made/deep/copy; echo more >> small; ln small hard; ln
 mv sub made/moved; chmod 600 made/moved/inner; setfattr -n user.note -v x big; rm -r db
 """
 READ_BATCH = """
-import os, sys
-from cachefs.native import whole_files
-folder, names = os.open(sys.argv[1], os.O_PATH), sys.argv[2:]
+import os, sys, time
+from cachefs.model import Attrs
+from cachefs.native import engine, small_files
+
+def body(name):
+    # The version that the name leads to, so that only its open can refuse it.
+    path = os.path.join(sys.argv[1], name)
+    found = os.stat(path if os.path.exists(path) else sys.argv[1])
+    version = Attrs(found.st_ino, 4, found.st_mtime_ns, found.st_ctime_ns, *[0] * 8)
+    return small_files.new_body(name.encode(), version.pack(), 4, 0, 0, 0)
+
+folder, bodies = os.open(sys.argv[1], os.O_PATH), {name: body(name) for name in sys.argv[2:]}
+engine.start()
 before = os.listdir("/proc/self/fd")
-reads = whole_files.read(folder, [(name.encode(), 4) for name in names])
+small_files.read(None, folder, b"", list(bodies.values()), False)
+while any(small_files.state_of(each) < small_files.ARRIVED for each in bodies.values()):
+    time.sleep(0.01)
 assert os.listdir("/proc/self/fd") == before
-print(*(name for name, read in zip(names, reads) if read))
+print(*(name for name, each in bodies.items() if small_files.bytes_of(each)))
 """
 
 

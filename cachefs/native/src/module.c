@@ -13,6 +13,8 @@ PyMODINIT_FUNC PyInit__native(void) {
         transfer_methods,
         write_methods,
         fetch_methods,
+        small_methods,
+        cold_methods,
         fuse_methods,
         NULL,
     };

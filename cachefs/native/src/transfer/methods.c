@@ -48,44 +48,6 @@ METHOD(take_payload) {
                          PyBool_FromLong(payload.from_mapping), payload.unique);
 }
 
-/* Each item is (path, size) to read, or (path, bytes) to write. */
-static PyObject *run_batch(PyObject *args, bool writing) {
-    int folder;
-    PyObject *items;
-    PARSE("iO!", &folder, &PyTuple_Type, &items);
-    Py_ssize_t count = PyTuple_GET_SIZE(items);
-    if (count > MAX_BATCH) return PyErr_Format(PyExc_ValueError, "the batch is too long");
-    struct whole_file files[MAX_BATCH] = {0};
-    PyObject *list = PyList_New(count);
-    for (Py_ssize_t i = 0; list && i < count; i++) {
-        PyObject *second;
-        PyObject *data = NULL;
-        if (PyArg_ParseTuple(PyTuple_GET_ITEM(items, i), "yO", &files[i].path, &second))
-            data = writing ? PyBytes_FromObject(second)
-                           : PyBytes_FromStringAndSize(NULL, PyLong_AsSsize_t(second));
-        if (data) {
-            files[i].data = PyBytes_AS_STRING(data);
-            files[i].size = PyBytes_GET_SIZE(data);
-        }
-        set_item(&list, i, data);
-    }
-    if (!list) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    for (Py_ssize_t i = 0; i < count; i++) (writing ? batch_write : batch_read)(folder, &files[i]);
-    Py_END_ALLOW_THREADS
-    for (Py_ssize_t i = 0; list && i < count; i++) {
-        struct whole_file *f = &files[i];
-        PyObject *data = PyList_GET_ITEM(list, i);
-        set_item(&list, i, writing   ? PyBool_FromLong(f->done)
-                      : f->done ? Py_BuildValue("OKLL", data, f->ino, f->mtime, f->ctime)
-                                : Py_NewRef(Py_None));
-    }
-    return list;
-}
-
-METHOD(read_files) { return run_batch(args, false); }
-METHOD(write_files) { return run_batch(args, true); }
-
 METHOD(list_folder) {
     int folder, count;
     uint64_t device;
@@ -107,5 +69,5 @@ METHOD(list_folder) {
 }
 
 PyMethodDef transfer_methods[] = {
-    ENTRY(take_payload), ENTRY(read_files), ENTRY(write_files), ENTRY(list_folder), {0},
+    ENTRY(take_payload), ENTRY(list_folder), {0},
 };

@@ -1,0 +1,348 @@
+"""Fetching files of at most one chunk, with no `OpenFile`.
+
+The node is delegated to the id that its cache file will have. One order opens, reads, checks and
+closes the file on the source, and answers the opens that wait for it. Their reads are served from
+memory. A moment later all that have arrived get room, cache files and rows together. One that the
+job has closed by then displaces no file that it does not outrank, so a cache that is full costs
+its misses little.
+
+This takes only the plain case. Whatever fails or changes meanwhile is left for an ordinary open.
+"""
+
+import collections
+import itertools
+import stat
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import trio
+
+from cachefs.access.passes import Passes
+from cachefs.cache.entry import Entry
+from cachefs.cache.eviction import Claim
+from cachefs.cache.intake import Intake, Newcomer
+from cachefs.config import Config
+from cachefs.file.files import Files
+from cachefs.inodes.node import Node, PageState
+from cachefs.inodes.states import State
+from cachefs.logs import chore
+from cachefs.model import CHUNK, Attrs, Spawn, Who
+from cachefs.namespace.dentries import DentryCache
+from cachefs.native import small_files
+from cachefs.native.small_files import ARRIVED, Body
+from cachefs.transfer.heads import Heads
+from cachefs.transfer.traffic import Traffic
+
+_TICK_SECONDS = 0.01
+# A file that stays open for longer is cached whatever that displaces, as its handle may need it.
+_SHORT_OPEN_SECONDS = 0.05
+# Then an open goes the ordinary way, which keeps to --source-timeout and notices a killed caller.
+_PATIENCE_SECONDS = 0.25
+_SETTLE_SECONDS = 2.0
+_STORES_AT_ONCE = 4
+_FILES_A_STORE = 256
+# Past this, files that a job has read and closed are not stored: the cache disk is behind.
+_MOST_BYTES = 64 << 20
+_OVERHEAD_BYTES = 4096
+_REPEATS_WITHIN = 16  # cold opens: a reader that reopens a file for each record makes one use of it
+
+Prepare = Callable[[Entry], None]
+
+
+@dataclass(slots=True, eq=False)
+class _Arrival:
+    node: Node
+    attrs: Attrs
+    path: bytes
+    file: int
+    body: Body
+    length: int
+    who: Who
+    asked: float
+    claim: Claim = Claim.FREE
+    prepare: Prepare | None = None
+    opened_at: float = 0.0  # by a job, last
+    is_repeat: bool = False
+    is_urged: bool = False  # it has an order of its own
+    is_ready: bool = False
+
+
+class SmallFiles:
+    """Owns the small files that are on their way, and the memory that they take."""
+
+    def __init__(
+        self,
+        config: Config,
+        files: Files,
+        dentries: DentryCache,
+        passes: Passes,
+        traffic: Traffic,
+        spawn: Spawn,
+    ) -> None:
+        self._files, self._inodes, self._table = files, files.inodes, files.inodes.table
+        self._dentries, self._passes, self._traffic, self._spawn = dentries, passes, traffic, spawn
+        self._reader, self._link, cache = files.source.small, files.source.link, files.cache
+        self._catalog, self._index, self._quota = cache.catalog, cache.index, cache.space.quota
+        self._group, self._waits = cache.group, cache.catalog.arrivals
+        self.intake, self.heads = Intake(cache), Heads()
+        self._is_used, self._is_rationed = config.fast_path, bool(config.bandwidth)
+        self._by_node: dict[int, _Arrival] = {}
+        self._pending: dict[_Arrival, None] = {}  # those that are not being stored
+        self._latest = collections.deque[int](maxlen=_REPEATS_WITHIN)
+        self._spare_ids: list[int] = []  # that never had a file
+        self._is_ticking, self._stores, self._settling = False, 0, 0
+        self._opened_bytes = self.bytes = 0
+
+    def takes(self, node: Node) -> bool:
+        """Whether it is a small file that nobody has in use."""
+        if not self._is_used or not self.is_plain(node):
+            return False
+        attrs = node.attrs
+        return stat.S_ISREG(attrs.mode) and attrs.size <= CHUNK
+
+    def is_plain(self, node: Node) -> bool:
+        return node.parent is not None and node.state is State.STABLE and not self._files.get(node)
+
+    def is_coming(self, node: Node) -> bool:
+        return node.id in self._by_node
+
+    def open(self, node: Node, who: Who, request: int) -> bool:
+        """See to an open of a file that it `takes`, and that is coming or not cached.
+
+        False if the request must go the ordinary way.
+        """
+        if arrival := self._by_node.get(node.id):
+            if arrival.who != who or not self._inodes.expiry.holds(node, arrival.asked):
+                return False
+        elif self._opened_bytes < 2 * _MOST_BYTES:
+            attrs = node.attrs
+            length = attrs.size
+            if not self._group:
+                length = self.heads.length_to_fetch(node, length, self._room)
+            arrival = self._begin(node, attrs, who, length)
+        else:
+            return False
+        self._note_open(arrival)
+        small_files.add_open(arrival.body, request)
+        self._urge(arrival)
+        return True
+
+    async def load(
+        self, nodes: Iterable[Node], who: Who, claim: Claim, prepare: Prepare | None, run: int
+    ) -> set[Node]:
+        """Fetch files that are coming or not cached, `run` in an order. Returns the ready ones."""
+        arrivals, new = [], []
+        for node in nodes:
+            if not (arrival := self._by_node.get(node.id)):
+                if not self.takes(node) or self._index.delegation(node.id).opens:
+                    continue
+                attrs = node.attrs
+                new.append(arrival := self._begin(node, attrs, who, attrs.size))
+            arrival.claim, arrival.prepare = max(arrival.claim, claim), prepare or arrival.prepare
+            arrivals.append(arrival)
+        for start in range(0, len(new), run):
+            self._order(new[start : start + run])
+        for arrival in arrivals:
+            await self._wait_for(arrival)
+        return {each.node for each in arrivals if each.is_ready and each.who == who}
+
+    async def settle(self) -> None:
+        """Until the files that have arrived have their rows, unless the cache disk is slow."""
+        state_of = small_files.state_of
+        arrived = [each for each in self._by_node.values() if state_of(each.body) >= ARRIVED]
+        self._settling += 1
+        try:
+            with trio.move_on_after(_SETTLE_SECONDS):
+                for arrival in arrived:
+                    self._waits.hurry()
+                    await self._wait_for(arrival)
+        finally:
+            self._settling -= 1
+        self._count()
+
+    def _room(self) -> int:
+        return self._quota.free
+
+    async def _wait_for(self, arrival: _Arrival) -> None:
+        if self._by_node.get(arrival.node.id) is arrival:  # or its id may be another's by now
+            await self._waits.wait_for(arrival.file)
+
+    def _begin(self, node: Node, attrs: Attrs, who: Who, length: int) -> _Arrival:
+        spare, path = self._spare_ids, self._table.path(node)
+        file = spare.pop() if spare else self._catalog.ids.take(1, attrs.size)[0]
+        body = self._reader.body(path, attrs, length, node.id, file)
+        arrival = _Arrival(node, attrs, path, file, body, length, who, trio.current_time())
+        self._by_node[node.id], self._pending[arrival] = arrival, None
+        self.bytes += length + _OVERHEAD_BYTES
+        self._table.hold(node)
+        self._waits.expect(file)
+        self._files.delegator.for_coming(node, file)
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._spawn(self._tick_while_busy)
+        return arrival
+
+    def _note_open(self, arrival: _Arrival) -> None:
+        node = arrival.node
+        if not arrival.opened_at:
+            self._opened_bytes += arrival.length + _OVERHEAD_BYTES
+            # Pages of a file that left the cache go too, so that what the counters say is so.
+            if node.pages is not PageState.NONE:
+                self._inodes.kernel.drop_idle_pages(node.id)
+            node.note_pages_dropped()
+        arrival.opened_at = trio.current_time()
+        arrival.is_repeat = node.id in self._latest
+        self._latest.append(node.id)
+        self._traffic.note_wait()
+        if arrival.who:
+            self._files.table.note_opener(node.id, arrival.who)
+
+    def _urge(self, arrival: _Arrival) -> None:
+        """It must not wait for the files ahead of it in its order."""
+        if not arrival.is_urged:
+            arrival.is_urged = True
+            if small_files.state_of(arrival.body) == small_files.WAITING:
+                self._order([arrival])
+
+    def _order(self, arrivals: list[_Arrival]) -> None:
+        if self._group or self._is_rationed:
+            self._spawn(self._fetch_in_turn, arrivals)
+        else:
+            self._reader.start(arrivals[0].who, [each.body for each in arrivals])
+
+    async def _fetch_in_turn(self, arrivals: list[_Arrival]) -> None:
+        who = arrivals[0].who
+        with chore("a fetch of small files"):
+            if self._group and (wanted := [each for each in arrivals if each.length]):
+                files = [(each.path, each.attrs) for each in wanted]
+                found = await self._group.read_files(who, files, arrivals[0].is_urged)
+                for arrival, data in zip(wanted, found, strict=True):
+                    small_files.fill(arrival.body, data)
+            if rest := [each for each in arrivals if not (self._group and each.length)]:
+                size = sum(each.length for each in rest)
+                await self._reader.read(who, [each.body for each in rest], size)
+        for arrival in arrivals:
+            small_files.fill(arrival.body, None)
+
+    async def _tick_while_busy(self) -> None:
+        try:
+            while self._by_node:
+                await self._waits.pause(_TICK_SECONDS)
+                self._count()
+                self._start_storing(self._find_ripe())
+        finally:
+            self._is_ticking = False
+
+    def _count(self) -> None:
+        totals = small_files.take_totals()
+        self._link.count_read(totals.fetched_bytes, totals.fetch_seconds)
+        self._traffic.count_cold_opens(totals.opens, totals.open_bytes)
+
+    def _find_ripe(self) -> list[_Arrival]:
+        """Those that can be stored now. It ends those that never can."""
+        ripe, needed, now = [], self._waits.needed, trio.current_time()
+        state_of, delegation = small_files.state_of, self._index.delegation
+        is_away, uses = bool(self._link.problem), []
+        for arrival in list(self._pending):
+            state, is_needed = state_of(arrival.body), arrival.file in needed
+            if state < ARRIVED and not is_away:
+                if is_needed:
+                    self._urge(arrival)
+                if arrival.opened_at and now - arrival.opened_at > _PATIENCE_SECONDS:
+                    small_files.send_opens_on(arrival.body)
+                continue
+            delegated = delegation(arrival.node.id)
+            if state != ARRIVED or delegated.file != arrival.file:
+                self._end(arrival)
+                continue
+            is_young = now - arrival.opened_at < _SHORT_OPEN_SECONDS
+            is_hurried = is_needed or self._settling or now - arrival.asked > _PATIENCE_SECONDS
+            if delegated.opens and is_young and not is_hurried:
+                continue
+            if arrival.opened_at and (is_needed or not delegated.opens):
+                served, reached = small_files.use_of(arrival.body)
+                if not is_needed or reached > arrival.length:
+                    uses.append((served, reached, arrival.attrs.size))
+            if delegated.opens or is_needed or arrival.is_repeat:
+                arrival.claim = Claim.OPEN
+            elif arrival.opened_at:
+                arrival.claim = max(arrival.claim, Claim.MODEST)
+            if arrival.length < arrival.attrs.size:
+                self._end(arrival)
+            else:
+                ripe.append(arrival)
+        if uses:
+            self.heads.note(uses)
+        return ripe
+
+    def _start_storing(self, ripe: list[_Arrival]) -> None:
+        left = iter(ripe)
+        while self._stores < _STORES_AT_ONCE:
+            if not (batch := list(itertools.islice(left, _FILES_A_STORE))):
+                return
+            for arrival in batch:
+                del self._pending[arrival]
+            self._stores += 1
+            self._spawn(self._store, batch)
+        for arrival in left:
+            if self._opened_bytes > _MOST_BYTES and arrival.claim < Claim.OPEN:
+                self._end(arrival)
+
+    async def _store(self, batch: list[_Arrival]) -> None:
+        newcomers, whole = list(map(self._introduce, batch)), list[Entry]()
+        await self.intake.take_in(newcomers)
+        for arrival, newcomer in zip(batch, newcomers, strict=True):
+            entry = newcomer.entry
+            if entry.exists and not entry.gone:
+                whole += self._finish(arrival, entry)
+            elif arrival.opened_at and entry.was_refused:
+                self._traffic.count_roomless_read()
+        self._catalog.close(*whole)
+        for arrival, newcomer in zip(batch, newcomers, strict=True):
+            self._end(arrival, newcomer.entry)
+        self._stores -= 1
+
+    def _introduce(self, arrival: _Arrival) -> Newcomer:
+        key = self._inodes.paths.key_of(arrival.path)
+        entry = self._catalog.draft(arrival.file, key, arrival.attrs)
+        if arrival.who:
+            entry.set_owner(arrival.who.uid)
+        if arrival.prepare:
+            arrival.prepare(entry)
+        was_opened = bool(arrival.opened_at) and not arrival.prepare
+        return Newcomer(entry, arrival.claim, arrival.body, was_opened, arrival.is_repeat)
+
+    def _finish(self, arrival: _Arrival, entry: Entry) -> list[Entry]:
+        """Returns its entry if that is to have a row."""
+        node, catalog = arrival.node, self._catalog
+        key = self._inodes.paths.key(node)
+        if self._index.delegation(node.id).file != arrival.file:
+            catalog.remove(entry)
+            return []
+        if not key:
+            catalog.close_nameless(entry)
+            return []
+        catalog.note_path(entry, key)
+        arrival.is_ready = True
+        if self.is_plain(node) and node.attrs.version == arrival.attrs.version:
+            self._files.delegator.for_closed(node, entry)
+            self._dentries.note_opened(node, arrival.asked)
+            if arrival.who:
+                self._passes.note_open(arrival.who, node, arrival.attrs, arrival.asked)
+        return [entry]
+
+    def _end(self, arrival: _Arrival, entry: Entry | None = None) -> None:
+        node, file = arrival.node, arrival.file
+        del self._by_node[node.id]
+        self._pending.pop(arrival, None)
+        cost = arrival.length + _OVERHEAD_BYTES
+        self.bytes -= cost
+        self._opened_bytes -= cost if arrival.opened_at else 0
+        if not (entry and entry.exists):
+            if not self._index.revoke(file):
+                self._index.withdraw(file)  # its handles go on from the source
+            elif not (entry and entry.gone):
+                self._spare_ids.append(file)
+        small_files.end(arrival.body)
+        self._waits.end(file)
+        self._table.forget_later(node, 1)
