@@ -76,19 +76,6 @@ class Descriptors:
         """Get a `reader`. Returns the file's attributes if that was opened just now."""
         return await self._connect(lambda: self.open(self.who, os.O_RDONLY, insist))
 
-    async def connect_and_read(self, insist: bool) -> tuple[Attrs | None, bytes]:
-        """The same for a small file, which is read in the same trip."""
-        data = b""
-
-        async def read(place: Place) -> Opened:
-            nonlocal data
-            opened, data = await self._source.open_and_read(self.who, place)
-            self.adopt(opened.file, hold=False)  # the copy will most likely do
-            return opened
-
-        found = await self._connect(lambda: self._paths.reach(self._file.node, read, insist))
-        return found, data
-
     async def connected(self) -> SourceFile:
         """Any descriptor, if need be a new reader."""
         while not (descriptor := self.any()):

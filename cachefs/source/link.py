@@ -111,7 +111,7 @@ class Link:
 
     def count_read(self, size: int, seconds: float = 0.0) -> None:
         """For what `fetch` has not counted."""
-        self.bytes_read += size
+        self._bytes_read += size
         self.busy.add(seconds)
 
     def count_written(self, size: int) -> None:

@@ -13,7 +13,7 @@ from cachefs.source.clocks import Clocks
 from cachefs.source.descriptors import DESCRIPTOR_FLAGS, Descriptor, Descriptors
 from cachefs.source.link import Link
 from cachefs.source.paths import SAFE_OPEN, Paths, Place
-from cachefs.source.source_file import SourceFile, read_fully
+from cachefs.source.source_file import SourceFile
 from cachefs.source.targets import NameIn, Target, open_target, path_of
 from cachefs.system import syscalls
 
@@ -62,23 +62,6 @@ class Opener:
                 return Opened(file, found)
 
         return await self._link.ask(who, open_file, path_of(target))
-
-    async def open_and_read(self, who: Who, place: Place) -> tuple[Opened, bytes]:
-        """Open a small file and read it, in one trip to a thread."""
-        size = place.attrs.size
-
-        def read(fd: int) -> tuple[Attrs, bytes]:
-            self._paths.check(place, self._paths.identify(fd))
-            data = read_fully(fd, 0, size)
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-            return self._paths.stat(fd, sync=True), data
-
-        def open_file() -> tuple[Opened, bytes]:
-            with self._opening(who, place, os.O_RDONLY) as file:
-                found, data = file.run(read)
-                return Opened(file, found), data
-
-        return await self._link.fetch(who, open_file, place.path, size)
 
     async def open_name(self, who: Who, at: NameIn, flags: int) -> Opened | None:
         """Whatever regular file has this name, or None."""

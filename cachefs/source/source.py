@@ -76,7 +76,6 @@ class Source:
         opener = Opener(paths, self.link, descriptors, self.clocks)
         self.open = opener.open
         self.open_name = opener.open_name
-        self.open_and_read = opener.open_and_read
         self.create = opener.create
         self.hold = opener.hold
         self.inherit = opener.inherit

@@ -296,7 +296,7 @@ class SmallFiles:
             if entry.exists and not entry.gone:
                 whole += self._finish(arrival, entry)
             elif arrival.opened_at and entry.was_refused:
-                self._traffic.count_roomless_read()
+                self._traffic.count_roomless_reads(1)
         self._catalog.close(*whole)
         for arrival, newcomer in zip(batch, newcomers, strict=True):
             self._end(arrival, newcomer.entry)

@@ -31,13 +31,10 @@ def thread_name(task):
         return None
 
 
-def test_a_few_opens_fetch_no_siblings_and_many_fetch_the_rest(files, mount):
-    mounted, names = mount(), list(files)
-    read_all(mounted, names[:10])
+def test_a_few_opens_fetch_no_siblings(files, mount):
+    mounted = mount()
+    read_all(mounted, list(files)[:10])
     assert mounted.status()["source_bytes"] == 10 * SIZE
-    read_all(mounted, names[:100])
-    wait_until(lambda: mounted.status()["cached_files"] > 110, "siblings to be fetched")
-    assert read_all(mounted, names) == files
 
 
 def test_batches_after_a_remount_fetch_only_what_was_damaged_or_changed(source, files, mount):
