@@ -16,6 +16,7 @@ from rig.mounts import MIB, settle
 QUIET = {"stdout": subprocess.DEVNULL}
 ROOT = {"user": 0, "group": 0}
 FILES, FILE_BYTES = 300, 40_000
+both_ways = pytest.mark.parametrize("way", [[], ["--no-preload"]], ids=["library", "mount"])
 EPOCHS = """import os, sys, time
 for epoch in range(int(sys.argv[2])):
     for name in sorted(os.listdir(sys.argv[1])):
@@ -37,27 +38,35 @@ def epochs(folder, count):
     return "--", *PYTHON, EPOCHS, folder, count
 
 
-def test_a_first_job_of_three_epochs_is_told_what_it_saved(node, samples):
-    told = node.summary(samples, "--no-preload", *epochs(samples, 3))
+@both_ways
+def test_a_first_job_of_three_epochs_is_told_what_it_saved(node, slow, samples, way):
+    nas, size = slow(samples), FILES * FILE_BYTES
+    # Between epochs it waits for the cache, which may fill behind it.
+    epoch = f"cat {nas.path}/*; cachefs warm {nas.path}"
+    told = node.summary(nas.path, *way, "--", "sh", "-c", "; ".join([epoch] * 3), **QUIET)
     assert "0% or more" not in told["told"]
     assert told["told"].startswith(f"cachefs: {told['headline']}\n")
-    assert (told["opens"], told["read_bytes_about"]) == (3 * FILES, 3 * FILES * FILE_BYTES)
-    share = told["saved_bytes_about"] / told["read_bytes_about"]
-    assert 0 < share <= 2 / 3 and told["headline"].startswith(f"about {share:.0%} of the 34.3 MiB")
+    assert (told["opens"], told["read_bytes_about"]) == (3 * FILES, 3 * size)
+    assert nas.counters().read_bytes == told["nas_bytes_at_most"]
+    assert told["saved_bytes_about"] == 3 * size - nas.counters().read_bytes
+    assert 0 < told["cache_share_about"] < 0.67
+    assert f"about {told['cache_share_about']:.0%} of the 34.3 MiB" in told["told"]
 
 
-def test_one_pass_over_an_empty_cache_has_saved_nothing(node, samples):
-    told = node.summary(samples, *epochs(samples, 1))
+@both_ways
+def test_one_pass_over_an_empty_cache_has_saved_nothing(node, samples, way):
+    told = node.summary(samples, *way, *epochs(samples, 1))
     assert "found the whole file cached" not in told["told"]
-    assert told["headline"].startswith("no saving yet") and told["saved_bytes_about"] == 0
+    assert "no saving yet" in told["told"] and told["saved_bytes_about"] == 0
 
 
-def test_data_behind_a_symlink_that_leaves_the_source_is_named(node, samples, source):
+@both_ways
+def test_data_behind_a_symlink_that_leaves_the_source_is_named(node, samples, source, way):
     (source / "train").symlink_to(samples)
     (source / "python").symlink_to("/usr/bin/env")
     (source / "labels").write_text("cat\n")
     settle(source)
-    job = source, "--no-preload", "--", "sh", "-c", f"cd {source}; ./python cat labels train/00*"
+    job = source, *way, "--", "sh", "-c", f"cd {source}; ./python cat labels {source}/train/00*"
     node.run(*job, **QUIET)
     told = node.summary(*job, **QUIET)
     assert "100%" not in told["told"] and "all that" not in told["told"]

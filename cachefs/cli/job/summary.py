@@ -41,7 +41,7 @@ _RESOLVING_SECONDS = 2.0
 # A link to the machine's own programs, as a virtual environment has, leads to no data.
 _SYSTEM_FOLDERS = "/usr/", "/bin/", "/sbin/", "/lib", "/etc/", "/dev/", "/proc/", "/sys/", "/run/"
 # A shell holds its script open, and that may lie in a home folder on the NAS.
-_STRAY_FILES, _STRAY_BYTES = 10, 4 * CHUNK
+_STRAY_FILES, _STRAY_BYTES = 3, 4 * CHUNK
 _MOST_PATHS = 10
 
 
@@ -195,8 +195,10 @@ def _traffic(total: Message) -> Message:
     saved = max(0, seen - fetched)
     is_read_whole = 0 < opened <= (total["read_call_bytes"] or 0)
     read = max(seen, opened) if is_read_whole else None
-    # What the job has read directly is fetched behind it, from the NAS client's own pages.
-    from_nas = max(fetched, total["direct_open_bytes"] + min(fetched, total["miss_bytes"]))
+    # What the job has read directly is fetched behind it. The NAS sends that again, unless its
+    # client has kept the pages.
+    missed = max(fetched, total["direct_open_bytes"] + min(fetched, total["miss_bytes"]))
+    sent = fetched + total["direct_open_bytes"]
     unseen = total["cached_open_bytes" if total["passthrough_opens"] else "preload_open_bytes"]
     read_at_most = min(opened, seen + unseen + total["direct_open_bytes"]) + total["served_bytes"]
     same = (
@@ -213,7 +215,9 @@ def _traffic(total: Message) -> Message:
         "opens": sum(total[f"{kind}_opens"] for kind in kinds),
         "open_bytes": opened,
         "read_bytes_about": read,
-        "saved_bytes_about": read and max(0, read - from_nas),
+        "cache_share_about": read and max(0, 1 - missed / read),
+        "saved_bytes_about": read and max(0, read - sent),
+        "nas_bytes_at_most": sent,
         "read_bytes_at_least": seen,
         "cache_share_at_least": saved / seen if seen else None,
         "saved_bytes_at_least": saved,

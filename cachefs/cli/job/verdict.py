@@ -81,14 +81,13 @@ def _outcome(report: Message, has_advice: bool) -> str:
         if any(each["reason"] != "direct" for each in report["uncached"]):
             return f"the rest ({amount}) came from the cache"
         return f"all that the job read of {sources} came from the cache ({amount}){fine}"
-    if read and saved > _NO_GAIN_SHARE * read:
-        share, where = (
-            round(100 * saved / read),
-            "cache or its peers" if report["peers"] else "cache",
-        )
+    if read and (share := report["cache_share_about"]) > _NO_GAIN_SHARE:
+        where = "the cache or its peers" if report["peers"] else "the cache"
+        more = " or more" * bool(report["direct_opens"])
+        saving = f", which saved the NAS {show_size(saved)}{more}" * bool(saved)
         return (
-            f"about {min(share, 99)}% of the {show_size(read)} that the job read came from the "
-            f"{where}, which saved the NAS {show_size(saved)}{fine}"
+            f"about {min(share, 0.99):.0%} of the {show_size(read)} that the job read came from "
+            f"{where}{saving}{fine}"
         )
     if (at_least := report["saved_bytes_at_least"]) > _NO_GAIN_SHARE * fetched and not read:
         return f"the cache saved the NAS at least {show_size(at_least)}{fine}"
@@ -105,9 +104,10 @@ def _traffic(report: Message) -> Iterator[str]:
     size = {key: show_size(value or 0) for key, value in report.items() if "_bytes" in key}
     unread = f" (at least {size['unread_bytes_at_least']} of it never read)"
     yield (
-        f"fetched {size['source_bytes']}{unread * (report['unread_bytes_at_least'] >= CHUNK)}, "
-        f"wrote {size['written_bytes']} through the mount, and had the NAS busy for "
-        f"{report['waited_seconds_at_most']:.1f} s of {report['seconds']:.1f} s"
+        f"the cache fetched {size['source_bytes']}"
+        f"{unread * (report['unread_bytes_at_least'] >= CHUNK)}, wrote {size['written_bytes']}, "
+        f"and had the NAS busy for {report['waited_seconds_at_most']:.1f} s "
+        f"of {report['seconds']:.1f} s"
     )
     if report["opens"]:
         told = f"{output.count(report['opens'], 'open')} of files that hold {size['open_bytes']}"
@@ -117,6 +117,8 @@ def _traffic(report: Message) -> Iterator[str]:
             told += f"; {report['direct_opens']:,} read past the cache ({', '.join(reasons)})"
         if direct := _paths(report, "direct"):
             told += f", such as {direct[0]}"
+        if reasons:
+            told += f", so the NAS sent up to {size['nas_bytes_at_most']} in all"
         yield told
     if _unexplained(report, least=max(report["open_bytes"], _UNEXPLAINED_BYTES)):
         yield f"its read calls got {size['read_call_bytes']}, rereads and other files included"
@@ -161,8 +163,8 @@ def _on_checks(report: Message) -> str | None:
     ):
         return None
     return (
-        f"the job ran for {report['seconds']:.1f} s, and spent {seconds:.1f} s asking the NAS "
-        "whether cached files had changed. If they never do, give "
+        f"the job ran for {report['seconds']:.1f} s, and its processes spent {seconds:.1f} s "
+        "asking the NAS whether cached files had changed. If they never do, give "
         f"--immutable '{report['sources'][0]}'"
     )
 
