@@ -38,7 +38,8 @@ class Admin:
         self.scrubber = Scrubber(verifier, cache.records, vfs.files, vfs.transfers.traffic)
 
         self.status, self.totals, self.continuity = status.status, status.totals, status.continuity
-        self.ls, self.by_user = Lister(vfs).ls, UserReport(vfs.inodes, cache, journal).by_user
+        self.ls, self.lent = (lister := Lister(vfs)).ls, lister.lent
+        self.by_user = UserReport(vfs.inodes, cache, journal).by_user
         self.warm, self.pin, self.unpin = warmer.warm, pinner.pin, pinner.unpin
         self.flush, self.verify = Flusher(vfs).flush, verifier.verify
         self.list_kept, self.restore = restorer.list_kept, restorer.restore

@@ -10,8 +10,9 @@ import stat
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
-from cachefs.admin.report import Report
+from cachefs.admin.report import MAX_LISTED, Report
 from cachefs.cache.entry import stored_attrs
+from cachefs.cache.store import file_name
 from cachefs.errors import about
 from cachefs.inodes.node import Directory, Node
 from cachefs.model import Attrs, Page, Who, is_examined, join
@@ -59,6 +60,16 @@ class Lister:
                         )
         return []
 
+    async def lent(self) -> dict[str, str]:
+        """The paths of the files that jobs hold from the library, by their cache files' names."""
+        records = self._records
+
+        def find() -> dict[str, str]:
+            rows = map(records.ledger.by_id, list(records.loans.held())[:MAX_LISTED])
+            return {os.path.basename(file_name(r.id)): os.fsdecode(r.path) for r in rows if r}
+
+        return await records.call(find, may_leave=True)
+
     async def _pages(self, folder: Directory, who: Who) -> AsyncIterator[Page]:
         if self._source.link.problem and folder.listed is not None and not who:
             yield [(name, node.packed) for name, node in folder.children.items()]
@@ -92,7 +103,7 @@ class Lister:
     def _uses(self) -> dict[int, str]:
         records = self._records
         mapped = dict.fromkeys(records.mapped_files(), "mapped")
-        return mapped | dict.fromkeys(records.index.open_files(), "open")
+        return mapped | dict.fromkeys([*records.index.open_files(), *records.loans.held()], "open")
 
     def _describe(self, listed: list[_Listed], uses: dict[int, str] | None) -> list[Report]:
         records, reports = self._records, []

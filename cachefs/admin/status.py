@@ -85,11 +85,11 @@ class Status:
                 "cache_dir": str(config.cache_dir),
                 "cache_dirs": list(map(str, config.cache_folders)),
                 "settings": config.as_flags(),
-                "outside_paths": list(map(os.fsdecode, self._vfs.namespace.links.leading_out)),
                 "log_file": config.log_file and str(config.log_file),
                 "pins": [os.fsdecode(pin) for pin in pins if pin is not None],
                 **self._library.paths(),
             }
+            report["outside_paths"] += map(os.fsdecode, self._vfs.namespace.links.leading_out)
         return report
 
     async def totals(self) -> Report:
@@ -158,7 +158,9 @@ class Status:
         records = self._records
         files, _, held, pinned = records.ledger.totals()
         unlisted = sum(row.charge for row in records.unlisted.values())
-        in_use = in_use.union(records.index.open_files(), records.mapped_files())
+        in_use = in_use.union(
+            records.index.open_files(), records.mapped_files(), records.loans.held()
+        )
         for file in in_use.union(list(records.claimed)):
             row, entry = records.ledger.by_id(file), records.claimed.get(file)
             size = row.held if row else 0

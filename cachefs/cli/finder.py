@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -13,10 +14,12 @@ from cachefs.cli import last_use, mount_flags, output, places
 from cachefs.cli.job import layout, lease, points
 from cachefs.config import DISK_BUDGET, Config
 from cachefs.control import client
-from cachefs.errors import UserError
+from cachefs.errors import CacheInUse
 from cachefs.system import mounts
 from cachefs.system.mounts import MountInfo
 from cachefs.units import Size
+
+_CHANGE_SECONDS, _PAUSE_SECONDS = 10.0, 0.1
 
 
 def idle_cache(path: str) -> Config | None:
@@ -31,7 +34,7 @@ def idle_cache(path: str) -> Config | None:
                 return _settings(note)
             busy = note
     if busy:
-        raise UserError(
+        raise CacheInUse(
             f"the cache of {busy.source} serves a mount that cannot be seen from here; "
             "give this command inside that job"
         )
@@ -65,16 +68,27 @@ class Finder(contextlib.ExitStack):
 
     def locate(self, path: str) -> tuple[MountInfo, bytes]:
         """The mount, and the path relative to its source."""
+        deadline = time.monotonic() + _CHANGE_SECONDS
+        while True:
+            try:
+                return self._locate(path)
+            except (CacheInUse, client.NoDaemon):  # a job or a command may be starting, or ending
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(_PAUSE_SECONDS)
+            self._locator = client.Locator()
+
+    def _locate(self, path: str) -> tuple[MountInfo, bytes]:
         try:
             mount, inner = self._locator.locate(path, or_source=True)
         except client.NotMounted:
             self._mount_for(path)
             self._locator = client.Locator()
             mount, inner = self._locator.locate(path, or_source=True)
-        if self._may_cache is not None and mount.device not in self._held:
-            self._held.add(mount.device)
+        if mount.device not in self._held:
             if mount.owner == os.getuid() and mount.is_of_a_job:
                 client.ask(mount, "visit", pid=os.getpid())  # it then outlasts its job for us
+            self._held.add(mount.device)
         return mount, inner
 
     def _mount_for(self, path: str) -> None:

@@ -84,8 +84,21 @@ def _sample(mount: MountInfo, last: Message | None) -> Message:
             {"path": os.fsdecode(use.path), "pid": use.pid, "command": use.command}
             for use in processes.users_of(mount.device)
             if use.is_open
-        ],
+        ]
+        + _lent_files(mount, status),
     }
+
+
+def _lent_files(mount: MountInfo, status: Message) -> list[Message]:
+    """A job has the cache file itself open."""
+    if not (status.get("preload_opens") and "cache_dirs" in status):
+        return []
+    paths, folders = client.ask(mount, "lent"), list(map(os.fsencode, status["cache_dirs"]))
+    return [
+        {"path": path, "pid": use.pid, "command": use.command}
+        for use in (processes.users_under(folders) if paths else ())
+        if use.pid != status["pid"] and (path := paths.get(os.path.basename(os.fsdecode(use.path))))
+    ]
 
 
 def _hit_rate(counts: Message) -> str:
@@ -131,7 +144,7 @@ def _view(sample: Message) -> "Group":
         ProgressBar(total=capacity, completed=cached),
         "",
         output.table(
-            [">PID", "Command", f"Open files ({output.count(status['open_handles'], 'handle')})"],
+            [">PID", "Command", "Open file"],
             files,
         ),
     )

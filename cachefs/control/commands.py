@@ -30,6 +30,7 @@ def _admins_commands(admin: Admin) -> dict[str, Command]:
         "status": Command(lambda r: admin.status(r.is_admin, "probe" in r.options), ANYONE),
         "users": Command(lambda r: admin.by_user(None if r.is_admin else r.who), USERS),
         "ls": Command(lambda r: admin.ls(r.path, r.who, r.is_admin, r.send_page), USERS),
+        "lent": Command(lambda r: admin.lent(), ADMINS),
         "needs": Command(lambda r: admin.needs_since(_since(r)), ADMINS),
         "globs": Command(lambda r: admin.unmatched_globs("search" in r.options), ADMINS),
         "warm": Command(

@@ -124,6 +124,16 @@ def users_of(device: str) -> list[Use]:
     return sorted(uses)
 
 
+def users_under(folders: list[bytes]) -> list[Use]:
+    """The same for whatever lies under these paths."""
+    uses: set[Use] = set()
+    for pid in all_pids():
+        with tolerate(_PASSED_OVER):
+            command = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+            uses.update(Use(pid, command, *used) for used in _used_by(pid, folders))
+    return sorted(uses)
+
+
 def _used_by(pid: int, tops: list[bytes]) -> Iterator[tuple[bytes, bool]]:
     process = b"/proc/%d/" % pid
     for link in [b"cwd", b"root", *(b"fd/" + name for name in os.listdir(process + b"fd"))]:

@@ -1,11 +1,12 @@
 """Commands that are given the source's path, and jobs on a folder of a cached source."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from jobkit import DATA_BYTES
+from jobkit import DATA_BYTES, PYTHON
 
 from cachefs.cli import related
 from cachefs.inodes.patterns import Patterns
@@ -41,6 +42,13 @@ def test_between_jobs_commands_work_on_the_last_jobs_cache_under_its_limit(node,
     assert not node.mounts()
 
 
+def test_commands_that_start_at_once_share_one_cache(node, dataset):
+    node.run(dataset, "--", "true")
+    started = [node.start(node.program, "warm", dataset / part) for part in "aba"]
+    assert [(each.finish(), each.err) for each in started] == [(0, "")] * 3
+    assert report(node, "status", dataset)["cached_bytes"] == 2 * DATA_BYTES
+
+
 def test_beside_a_job_and_inside_it_one_mount_counts_once(node, dataset):
     script = "cachefs status --json | grep -c capacity_bytes; read _; cachefs top --json"
     job = node.start_run(dataset, "--", "sh", "-ec", script)
@@ -48,6 +56,20 @@ def test_beside_a_job_and_inside_it_one_mount_counts_once(node, dataset):
     assert report(node, "warm", dataset / "b")["cached_bytes"] == DATA_BYTES
     assert report(node, "status", dataset / "a")["cached_bytes"] == DATA_BYTES
     assert cached(node, dataset / "b") == {str(dataset / "b/data"): DATA_BYTES}
+    assert job.finish("\n") == 0, job.err
+
+
+def test_status_top_and_ls_show_what_a_job_reads_through_the_library(node, dataset):
+    data = dataset / "a/data"
+    node.run(dataset, "--", "cachefs", "warm", data)
+    script = f"file = open('{data}', 'rb'); print('open', flush=True); input()"
+    job = node.start_run(dataset, "--", *PYTHON, script)
+    job.hear()
+    sample = report(node, "top", dataset)
+    assert [use["path"] for use in sample["open_files"]] == [str(data)]
+    assert sample["status"]["preload_open_bytes"] == sample["status"]["pinned_bytes"] == DATA_BYTES
+    assert report(node, "ls", data)[0]["pinned_by"] == ["open"]
+    assert re.search("By the library +1 open", command(node, "status", dataset).out)
     assert job.finish("\n") == 0, job.err
 
 
