@@ -158,9 +158,7 @@ class Status:
         records = self._records
         files, _, held, pinned = records.ledger.totals()
         unlisted = sum(row.charge for row in records.unlisted.values())
-        in_use = in_use.union(
-            records.index.open_files(), records.mapped_files(), records.loans.held()
-        )
+        in_use = in_use.union(records.index.open_files(), records.mapped_files())
         for file in in_use.union(list(records.claimed)):
             row, entry = records.ledger.by_id(file), records.claimed.get(file)
             size = row.held if row else 0

@@ -13,6 +13,7 @@ from cachefs.cli.status import fetch_status, problems
 from cachefs.control import client
 from cachefs.control.protocol import Message
 from cachefs.errors import UserError
+from cachefs.model import relative_to
 from cachefs.system import processes
 from cachefs.system.mounts import MountInfo
 from cachefs.units import show_size
@@ -81,12 +82,17 @@ def _sample(mount: MountInfo, last: Message | None) -> Message:
         },
         # From /proc, which shows each user their own processes and root all.
         "open_files": [
-            {"path": os.fsdecode(use.path), "pid": use.pid, "command": use.command}
+            {"path": _shown(mount, use.path), "pid": use.pid, "command": use.command}
             for use in processes.users_of(mount.device)
-            if use.is_open
+            if use.is_open and not (mount.is_of_a_job and use.path == mount.path)  # `run` holds it
         ]
         + _lent_files(mount, status),
     }
+
+
+def _shown(mount: MountInfo, path: bytes) -> str:
+    inner = relative_to(path, mount.path) if mount.is_of_a_job else None
+    return os.fsdecode(path) if inner is None else client.shown(mount, os.fsdecode(inner))
 
 
 def _lent_files(mount: MountInfo, status: Message) -> list[Message]:
