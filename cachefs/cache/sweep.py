@@ -9,6 +9,8 @@ from cachefs.cache.records import Records
 from cachefs.cache.store import SHARD_BITS
 
 _UNCOUNTED_SECONDS = 0.2
+# While none changes, this many shards are looked at for each turn, however large the cache is.
+_QUIET_SHARDS_A_TURN = 32
 
 
 class Sweep:
@@ -30,10 +32,14 @@ class Sweep:
             yield self._vanished.pop()
 
     def start_over(self) -> None:
+        self._turns_to_skip = 0
         self._swept = dict.fromkeys(self._ledger.shards(), 0)
         self.uncounted_shards = self._store.shards().keys() - self._swept.keys()
 
     def go_on(self, most_shards: int) -> None:
+        if self._turns_to_skip:
+            self._turns_to_skip -= 1
+            return
         folders = self._store.shards()
         self.shard_bytes = sum(stat.st_blocks * 512 for stat in folders.values())
         times = {
@@ -41,6 +47,7 @@ class Sweep:
             for shard in folders.keys() | self._swept.keys()
         }
         changed = [shard for shard, mtime in times.items() if self._swept.get(shard) != mtime]
+        self._turns_to_skip = 0 if changed else len(folders) // _QUIET_SHARDS_A_TURN
         # Those never swept come first, and of those the newest.
         changed.sort(key=lambda shard: (self._swept.get(shard, 0), -shard))
         uncounted, deadline = self.uncounted_shards, time.monotonic() + _UNCOUNTED_SECONDS

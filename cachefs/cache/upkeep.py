@@ -32,6 +32,7 @@ _BACK_UP_TICKS = 600
 # The uses that the fast path saw reach the ledger in this share of the time, since they compete
 # with the job for the processor. Eviction does not wait for that: it asks for its candidates' own.
 _USES_SHARE = 0.02
+_FEW_USES = 64
 _CLOSING_SECONDS = 3.0
 
 
@@ -44,6 +45,7 @@ class Upkeep:
         self._sweep, self._spread = sweep, space.spread
         self._notes: list[tuple[bytes, str]] = []  # for the log, which is the loop's
         self._rows_are_lost = False
+        self._uses_due = 0.0
         self._running, self._turn = trio.CancelScope(), trio.Lock()
 
     def start(self) -> None:
@@ -166,7 +168,7 @@ class Upkeep:
             self._sweep.start_over()
         if pins.paths and not pins.file.exists():
             pins.replace(pins.paths)
-        self._collect_uses(_USES_SHARE * TICK_SECONDS)
+        self._collect_uses_in_their_share()
         if tick % _HISTORY_TICKS == 0:
             ledger.trim_history(_HISTORY_FACTOR * ledger.totals().files + _HISTORY_MINIMUM)
         ledger.commit()
@@ -178,9 +180,19 @@ class Upkeep:
     def _shrink(self, seconds: float) -> bool:
         return self._space.evictor.shrink(seconds, self._space.quota.is_over)
 
-    def _collect_uses(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+    def _collect_uses_in_their_share(self) -> None:
+        """Their commit can cost far more than they do: each may lie on other pages."""
+        if time.monotonic() >= self._uses_due:
+            began = time.thread_time()
+            if self._collect_uses(_USES_SHARE * TICK_SECONDS) > _FEW_USES:
+                self._ledger.commit()
+                self._uses_due = time.monotonic() + (time.thread_time() - began) / _USES_SHARE
+
+    def _collect_uses(self, seconds: float) -> int:
+        deadline, count = time.monotonic() + seconds, 0
         while (uses := self._records.index.take_uses()) is not None:
             self._records.note_uses(dict(uses))
+            count += len(uses)
             if time.monotonic() > deadline:
-                return
+                break
+        return count
