@@ -9,11 +9,13 @@ from pathlib import Path
 
 import psutil
 
+from bench.contenders import Contender
 from bench.results import Figure, Result
 from bench.stage import ATTR_TIMEOUT, Stage, finish_writeback
 from bench.timing import Lap, Work, read_files, timed_together
 from rig.datasets import SmallFiles, shuffled
 from rig.mounts import Mount
+from rig.plain_user import NOBODY
 from rig.slow import SlowSource
 
 LATENCY = 0.0002
@@ -41,7 +43,7 @@ def fill(stage: Stage, nas: SlowSource, mount: Mount, tree: SmallFiles) -> None:
     stage.say("filling the cache")
     nas.set_link(0)
     mount.run("warm", mount.path, timeout=None)
-    stage.check_tree(mount.path, tree, range(0, tree.count, 100))
+    Contender(mount.path).run(lambda root: stage.check_tree(root, tree, range(0, tree.count, 100)))
     nas.set_link(LATENCY)
     finish_writeback(stage.folder)
 
@@ -53,14 +55,15 @@ def _paced(work: Work, rate: float) -> Work:
         time.sleep(max(0, start + count / rate - time.monotonic()))
 
 
-def epoch(root: Path, tree: SmallFiles, seconds: float, rate: float | None = None) -> Lap:
+def epoch(reader: Contender, tree: SmallFiles, seconds: float, rate: float | None = None) -> Lap:
     """The start of one, in a new order."""
     order = shuffled(tree.count, next(_seeds))
-    paths = [(f"{root}/{tree.name(n)}" for n in order[start::READERS]) for start in range(READERS)]
+    root, numbers = reader.root, (order[start::READERS] for start in range(READERS))
+    paths = [(f"{root}/{tree.name(number)}" for number in share) for share in numbers]
     shares = [read_files(share, tree.size) for share in paths]
     if rate:
         shares = [_paced(share, rate / READERS) for share in shares]
-    return timed_together(shares, seconds)
+    return reader.run(lambda _: timed_together(shares, seconds))
 
 
 def cpu_seconds(mount: Mount) -> float:
@@ -68,16 +71,34 @@ def cpu_seconds(mount: Mount) -> float:
 
 
 def costs(
-    label: str, nas: SlowSource, mount: Mount, tree: SmallFiles, seconds: float
+    label: str,
+    nas: SlowSource,
+    mount: Mount,
+    tree: SmallFiles,
+    seconds: float,
+    reader: int = NOBODY,
 ) -> Iterator[Figure]:
     """Of each open of a job that keeps its pace. What `warm` has set off passes first."""
-    epoch(mount.path, tree, seconds / 2, OPENS_A_SECOND)
+    epoch(job := Contender(mount.path, reader=reader), tree, seconds / 2, OPENS_A_SECOND)
     nas.reset()
     before = cpu_seconds(mount)
-    opens = epoch(mount.path, tree, seconds, OPENS_A_SECOND).amount
+    opens = epoch(job, tree, seconds, OPENS_A_SECOND).amount
     spent, label = cpu_seconds(mount) - before, f"{label}, {OPENS_A_SECOND:,} opens a second"
     yield Figure(f"{label}: calls", nas.counters().calls / opens, "an open", at_most=1.5)
     yield Figure(f"{label}: CPU", spent / opens * 1e6, "µs an open", at_most=120)
+
+
+def _measure_shared(stage: Stage, tree: SmallFiles, seconds: float) -> Iterator[Result]:
+    """There the source is also asked for each user's right to each file."""
+    with contextlib.ExitStack() as stack:
+        nas = stack.enter_context(fast_nas(stage.data, stage.folder / "fast"))
+        mount = stack.enter_context(stage.cachefs("--shared", source=nas.path))
+        fill(stage, nas, mount, tree)
+        readers = {"source": Contender(nas.path), "shared": Contender(mount.path)}
+        laps = {n: functools.partial(epoch, each, tree, seconds) for n, each in readers.items()}
+        race = stage.race("warm, with --shared", "files/s", laps)
+    yield race
+    yield race.speed("shared", "source")
 
 
 def measure(stage: Stage) -> Iterator[Result]:
@@ -88,14 +109,15 @@ def measure(stage: Stage) -> Iterator[Result]:
             mount = stack.enter_context(stage.cachefs(source=nas.path, plain=True))
             fill(stage, nas, mount, tree)
             yield from costs(label, nas, mount, tree, seconds)
-            roots = {"source": nas.path, "cachefs": mount.path}
+            roots = {"source": Contender(nas.path), "cachefs": Contender(mount.path)}
             if lists_attributes and (rclone := stack.enter_context(stage.rclone(nas.path))):
                 stage.check_tree(rclone, tree, range(tree.count))
-                roots["rclone"] = rclone
+                roots["rclone"] = Contender(rclone, reader=0)
             laps = {n: functools.partial(epoch, root, tree, seconds) for n, root in roots.items()}
             race = stage.race(f"warm, {label}", "files/s", laps)
         yield race
         yield race.speed("cachefs", "source", 1.5)
+    yield from _measure_shared(stage, tree, seconds)
     yield (
         f"{tree.count:,} files of {tree.size // 1024} KiB, {tree.per_folder:,} in a folder, and "
         f"{READERS} readers. A call takes {LATENCY * 1000:g} ms. The mount is a plain user's."

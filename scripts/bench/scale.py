@@ -2,11 +2,13 @@
 
 import functools
 import os
+import statistics
 import time
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from bench import epochs
 from bench.results import Figure, Result
 from bench.stage import Stage, expect, finish_writeback, memory
 from bench.timing import Lap, Work, read_files, timed
@@ -19,7 +21,13 @@ def _trees(stage: Stage) -> list[SmallFiles]:
     return [SmallFiles(count, 1024, stage.pick(1000, 100)) for count in counts]
 
 
+def _flat_trees(stage: Stage) -> list[SmallFiles]:
+    return [SmallFiles(count, 1, count) for count in stage.pick((1000, 300_000), (100, 3000))]
+
+
 def prepare(stage: Stage) -> None:
+    for tree in _flat_trees(stage):
+        tree.write(stage.data / f"flat{tree.count}")
     for tree in _trees(stage):
         tree.write(stage.data / str(tree.count))
 
@@ -44,9 +52,8 @@ def _bytes_a_node(mount: Mount, idle: int) -> float:
 
 
 def _mount(stage: Stage, tree: SmallFiles) -> AbstractContextManager[Mount]:
-    """A local source and no expiry: the link's delays would hide how the daemon's costs grow."""
     name = str(tree.count)
-    return stage.cachefs("--ttl", "inf", source=stage.data / name, cache=stage.folder / name)
+    return stage.cachefs(source=stage.nas.path / name, cache=stage.folder / name)
 
 
 def _label(tree: SmallFiles) -> str:
@@ -67,6 +74,24 @@ def _first_listing(stage: Stage, tree: SmallFiles) -> Lap:
     return lap
 
 
+def _first_opens(stage: Stage, tree: SmallFiles) -> Lap:
+    """The median of the cold opens that a job begins with."""
+    with stage.cachefs(source=stage.nas.path / f"flat{tree.count}") as mount:
+        paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)[:50]]
+        laps = [timed(read_files([path], tree.size)) for path in paths]
+    return Lap(1, 0, statistics.median(lap.seconds for lap in laps))
+
+
+def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
+    time.sleep(seconds := stage.pick(10, 0.5))
+    stage.nas.reset()
+    before = epochs.cpu_seconds(mount)
+    time.sleep(seconds)
+    share = (epochs.cpu_seconds(mount) - before) / seconds
+    yield Figure(f"{label}: CPU when idle", 100 * share, "% of a core", at_most=1)
+    yield Figure(f"{label}: calls when idle", stage.nas.counters().calls, "calls", at_most=0)
+
+
 def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, float]:
     """Returns the seconds of the warm epoch."""
     files = _label(tree)
@@ -79,17 +104,22 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
         stage.say(f"{files}: listing")
         expect(sum(_list_with_stat(mount.path)) == tree.count, "the listing")
         each = _bytes_a_node(mount, idle)
-        yield Figure(f"{files}: memory once listed", each, "bytes a file", at_most=600)
+        yield Figure(f"{files}: memory once listed", each, "bytes a file", at_most=400)
 
         stage.say(f"{files}: hashing the earlier mount's chunks")
         mount.run("warm", mount.path, timeout=None)
+        yield from _idle_costs(stage, mount, files)
         stage.check_tree(mount.path, tree, range(0, tree.count, 50))
+        stage.nas.set_link(0, 0)
         stage.say(f"{files}: warm epoch")
         paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)]
         epoch = timed(read_files(paths, tree.size))
         yield Figure(f"{files}: warm epoch", epoch.seconds, "s")
         each = _bytes_a_node(mount, idle)
-        yield Figure(f"{files}: memory once read", each, "bytes a file", at_most=600)
+        yield Figure(f"{files}: memory once read", each, "bytes a file", at_most=400)
+        stage.nas.set_link(epochs.LATENCY)
+        yield from epochs.costs(files, stage.nas, mount, tree, stage.pick(10, 0.5), reader=0)
+        stage.nas.set_link(0)
         if fetched := mount.status()["source_bytes"]:
             raise AssertionError(f"the warm mount fetched {fetched} bytes")
 
@@ -101,6 +131,15 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
 
 
 def measure(stage: Stage) -> Iterator[Result]:
+    """The link has no delay, which would hide how the daemon's costs grow."""
+    stage.nas.set_link(0, 0)
+    flat = {
+        _label(tree): functools.partial(_first_opens, stage, tree) for tree in _flat_trees(stage)
+    }
+    race = stage.race("first opens in one folder", "files/s", flat)
+    yield race
+    yield race.time(*reversed(flat), at_most=1.2)
+
     few, many = trees = _trees(stage)
     for tree in trees:
         _fill(stage, tree)

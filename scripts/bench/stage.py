@@ -104,15 +104,16 @@ class Stage:
                 mount.destroy()
 
     @contextlib.contextmanager
-    def rclone(self) -> Iterator[Path | None]:
+    def rclone(self, source: Path | None = None) -> Iterator[Path | None]:
         if not shutil.which("rclone"):
             yield None
             return
         path = self.folder / "rclone"
-        path.mkdir()
+        path.mkdir(exist_ok=True)
         flags = ["--vfs-cache-mode", "full", "--vfs-fast-fingerprint", "--config", "", "--quiet"]
         cache = ["--cache-dir", self.folder / "rclone-cache"]
-        with served(["rclone", "mount", self.nas.path, path, *flags, *cache], path, "rclone"):
+        command = ["rclone", "mount", source or self.nas.path, path, *flags, *cache]
+        with served(command, path, "rclone"):
             yield path
 
     def race(
