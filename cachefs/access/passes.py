@@ -1,6 +1,7 @@
 """What the fast path may answer for each user of a shared mount.
 
 It repeats what the source has told that very identity about that very folder or file, for the TTL.
+After that its probes ask the source again, with that identity.
 """
 
 import trio
@@ -49,5 +50,6 @@ class Passes:
             if number > MAX_IDENTITIES:
                 number = self._numbers.pop(next(iter(self._numbers)))
                 self._index.clear_passes()
+            self._index.define_identity(number, who)
         self._numbers[who] = number
         return number

@@ -49,8 +49,9 @@ class FileTable:
         self._last_opener[number] = who
 
     def opener_of(self, node: Node) -> Who:
-        """The last whom Python saw open it, or else any file in its folder."""
-        return self._last_opener.get(node.id) or self._last_opener.get((node.parent or node).id)
+        """The last whom the source let open it, or else any file in its folder."""
+        who = self._index.last_reader(node.id) or self._last_opener.get(node.id)
+        return who or self._last_opener.get((node.parent or node).id)
 
     def opener_in(self, folder: Node) -> Who:
         return self._last_opener.get(folder.id)

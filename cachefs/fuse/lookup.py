@@ -73,6 +73,7 @@ class KernelLookups:
         except PermissionError:
             if caller.who and isinstance(known := folder.children.get(name), Directory):
                 self._relinker.refused(known, caller.who)
+                self._table.take_back(known)  # so that the relinker sees its next visitor
             raise
         for _ in range(_PREPARATIONS if prepares else 0):
             if not (node and self._is_file(node.id)):

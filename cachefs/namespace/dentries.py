@@ -17,6 +17,8 @@ from cachefs.source.mutations import Stamps
 
 Move = tuple[Node, Name, Name]
 
+_OFFERED_KINDS = stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK
+
 
 class DentryCache:
     """Decides which node each name leads to, and keeps the cache's paths in step with that."""
@@ -95,8 +97,8 @@ class DentryCache:
     # The kernel and the fast path
 
     def offer(self, node: Node) -> None:
-        """Let the fast path answer lookups of a file's or a folder's name, and renew it."""
-        if node.parent and (isinstance(node, Directory) or stat.S_ISREG(node.attrs.mode)):
+        """Let the fast path answer lookups of its name, and renew it."""
+        if node.parent and stat.S_IFMT(node.attrs.mode) in _OFFERED_KINDS:
             if not (self._paths.has_lost_a_name(node) or self._table.spellings(node)):
                 self._expiry.publish(node, with_name=True)
 

@@ -33,7 +33,9 @@ class Prober:
     async def run(self) -> None:
         if self._is_used:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._watch, probes := Probes(self._source.root))
+                nursery.start_soon(
+                    self._watch, probes := Probes(self._source.root, self._source.path)
+                )
                 while True:
                     await probes.wait_for_findings()
                     self._take_findings(probes)

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import statistics
 from collections.abc import Awaitable
 
 import trio
@@ -23,7 +22,7 @@ from cachefs.quirks import formats
 from cachefs.source.source import Source
 from cachefs.source.targets import NameIn
 
-_ROUND_TRIPS = 15
+_ROUND_TRIPS = 32
 
 
 class Refresher:
@@ -45,8 +44,9 @@ class Refresher:
         self.stat_seconds = 0.0  # what a lookup has had to wait for the source lately
 
     def note_round_trips(self, *seconds: float) -> None:
+        """The longer ones may have waited for a processor, of which a scan needs even more."""
         self._round_trips += seconds
-        self.stat_seconds = statistics.median(self._round_trips)
+        self.stat_seconds = sorted(self._round_trips)[len(self._round_trips) // 4]
 
     def fresh(self, folder: Directory, name: bytes, who: Who) -> Node | None:
         """The node of this name, if the source need not be asked."""

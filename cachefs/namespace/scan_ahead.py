@@ -28,9 +28,13 @@ _MOST_SCANS = 8  # that nobody waits for
 _LONGEST_ROUND_SECONDS = 60.0
 
 _BUSY_LOOKUPS = 8
-# A lookup buys a name for each such time that it waits, which is several times what a name costs.
-_WAIT_A_NAME_SECONDS = 40e-6
+# A lookup buys no name for a wait as short as this, and one for each such time beyond it. That is
+# a little more than the processor needs for a name.
+_SHORT_WAIT_SECONDS, _WAIT_A_NAME_SECONDS = 300e-6, 30e-6
 _MOST_NAMES_A_LOOKUP = 64
+# A job that waits for each name makes few lookups. So once in this many rounds a scan may cost more
+# calls than those, to see how many the job makes when it need not wait.
+_ROUNDS_A_TRIAL = 12
 
 _SMALL_FOLDER = 2048
 _LOOKUPS_A_SCAN = 3  # what a scan of a small folder costs the source
@@ -56,6 +60,7 @@ class _Usage:
     visited: float = NEVER
     led: float = NEVER  # when a job last came back to this folder first
     scanned: float = NEVER
+    tried: float = NEVER  # when it last had a scan that its lookups had not paid for in calls
     is_kept_fresh: bool = False  # the scan that is running is such a one
     scan_seconds: float = 0.0
     length: int = 0
@@ -118,7 +123,8 @@ class ScanAhead:
         until = (
             self._end_of_visit(folder, usage) if self._awaits_return(folder, usage) else math.inf
         )
-        folder.allow_probes(trio.current_time(), until, device, devices.cache_seconds(number))
+        client = devices.cache_seconds(number), devices.checks_rights_on_client(number)
+        folder.allow_probes(trio.current_time(), until, device, *client)
 
     async def before_listing(self, folder: Directory, who: Who) -> None:
         usage = self._note_visit(folder)
@@ -156,13 +162,19 @@ class ScanAhead:
             self._usage(folder).length or folder.attrs.size // BYTES_A_NAME, len(folder.children)
         )
 
-    def _is_paid(self, folder: Directory, lookups: int) -> bool:
-        """Whether so many lookups are worth a scan."""
-        names = min(self._refresher.stat_seconds / _WAIT_A_NAME_SECONDS, _MOST_NAMES_A_LOOKUP)
-        is_enough = lookups * names >= len(folder.children) and lookups * names >= self._length(
-            folder
-        )
-        return is_enough and not self._scanner.costs_a_call_a_name(folder)
+    def _is_paid(self, folder: Directory, lookups: int, is_trial: bool = False) -> bool:
+        """Whether so many lookups are worth a scan's time, and unless it `is_trial` its calls."""
+        wait = self._refresher.stat_seconds - _SHORT_WAIT_SECONDS
+        names = min(wait / _WAIT_A_NAME_SECONDS, _MOST_NAMES_A_LOOKUP)
+        if self._expiry.covers(folder) and not self._shared:  # that scan lasts
+            names = _MOST_NAMES_A_LOOKUP
+        if lookups * names < max(1, len(folder.children)):
+            return False
+        if self._scanner.costs_a_call_a_name(folder):
+            return False
+        if not is_trial:
+            names = min(names, self._scanner.names_a_call(folder))
+        return lookups * names >= self._length(folder)
 
     # A busy folder
 
@@ -179,9 +191,14 @@ class ScanAhead:
         listed = NEVER if folder.listed is None or self._shared else folder.listed
         if now - usage.scanned < due or now - listed < due + (self._ttl - self._round):
             return
-        if self._is_paid(folder, usage.unscanned_lookups):
-            usage.running, usage.is_kept_fresh = trio.Event(), True
-            self._spawn(self._scan, folder, who, None)
+        if not self._is_paid(folder, usage.unscanned_lookups):
+            if now - usage.tried < _ROUNDS_A_TRIAL * self._round:
+                return
+            if not self._is_paid(folder, usage.unscanned_lookups, is_trial=True):
+                return
+            usage.tried = now
+        usage.running, usage.is_kept_fresh = trio.Event(), True
+        self._spawn(self._scan, folder, who, None)
 
     # A job that comes back
 

@@ -19,7 +19,8 @@ from cachefs.source.scans import Cursor
 from cachefs.source.source import Source
 
 BYTES_A_NAME = 32  # to guess a folder's length from its size
-_FEWEST_NAMES_TO_JUDGE = 16
+# A few names show that each costs a call. Only many show how many one call brings.
+_FEW_NAMES, _MANY_NAMES = 16, 128
 _JUDGED_SECONDS = 300.0
 
 
@@ -44,7 +45,7 @@ class Scan:
 class Scanner:
     """Takes scans into the table, and owns the version that each folder had at its last one.
 
-    It also learns where a listing brings no attributes, so that each entry's cost a call.
+    It also learns how many names, with their attributes, a scan gets for each call on the server.
     """
 
     def __init__(
@@ -59,11 +60,16 @@ class Scanner:
         self._inodes, self._dentries, self._access = inodes, dentries, access
         self._pin_audit, self._source, self._shared = pin_audit, source, config.shared
         self._versions = WeakKeyDictionary[Directory, tuple[float, tuple[int, ...]]]()
-        self._costly: TTLCache[int, bool] = TTLCache(math.inf, _JUDGED_SECONDS)  # by device
+        self._yields: TTLCache[int, float] = TTLCache(math.inf, _JUDGED_SECONDS)  # by device
+
+    def names_a_call(self, folder: Directory) -> float:
+        """Infinite until a scan has shown it."""
+        if self._source.devices.lists_names_only(device := folder.attrs.dev):
+            return 1
+        return self._yields.get(device, math.inf)
 
     def costs_a_call_a_name(self, folder: Directory) -> bool:
-        device = folder.attrs.dev
-        return device in self._costly or self._source.devices.lists_names_only(device)
+        return self.names_a_call(folder) < 2
 
     def listed_version(self, folder: Directory) -> tuple[int, ...] | None:
         """Its version when the table got its names, if any new name would change that."""
@@ -88,8 +94,9 @@ class Scanner:
         page = await self._inodes.paths.reach(
             folder, lambda place: self._source.scan(scan.who, place, scan.cursor), scan.insists
         )
-        if len(page) >= _FEWEST_NAMES_TO_JUDGE and scan.cursor.waits > len(page) / 2:
-            self._costly[folder.attrs.dev] = True
+        names_a_call = len(page) / max(1, scan.cursor.waits)
+        if len(page) >= (_FEW_NAMES if names_a_call < 2 else _MANY_NAMES):
+            self._yields[folder.attrs.dev] = names_a_call
         for name, packed in page if self._shared else dentries.confirm(folder, page, asked):
             attrs = Attrs.unpack(packed)
             if not is_examined(packed):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import trio
 
+from cachefs.model import Identity
 from cachefs.native import _native
 from cachefs.native.table import SharedTable
 
@@ -139,6 +140,11 @@ class Index:
         """Answer its lookups and opens of this file, while its delegation and attributes last."""
         _native.add_reader(node, identity, _monotonic(until))
 
+    def last_reader(self, node: int) -> Identity | None:
+        """Whom the source last let open a cached file."""
+        found = _native.last_reader(node)
+        return found and Identity(found[0], found[1], tuple(found[2]))
+
     # These need no translation. _native.pyi describes them.
     revoke = staticmethod(_native.revoke)
     withdraw = staticmethod(_native.withdraw)
@@ -152,6 +158,7 @@ class Index:
     serve_nodes = staticmethod(_native.serve_nodes)
     relay_lookups = staticmethod(_native.relay_lookups)
     take_busy_folders = staticmethod(_native.take_busy_folders)
+    define_identity = staticmethod(_native.define_identity)
     require_passes = staticmethod(_native.require_passes)
     clear_passes = staticmethod(_native.clear_passes)
     keep_one_copy = staticmethod(_native.keep_one_copy)

@@ -20,9 +20,9 @@ class Probes:
     hand_over = staticmethod(_native.hand_over_probes)
     take_times = staticmethod(_native.take_probe_times)
 
-    def __init__(self, source_root: int) -> None:
+    def __init__(self, source_root: int, source_path: bytes) -> None:
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        _native.attach_probes(source_root, self._bell)
+        _native.attach_probes(source_root, os.path.dirname(source_path) + b"/.", self._bell)
 
     async def wait_for_findings(self) -> None:
         await trio.lowlevel.wait_readable(self._bell)

@@ -71,9 +71,9 @@ METHOD(note_openers) {
 
 METHOD(attach_probes) {
     int root, bell;
-    PARSE("ii", &root, &bell);
-    probes_attach(root, bell);
-    Py_RETURN_NONE;
+    const char *above;
+    PARSE("iyi", &root, &above, &bell);
+    return probes_attach(root, above, bell) ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 METHOD(allow_probes) {

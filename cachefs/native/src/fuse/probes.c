@@ -1,8 +1,10 @@
 /* A probe is a worker's stat of the name that a LOOKUP or GETATTR is about.
  *
- * If the name is as the table has it, or is missing from both, the worker replies. If it is a
- * regular file that the table lacks or has otherwise, Python takes that *finding* in, and the reply
+ * If the name is as the table has it, or is missing from both, the worker replies. If it is a file
+ * or a symlink that the table lacks or has otherwise, Python takes that *finding* in, and the reply
  * is made from the table. Anything else, and any wait, goes to Python as if there had been no probe.
+ *
+ * On a shared mount the worker has the caller's identity, and for an OPEN it opens the file too.
  */
 #include "probes.h"
 
@@ -13,14 +15,20 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "../engine/engine.h"
 #include "../engine/paths.h"
+#include "../index/delegations.h"
 #include "../journal/pending.h"
+#include "affinity.h"
 #include "answers.h"
 #include "relay.h"
+#include "serve.h"
+#include "turns.h"
 
+#define FACCESSAT2 439 /* headers older than Linux 5.8 lack it */
 #define LEAST_ROUND_TRIP_NANOS 50000 /* a quicker answer came from the client's cache */
 
 /* Its worker owns it, and after a finding Python. Whoever takes it out of `waiting` owns its
@@ -36,7 +44,8 @@ struct probe {
     struct fuse_in_header in[]; /* the request, and then the question's text */
 };
 
-static atomic_int root = -1, bell = -1;
+static int root = -1, bell = -1; /* these three are set before probes are allowed */
+static char *above;
 static atomic_bool allowed;
 
 /* It guards all below. The journal's lock may be taken under it. */
@@ -46,9 +55,12 @@ static struct probe_times times;
 static int64_t busy_since;
 static struct probe *taken; /* findings that Python has. Only its thread uses this */
 
-void probes_attach(int source_root, int findings_bell) {
+bool probes_attach(int source_root, const char *above_root, int findings_bell) {
     root = source_root;
     bell = findings_bell;
+    free(above);
+    above = strdup(above_root);
+    return above;
 }
 
 void probes_allow(bool is_allowed) { allowed = is_allowed; }
@@ -75,6 +87,8 @@ static bool is_waiting(const struct probe *probe) {
 static int open_folder(const struct probe *probe) {
     const struct attributes *known = &probe->question.folder_attributes;
     struct attributes found;
+    struct stat unused;
+    if (probe->order.who.is_set && stat(above, &unused)) return -1;
     int fd = *probe->path ? open_beneath(root, probe->path, O_PATH | O_DIRECTORY | O_CLOEXEC) : root;
     if (fd < 0 || fd == root) return fd;
     if (!examine(fd, "", AT_STATX_DONT_SYNC, probe->question.device, known->dev, &found) &&
@@ -82,6 +96,24 @@ static int open_folder(const struct probe *probe) {
         return fd;
     close(fd);
     return -1;
+}
+
+static int examine_at(struct probe *probe, int folder, const char *name) {
+    const struct question *question = &probe->question;
+    return examine(folder, name, question->from_server ? AT_STATX_FORCE_SYNC : 0, question->device,
+                   question->folder_attributes.dev, &probe->found);
+}
+
+/* As `check_open` in source/queries.py. The file may have been swapped for a FIFO or a terminal. */
+static int try_opening(struct probe *probe, int folder) {
+    bool is_on_client = probe->question.checks_on_client;
+    int flags = is_on_client ? O_PATH : O_RDONLY | O_NONBLOCK | O_NOCTTY;
+    int fd = openat(folder, probe->name, flags | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0) return errno;
+    bool is_refused = is_on_client && syscall(FACCESSAT2, fd, "", R_OK, AT_EACCESS | AT_EMPTY_PATH);
+    int error = is_refused ? errno : examine_at(probe, fd, "");
+    close(fd);
+    return error;
 }
 
 static enum lane ask_source(struct order *order) {
@@ -92,8 +124,8 @@ static enum lane ask_source(struct order *order) {
     order->error = ESTALE;
     if (folder < 0) return ORDER_DONE;
     int64_t began = nanos_on(CLOCK_MONOTONIC);
-    order->error = examine(folder, probe->name, question->from_server ? AT_STATX_FORCE_SYNC : 0,
-                           question->device, question->folder_attributes.dev, &probe->found);
+    bool opens = probe->in->opcode == FUSE_OPEN;
+    order->error = opens ? try_opening(probe, folder) : examine_at(probe, folder, probe->name);
     probe->round_trip = nanos_on(CLOCK_MONOTONIC) - began;
     if (folder != root) close(folder);
     return ORDER_DONE;
@@ -103,6 +135,13 @@ static bool reply_from_table(const struct probe *probe) {
     struct answer answer;
     return nodes_answer(&probe->question, probe->name, probe->in->opcode == FUSE_LOOKUP, &answer) &&
            reply_with_node(probe->device, probe->in, &answer);
+}
+
+static bool open_as_reader(struct probe *probe) {
+    uint64_t node = probe->question.node;
+    delegation_add_reader(node, probe->question.right, &probe->found);
+    return delegation_has_reader(node, probe->question.right.identity) &&
+           access_holds(probe->question.right) && serve_allowed_open(probe->device, probe->in);
 }
 
 static void end(struct probe *probe, bool is_answered) {
@@ -141,8 +180,8 @@ static void conclude(struct order *order) {
                        nodes_confirm_missing(&probe->question, probe->name) &&
                        reply(probe->device, probe->in->unique, ENOENT, NULL, 0));
     } else if (nodes_confirm(&probe->question, probe->name, &probe->found)) {
-        end(probe, reply_from_table(probe));
-    } else if (is_lookup && S_ISREG(probe->found.mode)) {
+        end(probe, probe->in->opcode == FUSE_OPEN ? open_as_reader(probe) : reply_from_table(probe));
+    } else if (is_lookup && (S_ISREG(probe->found.mode) || S_ISLNK(probe->found.mode))) {
         report_finding(probe);
     } else {
         end(probe, false);
@@ -154,11 +193,14 @@ bool probe_begin(int device, const struct fuse_in_header *in, const struct quest
     static const struct order_kind kind = {ask_source, NULL, conclude};
     size_t text_size = question->name_at + strlen(text + question->name_at) + 1;
     struct probe *probe = allowed ? malloc(sizeof *probe + in->len + text_size) : NULL;
-    if (!probe || !pending_begin(in)) {
+    if (!probe) return false;
+    *probe = (struct probe){.order.kind = &kind, .device = device, .question = *question};
+    unsigned identity = question->right.identity;
+    if ((identity && !identity_of(identity, &probe->order.who)) || !pending_begin(in)) {
+        free(probe->order.who.groups);
         free(probe);
         return false;
     }
-    *probe = (struct probe){.order.kind = &kind, .device = device, .question = *question};
     memcpy(probe->in, in, in->len);
     probe->path = memcpy((char *)probe->in + in->len, text, text_size);
     probe->name = probe->path + question->name_at;
@@ -170,6 +212,9 @@ bool probe_begin(int device, const struct fuse_in_header *in, const struct quest
     if (waiting) waiting->link = &probe->next;
     waiting = probe;
     pthread_mutex_unlock(&lock);
+    /* Its caller now waits for the source, so polling for its next request would be in vain. */
+    affinity_end_run();
+    turn_step_aside();
     engine_submit(&probe->order, LANE_ASK);
     return true;
 }

@@ -16,8 +16,9 @@ struct probe_times { double busy_seconds, round_trips[MAX_ROUND_TRIPS]; size_t c
 bool probe_begin(int device, const struct fuse_in_header *, const struct question *,
                  const question_text);
 
-/* The rest is for Python. `bell` is an eventfd, which rings for findings. */
-void probes_attach(int source_root, int bell);
+/* The rest is for Python. `above` is the folder that holds the source's root, which a user must
+ * be able to enter. `bell` is an eventfd, which rings for findings. */
+bool probes_attach(int source_root, const char *above, int bell);
 void probes_allow(bool);
 /* Each request then waits for `probes_resume`, which answers it from the table or relays it. */
 void probes_each_finding(void (*visit)(void *, struct finding), void *);

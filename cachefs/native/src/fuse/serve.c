@@ -18,17 +18,9 @@
 
 #define OPEN_TO_EXECUTE 0x20
 
-static bool is_allowed(const struct fuse_in_header *in, uint32_t flags) {
-    if (!access_is_checked()) return true;
-    unsigned identity = caller_identity(in);
-    return identity && !(flags & O_APPEND) && delegation_has_reader(in->nodeid, identity);
-}
-
-static bool serve_open(int device, struct fuse_in_header *in) {
-    const struct fuse_open_in *request = (const void *)(in + 1);
-    if (request->flags & (O_ACCMODE | O_TRUNC | OPEN_TO_EXECUTE) || !disk_is_usable()) return false;
+bool serve_allowed_open(int device, struct fuse_in_header *in) {
     uint64_t number;
-    if (!is_allowed(in, request->flags) || !node_is_sure(in->nodeid, false, &number)) return false;
+    if (!node_is_sure(in->nodeid, false, &number)) return false;
     /* We see no read of a passed-through handle, so its cache file is checked at each open: here
      * if it joins other handles, and in `backing_open` if it is the first. */
     struct delegation_state state = delegation_state(in->nodeid);
@@ -51,6 +43,22 @@ static bool serve_open(int device, struct fuse_in_header *in) {
     delegation_describe(&out, locks_are_watched(in->nodeid));
     handle_opened(in, in->nodeid, out.fh);
     return reply(device, in->unique, 0, &out, sizeof out);
+}
+
+static bool ask_whether_allowed(int device, const struct fuse_in_header *in) {
+    struct question question;
+    question_text text;
+    return nodes_ask_to_open(in, &question, text) && probe_begin(device, in, &question, text);
+}
+
+static bool serve_open(int device, struct fuse_in_header *in) {
+    const struct fuse_open_in *request = (const void *)(in + 1);
+    if (request->flags & (O_ACCMODE | O_TRUNC | OPEN_TO_EXECUTE) || !disk_is_usable()) return false;
+    if (!access_is_checked()) return serve_allowed_open(device, in);
+    unsigned identity = caller_identity(in);
+    if (!identity || request->flags & O_APPEND) return false;
+    if (delegation_has_reader(in->nodeid, identity)) return serve_allowed_open(device, in);
+    return ask_whether_allowed(device, in);
 }
 
 static bool serve_release(int device, const struct fuse_in_header *in) {

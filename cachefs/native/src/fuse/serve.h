@@ -4,3 +4,5 @@
 
 /* Returns whether the request is dealt with. `scratch` holds the reply to a read. */
 bool serve(int device, struct fuse_in_header *, char *scratch);
+/* A read-only OPEN of a cached file, by a caller who may. */
+bool serve_allowed_open(int device, struct fuse_in_header *);

@@ -3,14 +3,21 @@
 #include "access.h"
 
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "../engine/hash.h"
 
 #define CALLERS 4096
 #define PASSES 16384
 #define PROBES 8
+#define NUMBER_BITS 8
 
-/* Python writes both tables, and the threads read them. `lock` guards them. */
+/* `lock` guards these tables. Python writes them, and a probe may add a pass. */
+static struct {
+    struct identity who;
+    uint32_t serial; /* its number, and above that how often the number was defined */
+} identities[MAX_IDENTITIES + 1];
+
 static struct caller {
     uint32_t thread, uid, gid, identity, era;
     double until;
@@ -49,6 +56,24 @@ bool access_is_checked(void) { return required; }
 
 void access_clear(void) { era++; }
 
+struct right access_right(unsigned identity, double until) {
+    return (struct right){identity, era, until};
+}
+
+bool access_holds(struct right right) { return right.era == era; }
+
+void identity_define(unsigned identity, struct identity who) {
+    LOCKED;
+    free(identities[identity].who.groups);
+    identities[identity].who = who;
+    identities[identity].serial = (identities[identity].serial | identity) + (1 << NUMBER_BITS);
+}
+
+bool identity_of(unsigned identity, struct identity *who) {
+    LOCKED;
+    return identities[identity].who.is_set && identity_copy(who, &identities[identity].who);
+}
+
 void caller_bind(uint32_t thread, uint32_t uid, uint32_t gid, unsigned identity, double until) {
     LOCKED;
     callers[thread % CALLERS] = (struct caller){thread, uid, gid, identity, era, until};
@@ -61,9 +86,10 @@ unsigned caller_identity(const struct fuse_in_header *in) {
     return same && holds(caller->era, caller->until) ? caller->identity : 0;
 }
 
-void allow_to_enter(unsigned identity, uint64_t folder, double until) {
+void allow_to_enter(struct right right, uint64_t folder) {
     LOCKED;
-    *place_for(identity, folder) = (struct pass){folder, identity, era, until};
+    *place_for(right.identity, folder) =
+        (struct pass){folder, right.identity, right.era, right.until};
 }
 
 bool may_enter(unsigned identity, uint64_t folder) {
@@ -73,17 +99,31 @@ bool may_enter(unsigned identity, uint64_t folder) {
     return holds(pass->era, pass->until);
 }
 
+static uint32_t version_of(const struct attributes *attributes) {
+    return hash_of(attributes, offsetof(struct attributes, blocks));
+}
+
 void readers_note_version(struct readers *readers, const struct attributes *attributes) {
-    uint64_t version = hash_of(attributes, offsetof(struct attributes, blocks));
-    if (version != readers->version) *readers = (struct readers){.version = version};
+    if (version_of(attributes) != readers->version) readers->identities = 0;
+    readers->version = version_of(attributes);
 }
 
 /* One deadline stands for all of a file's readers, so it is the earliest of theirs. */
-void readers_add(struct readers *readers, unsigned identity, double until) {
+void readers_add(struct readers *readers, struct right right, const struct attributes *attributes) {
+    if (!access_holds(right) || (attributes && version_of(attributes) != readers->version)) return;
     if (!readers->identities || !holds(readers->era, readers->until))
-        *readers = (struct readers){0, era, until, readers->version};
-    if (until < readers->until) readers->until = until;
-    readers->identities |= 1u << (identity - 1);
+        *readers = (struct readers){0, right.era, readers->version, 0, right.until};
+    if (right.until < readers->until) readers->until = right.until;
+    readers->identities |= 1u << (right.identity - 1);
+    LOCKED;
+    readers->last = identities[right.identity].serial;
+}
+
+bool readers_last(const struct readers *readers, struct identity *who) {
+    unsigned identity = readers->last % (1 << NUMBER_BITS);
+    LOCKED;
+    return identity && identities[identity].serial == readers->last &&
+           identity_copy(who, &identities[identity].who);
 }
 
 bool readers_have(const struct readers *readers, unsigned identity) {

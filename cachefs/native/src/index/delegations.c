@@ -464,10 +464,16 @@ void delegation_end_read(struct descriptor *descriptor) {
     unref(descriptor);
 }
 
-void delegation_add_reader(uint64_t node, unsigned identity, double until) {
+void delegation_add_reader(uint64_t node, struct right right, const struct attributes *version) {
     LOCKED;
     struct delegation *entry = find(BY_NODE, node);
-    if (entry && access_is_checked()) readers_add(entry->readers, identity, until);
+    if (entry && access_is_checked()) readers_add(entry->readers, right, version);
+}
+
+bool delegation_last_reader(uint64_t node, struct identity *who) {
+    LOCKED;
+    struct delegation *entry = find(BY_NODE, node);
+    return entry && access_is_checked() && readers_last(entry->readers, who);
 }
 
 bool delegation_has_reader(uint64_t node, unsigned identity) {

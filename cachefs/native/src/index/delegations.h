@@ -1,5 +1,6 @@
 /* The table of delegations. Each lets the threads answer for one node from one cache file. */
 #pragma once
+#include "access.h"
 #include "cache_files.h"
 
 /* What a delegation allows besides reads, as in native/index.py. */
@@ -52,7 +53,8 @@ void delegations_count_miss(uint32_t served);
 /* Whether a range has a chunk that is not ready, and none that only needs to be hashed. */
 bool chunks_need_the_source(uint64_t node, uint64_t offset, uint64_t size);
 void delegation_end_read(struct descriptor *);
-void delegation_add_reader(uint64_t node, unsigned identity, double until);
+void delegation_add_reader(uint64_t node, struct right, const struct attributes *);
+bool delegation_last_reader(uint64_t node, struct identity *);
 bool delegation_has_reader(uint64_t node, unsigned identity);
 int64_t delegation_count_fetched(uint64_t node, int64_t bytes);
 double delegation_take_use(uint64_t file);

@@ -288,7 +288,7 @@ METHOD(let_enter) {
     uint64_t folder;
     double until;
     PARSE("IKd", &identity, &folder, &until);
-    allow_to_enter(identity, folder, until);
+    allow_to_enter(access_right(identity, until), folder);
     Py_RETURN_NONE;
 }
 
@@ -297,8 +297,28 @@ METHOD(add_reader) {
     unsigned identity;
     double until;
     PARSE("KId", &node, &identity, &until);
-    delegation_add_reader(node, identity, until);
+    delegation_add_reader(node, access_right(identity, until), NULL);
     Py_RETURN_NONE;
+}
+
+METHOD(define_identity) {
+    unsigned identity;
+    struct identity who;
+    PARSE("IO&", &identity, parse_identity, &who);
+    identity_define(identity, who);
+    Py_RETURN_NONE;
+}
+
+METHOD(last_reader) {
+    uint64_t node;
+    struct identity who;
+    PARSE("K", &node);
+    if (!delegation_last_reader(node, &who)) Py_RETURN_NONE;
+    PyObject *groups = PyList_New(who.count);
+    for (size_t i = 0; groups && i < who.count; i++)
+        set_item(&groups, i, PyLong_FromUnsignedLong(who.groups[i]));
+    free(who.groups);
+    return Py_BuildValue("IIN", who.uid, who.gid, groups);
 }
 
 METHOD(share_lock) {
@@ -344,6 +364,7 @@ METHOD(unwatch_closes) {
 }
 
 PyMethodDef index_methods[] = {
+    ENTRY(define_identity), ENTRY(last_reader),
     ENTRY(attach), ENTRY(delegate), ENTRY(revoke), ENTRY(withdraw), ENTRY(use_folder),
     ENTRY(seal), ENTRY(check_seal), ENTRY(begin_change), ENTRY(end_change),
     ENTRY(recall), ENTRY(delegation), ENTRY(open_backing), ENTRY(close_backing),

@@ -48,6 +48,7 @@ struct folder {
     /* A worker may ask the source about its names from `since` to `until`. */
     double since, until, cache_seconds;
     uint64_t device; /* as the kernel numbers it */
+    bool checks_on_client; /* access(2) tells all that an open would */
 };
 
 struct key { uint64_t id; const char *name; size_t size; };

@@ -265,12 +265,14 @@ OF(folder, note_busy_until) {
 OF(folder, allow_probes) {
     double since, until, cache_seconds;
     uint64_t device;
-    PARSE("ddKd", &since, &until, &device, &cache_seconds);
+    int checks_on_client;
+    PARSE("ddKdp", &since, &until, &device, &cache_seconds, &checks_on_client);
     NODES_LOCKED;
     folder->since = since;
     folder->until = until;
     folder->device = device;
     folder->cache_seconds = cache_seconds;
+    folder->checks_on_client = checks_on_client;
     Py_RETURN_NONE;
 }
 

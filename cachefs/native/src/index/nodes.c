@@ -98,6 +98,8 @@ static void describe(struct node *node, double time, struct answer *answer) {
         answer->name_seconds = folder ? terms.ttl : INFINITY;
         if (!folder || folder->attrs_checked > NEVER) answer->attr_seconds = INFINITY;
     }
+    /* Only Python finds the size of a link that it rewrites. */
+    if (S_ISLNK(answer->attributes.mode)) answer->attr_seconds = 0;
     /* The kernel's names are common to all users. */
     if (access_is_checked()) answer->name_seconds = 0;
 }
@@ -136,6 +138,7 @@ static size_t write_path(const struct node *node, char *path, size_t size) {
 
 static enum verdict prepare(struct folder *folder, struct node *node, struct key name, double time,
                             struct question *question, question_text text) {
+    if (!node && folder->children->links) return ASK_PYTHON;
     if (time >= folder->until || folder->since <= terms.doubted_before) return ASK_PYTHON;
     /* A client keeps a folder's names, also missing ones, until it sees the folder change. */
     if (folder->cache_seconds && !is_vouched(&folder->node, time)) return ASK_PYTHON;
@@ -145,27 +148,56 @@ static enum verdict prepare(struct folder *folder, struct node *node, struct key
     text[name_at + name.size] = 0;
     bool is_in_doubt = node && !is_vouched(node, time) &&
                        (node->vouched == NEVER || !vouches(time - folder->cache_seconds, time));
+    bool may_be_in_the_way = node && !S_ISREG(attributes_of(node)->mode) && !access_is_checked();
     *question = (struct question){
         .folder = folder->node.id, .node = node ? node->id : 0,
         .folder_attributes = *attributes_of(&folder->node), .device = folder->device,
-        .cache_seconds = folder->cache_seconds, .from_server = is_in_doubt || as_folder(node),
+        .cache_seconds = folder->cache_seconds, .checks_on_client = folder->checks_on_client,
+        .from_server = is_in_doubt || may_be_in_the_way,
         .name_at = name_at};
     return ASK_SOURCE;
 }
 
-static enum verdict look_up_as_user(const struct fuse_in_header *in, struct node *node, double time,
-                                    struct answer *answer) {
-    unsigned identity = node ? caller_identity(in) : 0;
-    if (!identity || !is_offered(node, CURRENT | NAMED)) return ASK_PYTHON;
+/* It begins before the caller is known, so that a number which has changed hands voids it. */
+static struct right right_of(const struct fuse_in_header *in) {
+    struct right right = access_right(0, nanos_on(CLOCK_MONOTONIC) * 1e-9 + terms.ttl);
+    right.identity = caller_identity(in);
+    return right;
+}
+
+/* Python remembers who was shown the files that are not cached. */
+static enum verdict look_up_as_user(const struct fuse_in_header *in, struct folder *folder,
+                                    struct key name, double time, struct answer *answer,
+                                    struct question *question, question_text text) {
+    struct right right = right_of(in);
+    struct node *node = set_find(folder->children, name);
+    if (!right.identity || (node && !is_offered(node, CURRENT | NAMED))) return ASK_PYTHON;
     if (as_folder(node)) {
-        if (!may_enter(identity, node->id)) return ASK_PYTHON;
-        lend(node, time, answer);
-        answer->attr_seconds = 0;
-        return ANSWERED;
+        if (may_enter(right.identity, node->id)) return lend(node, time, answer);
+    } else if (node) {
+        if (!(delegation_flags(node->id) & MAY_OPEN)) return ASK_PYTHON;
+        if (delegation_has_reader(node->id, right.identity) && holds(node, time))
+            return lend(node, time, answer);
     }
-    bool may_open = delegation_flags(node->id) & MAY_OPEN;
-    if (!may_open || !delegation_has_reader(node->id, identity)) return ASK_PYTHON;
-    return holds(node, time) ? lend(node, time, answer) : ASK_PYTHON;
+    enum verdict verdict = prepare(folder, node, name, time, question, text);
+    question->right = right;
+    return verdict;
+}
+
+/* The kernel does not say by which of a file's names a caller came. A file that is passed through
+ * needs the cache disk, which only the readers of /dev/fuse may use. */
+bool nodes_ask_to_open(const struct fuse_in_header *in, struct question *question,
+                       question_text text) {
+    NODES_LOCKED;
+    struct right right = right_of(in);
+    struct node *node = by_id(in->nodeid);
+    if (!right.identity || !node || !is_offered(node, CURRENT | NAMED)) return false;
+    if (attributes_of(node)->nlink != 1) return false;
+    if ((delegation_flags(node->id) & (MAY_OPEN | MAY_PASS)) != MAY_OPEN) return false;
+    struct key name = {0, name_of(node), node->name_size};
+    enum verdict verdict = prepare(node->parent, node, name, now(), question, text);
+    question->right = right;
+    return verdict == ASK_SOURCE;
 }
 
 static bool is_sent_back(uint32_t thread) {
@@ -184,18 +216,16 @@ enum verdict nodes_look_up(const struct fuse_in_header *in, struct answer *answe
     double time = now();
     struct folder *folder = as_folder(by_id(in->nodeid));
     if (!folder) return ASK_PYTHON;
+    if (access_is_checked()) return look_up_as_user(in, folder, name, time, answer, question, text);
     struct node *node = set_find(folder->children, name);
-    if (access_is_checked()) return look_up_as_user(in, node, time, answer);
-    if (!node && folder->children->links) return ASK_PYTHON;
     if (!node) return prepare(folder, NULL, name, time, question, text);
     bool is_plain = is_offered(node, CURRENT | NAMED);
     if (is_plain && node->offers & LASTING) return lend(node, time, answer);
     if (node->lent > time || node->state != STABLE) return ASK_PYTHON;
-    if (as_folder(node)) {
-        if (!is_plain || as_folder(node)->attrs_checked == NEVER) return ASK_PYTHON;
+    if (!S_ISREG(attributes_of(node)->mode)) {
+        if (!is_plain || (as_folder(node) && as_folder(node)->attrs_checked == NEVER))
+            return ASK_PYTHON;
         if (time < folder->busy_until && holds(node, time)) return lend(node, time, answer);
-    } else if (!S_ISREG(attributes_of(node)->mode)) {
-        return ASK_PYTHON;
     } else if (node->checked > NEVER && holds(node, time)) {
         return is_plain ? lend(node, time, answer) : ASK_PYTHON;
     }
@@ -233,6 +263,8 @@ bool nodes_answer(const struct question *question, const char *name, bool is_loo
     struct node *node = by_name(as_folder(by_id(question->folder)), name);
     if (!node || !is_offered(node, CURRENT | NAMED) || node->checked < question->asked)
         return false;
+    if (question->right.identity && !access_holds(question->right)) return false;
+    if (question->right.identity && as_folder(node)) allow_to_enter(question->right, node->id);
     if (is_lookup) lend(node, now(), answer);
     else describe(node, now(), answer);
     return is_lookup || node->id == question->node;

@@ -1,6 +1,6 @@
 /* What the threads may answer from the inode table, and what they must ask the source first. */
 #pragma once
-#include "../common.h"
+#include "access.h"
 
 #include <limits.h>
 
@@ -16,7 +16,8 @@ struct terms {
 /* For the kernel, with the seconds for which it may keep the name and the attributes. */
 struct answer { uint64_t node; struct attributes attributes; double name_seconds, attr_seconds; };
 
-/* A stat of one name on the source. */
+/* A stat of one name on the source. On a shared mount it is made as the caller, whose `right` it
+ * tells. */
 struct question {
     uint64_t folder, node; /* the node that the table has under the name, or 0 */
     struct attributes folder_attributes;
@@ -24,6 +25,8 @@ struct question {
     double cache_seconds;
     double asked;     /* whoever asks sets it */
     bool from_server; /* the client's cache will not do */
+    bool checks_on_client;
+    struct right right;
     size_t name_at;
 };
 /* The folder's path from the source's root, a NUL, and from `name_at` on the name and a NUL. */
@@ -36,6 +39,8 @@ struct folder_use { uint64_t folder; uint32_t hits, misses; };
 enum verdict nodes_look_up(const struct fuse_in_header *, struct answer *, struct question *,
                            question_text);
 enum verdict nodes_stat(uint64_t node, struct answer *, struct question *, question_text);
+/* On a shared mount: the question whether a caller may open a cached file. */
+bool nodes_ask_to_open(const struct fuse_in_header *, struct question *, question_text);
 /* If the source shows a known name unchanged, this renews it. */
 bool nodes_confirm(const struct question *, const char *name, const struct attributes *found);
 /* False unless the table has taken in what the source showed when it was asked. */
