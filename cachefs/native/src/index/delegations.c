@@ -1,4 +1,8 @@
-/* The table of delegations: which nodes the threads may answer for, and who has them open. */
+/* The table of delegations: which nodes the threads may answer for, and who has them open.
+ *
+ * A read takes only the lock of its node's stripe, so reads of different files never meet. Whoever
+ * changes what a read looks at takes `lock` and then that stripe's, or all of theirs to move an
+ * array. Whoever else only looks takes `lock`. */
 #include "delegations.h"
 
 #include <stdatomic.h>
@@ -17,23 +21,24 @@
 #define CHUNK_STORED 2
 #define CHUNK_READY 4 /* the bit in a chunk's state that says it may be served */
 #define MAX_SLOTS (1u << 24)
+#define STRIPES 32 /* it divides every count of buckets, so a bucket lies in one stripe */
 
 enum { BY_NODE, BY_FILE };
 
 /* One for each cached file that the kernel remembers, so every byte counts. Python makes and ends
- * it, and the threads write only `used` and the flag PASSED. `lock` guards it. */
+ * it, and the threads write only `used` and the flag PASSED. */
 struct delegation {
     uint64_t key[2];
     struct delegation *next[2];
     uint64_t size;
-    uint64_t used : 56; /* the last close that Python has not collected, in Unix microseconds */
-    uint64_t flags : 8;
-    uint32_t slot;
+    uint64_t used; /* the last close that Python has not collected, in Unix microseconds */
+    uint32_t flags, slot;
     struct readers readers[]; /* one, on a shared mount */
 };
 
 /* What a delegation needs only while it is open or held. A native handle has its number, and 0
- * means none. It owns `chunks`. `lock` guards it; the array may move once that is released. */
+ * means none. It owns `chunks`. A read may write `descriptor` and `unread`. The array may move
+ * once no lock is held. */
 struct slot {
     struct delegation *entry;
     struct descriptor *descriptor;
@@ -44,6 +49,11 @@ struct slot {
     int backing_id; /* set while the opens are passed through */
 };
 
+static struct stripe {
+    _Alignas(64) pthread_mutex_t lock;
+    uint64_t hits, hit_bytes, misses, miss_bytes;
+} stripes[STRIPES] = {[0 ... STRIPES - 1] = {.lock = PTHREAD_MUTEX_INITIALIZER}};
+
 /* It guards all below that is not atomic. The journal's lock may be taken under it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct delegation **buckets[2];
@@ -51,11 +61,32 @@ static size_t bucket_count, entry_count, used_count, cursor;
 static struct slot *slots;
 static uint32_t slot_count, first_free;
 static struct counters counters;
-static unsigned descriptors, most_descriptors;
+static atomic_uint descriptors, most_descriptors;
 static bool any_passed;
 static bool has_adopted; /* so `first_free` may lead to slots that are in use */
 static _Atomic uint64_t withdrawals;
 static struct descriptor *_Atomic unused; /* to be closed by a thread that may wait */
+
+static struct stripe *stripe_of(uint64_t node) { return &stripes[spread(node) % STRIPES]; }
+
+static pthread_mutex_t *lock_stripe(uint64_t node) {
+    pthread_mutex_lock(&stripe_of(node)->lock);
+    return &stripe_of(node)->lock;
+}
+
+/* Holds a node's stripe until the block ends. */
+#define IN_STRIPE(node) __attribute__((cleanup(unlock))) pthread_mutex_t *stripe = lock_stripe(node)
+
+/* For a caller who has one node's stripe. Reads of that node may pass meanwhile. */
+static void lock_other_stripes(uint64_t node) {
+    pthread_mutex_unlock(&stripe_of(node)->lock);
+    for (size_t i = 0; i < STRIPES; i++) pthread_mutex_lock(&stripes[i].lock);
+}
+
+static void unlock_other_stripes(uint64_t node) {
+    for (struct stripe *stripe = stripes; stripe < stripes + STRIPES; stripe++)
+        if (stripe != stripe_of(node)) pthread_mutex_unlock(&stripe->lock);
+}
 
 /* Files are numbered in sequence. They keep that order, which is the ledger's too. */
 static struct delegation **bucket(int index, uint64_t key) {
@@ -88,11 +119,12 @@ static void link_out(struct delegation *entry, int index) {
 }
 
 /* Short of memory, the old table stays: it is only slower. */
-static void resize(size_t count) {
+static void resize(size_t count, uint64_t held_node) {
     struct delegation **fresh = calloc(2 * count, sizeof *fresh);
     struct delegation **old = buckets[BY_NODE];
     size_t old_count = bucket_count;
     if (!fresh) return;
+    lock_other_stripes(held_node);
     buckets[BY_NODE] = fresh;
     buckets[BY_FILE] = fresh + count;
     bucket_count = count;
@@ -102,22 +134,24 @@ static void resize(size_t count) {
             link_in(entry, BY_NODE);
             link_in(entry, BY_FILE);
         }
+    unlock_other_stripes(held_node);
     free(old);
 }
 
 static void unref(struct descriptor *descriptor) {
-    if (!descriptor) return;
-    descriptor->references--;
-    if (descriptor->references) return;
-    descriptor->next_unused = atomic_exchange(&unused, descriptor);
+    if (!descriptor || atomic_fetch_sub(&descriptor->references, 1) > 1) return;
     descriptors--;
+    descriptor->next_unused = unused;
+    while (!atomic_compare_exchange_weak(&unused, &descriptor->next_unused, descriptor)) continue;
 }
 
-static bool grow_slots(void) {
+static bool grow_slots(uint64_t held_node) {
     uint32_t count = slot_count ? 2 * slot_count : 64;
+    lock_other_stripes(held_node);
     struct slot *grown = count > MAX_SLOTS ? NULL : realloc(slots, count * sizeof *slots);
+    if (grown) slots = grown;
+    unlock_other_stripes(held_node);
     if (!grown) return false;
-    slots = grown;
     for (uint32_t i = slot_count; i < count; i++) {
         slots[i] = (struct slot){.next_free = first_free};
         first_free = i;
@@ -137,7 +171,7 @@ static struct slot *occupy(struct delegation *entry) {
             first_free = i;
         }
     }
-    if (!first_free && !grow_slots()) return NULL;
+    if (!first_free && !grow_slots(entry->key[BY_NODE])) return NULL;
     entry->slot = first_free;
     struct slot *slot = &slots[entry->slot];
     first_free = slot->next_free;
@@ -170,6 +204,7 @@ static double take_use(struct delegation *entry) {
 }
 
 static void destroy(struct delegation *entry) {
+    uint64_t node = entry->key[BY_NODE];
     entry->flags = 0;
     take_use(entry);
     if (entry->slot) {
@@ -181,7 +216,7 @@ static void destroy(struct delegation *entry) {
     link_out(entry, BY_FILE);
     free(entry);
     entry_count--;
-    if (entry_count < bucket_count / 8 && bucket_count > 1024) resize(bucket_count / 4);
+    if (entry_count < bucket_count / 8 && bucket_count > 1024) resize(bucket_count / 4, node);
 }
 
 static struct delegation_state state_of(const struct delegation *entry) {
@@ -190,15 +225,12 @@ static struct delegation_state state_of(const struct delegation *entry) {
                                 entry->slot && slots[entry->slot].backing_id};
 }
 
-void delegations_limit_descriptors(unsigned most) {
-    LOCKED;
-    most_descriptors = most;
-}
+void delegations_limit_descriptors(unsigned most) { most_descriptors = most; }
 
 static struct delegation *find_or_make(uint64_t node, uint64_t file) {
     struct delegation *entry = find(BY_NODE, node);
     if (entry) return entry;
-    if (entry_count >= 2 * bucket_count) resize(bucket_count ? 2 * bucket_count : 1024);
+    if (entry_count >= 2 * bucket_count) resize(bucket_count ? 2 * bucket_count : 1024, node);
     size_t size = sizeof *entry + access_is_checked() * sizeof *entry->readers;
     entry = bucket_count ? calloc(1, size) : NULL;
     if (!entry) return NULL;
@@ -220,8 +252,9 @@ static void note_native(const struct delegation *entry) {
 bool delegation_adopt(uint64_t node, uint64_t file, const struct attributes *attributes,
                       uint64_t fh, int backing_id) {
     LOCKED;
+    IN_STRIPE(node);
     while ((fh & FH_NUMBER) >= slot_count)
-        if (!grow_slots()) return false;
+        if (!grow_slots(node)) return false;
     struct delegation *entry = find_or_make(node, file);
     if (!entry) return false;
     entry->size = attributes->size;
@@ -240,6 +273,7 @@ bool delegation_adopt(uint64_t node, uint64_t file, const struct attributes *att
 bool delegation_set(uint64_t node, uint64_t file, const struct attributes *attributes,
                     unsigned flags, const uint8_t *chunks, size_t count) {
     LOCKED;
+    IN_STRIPE(node);
     struct delegation *entry = find_or_make(node, file);
     if (!entry) return false;
     struct slot *slot = entry->slot || chunks || flags & HELD ? occupy(entry) : NULL;
@@ -276,20 +310,27 @@ bool delegation_revoke(uint64_t file) {
     LOCKED;
     EACH_OF_FILE(entry, file)
         if (opens_of(entry) || entry->flags & HELD) return false;
-    for (struct delegation *entry; (entry = find(BY_FILE, file));) destroy(entry);
+    for (struct delegation *entry; (entry = find(BY_FILE, file));) {
+        IN_STRIPE(entry->key[BY_NODE]);
+        destroy(entry);
+    }
     return true;
 }
 
 /* Sends every further open and read of a cache file to Python, open or not. */
 void delegation_withdraw(uint64_t file) {
     LOCKED;
-    withdrawals++;
-    EACH_OF_FILE(entry, file) entry->flags = (entry->flags & ~(MAY_OPEN | MAY_PASS)) | WITHDRAWN;
+    EACH_OF_FILE(entry, file) {
+        IN_STRIPE(entry->key[BY_NODE]);
+        entry->flags = (entry->flags & ~(MAY_OPEN | MAY_PASS)) | WITHDRAWN;
+    }
+    withdrawals++; /* last, so that every read that began before sees it move */
 }
 
 /* Its handles read on. Returns its state until now. */
 struct delegation_state delegation_recall(uint64_t node) {
     LOCKED;
+    IN_STRIPE(node);
     struct delegation *entry = find(BY_NODE, node);
     struct delegation_state state = state_of(entry);
     if (state.opens) entry->flags &= PASSED | WITHDRAWN;
@@ -335,6 +376,7 @@ static uint64_t open_handle(struct delegation *entry, bool for_python, struct ba
  * open. The caller closes an id that is still there afterwards. */
 uint64_t delegation_open(uint64_t node, bool for_python, struct backing *backing) {
     LOCKED;
+    IN_STRIPE(node);
     struct delegation *entry = find(BY_NODE, node);
     if (!entry) return 0;
     if (!for_python && !(entry->flags & MAY_OPEN)) return 0;
@@ -344,6 +386,7 @@ uint64_t delegation_open(uint64_t node, bool for_python, struct backing *backing
 /* The same for a file that was fetched for this open, and is not in its cache file yet. */
 uint64_t delegation_open_fetched(uint64_t node, uint64_t file) {
     LOCKED;
+    IN_STRIPE(node);
     struct delegation *entry = find(BY_NODE, node);
     if (!entry || entry->key[BY_FILE] != file) return 0;
     if ((entry->flags & (MAY_STAT | MAY_PASS | WITHDRAWN)) != MAY_STAT) return 0;
@@ -355,6 +398,7 @@ int delegation_release(uint64_t fh) {
     uint64_t now = nanos_on(CLOCK_REALTIME) / 1000;
     LOCKED;
     struct slot *slot = &slots[fh & FH_NUMBER];
+    IN_STRIPE(slot->entry->key[BY_NODE]);
     used_count += !slot->entry->used;
     slot->entry->used = now;
     slot->opens--;
@@ -406,7 +450,7 @@ static struct slot *covering(uint64_t node, uint64_t offset, uint32_t *size) {
 /* The cache file opens at the first read: an open whose pages the kernel has never needs it. */
 struct descriptor *delegation_begin_read(uint64_t node, uint64_t offset, uint32_t *size,
                                          struct extent *extent) {
-    LOCKED;
+    IN_STRIPE(node);
     struct slot *slot = covering(node, offset, size);
     if (!slot) return NULL;
     extent->size = slot->entry->size;
@@ -419,10 +463,10 @@ struct descriptor *delegation_begin_read(uint64_t node, uint64_t offset, uint32_
     }
 
     uint64_t file = slot->entry->key[BY_FILE];
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(stripe);
     struct descriptor *opened = malloc(sizeof *opened);
     if (opened) *opened = (struct descriptor){.fd = cache_file_open(file), .references = 1};
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(stripe);
     if (!opened || opened->fd < 0) {
         free(opened);
         return NULL;
@@ -455,14 +499,11 @@ static int64_t count_fetched(uint64_t node, int64_t bytes) {
 }
 
 int64_t delegation_count_fetched(uint64_t node, int64_t bytes) {
-    LOCKED;
+    IN_STRIPE(node);
     return count_fetched(node, bytes);
 }
 
-void delegation_end_read(struct descriptor *descriptor) {
-    LOCKED;
-    unref(descriptor);
-}
+void delegation_end_read(struct descriptor *descriptor) { unref(descriptor); }
 
 void delegation_add_reader(uint64_t node, struct right right, const struct attributes *version) {
     LOCKED;
@@ -483,24 +524,24 @@ bool delegation_has_reader(uint64_t node, unsigned identity) {
 }
 
 void delegation_count_read(uint64_t node, uint32_t served) {
-    LOCKED;
+    IN_STRIPE(node);
     if (count_fetched(node, -(int64_t)served)) {
-        counters.misses++;
-        counters.miss_bytes += served;
+        stripe_of(node)->misses++;
+        stripe_of(node)->miss_bytes += served;
     } else {
-        counters.hits++;
-        counters.hit_bytes += served;
+        stripe_of(node)->hits++;
+        stripe_of(node)->hit_bytes += served;
     }
 }
 
-void delegations_count_miss(uint32_t served) {
-    LOCKED;
-    counters.misses++;
-    counters.miss_bytes += served;
+void delegations_count_miss(uint64_t node, uint32_t served) {
+    IN_STRIPE(node);
+    stripe_of(node)->misses++;
+    stripe_of(node)->miss_bytes += served;
 }
 
 bool chunks_need_the_source(uint64_t node, uint64_t offset, uint64_t size) {
-    LOCKED;
+    IN_STRIPE(node);
     struct delegation *entry = find(BY_NODE, node);
     struct slot *slot = entry && entry->slot ? &slots[entry->slot] : NULL;
     bool lacks_one = false;
@@ -554,6 +595,7 @@ void delegations_take_passed(void (*visit)(void *, uint64_t), void *context) {
         for (struct delegation *entry = buckets[BY_NODE][i]; entry; entry = entry->next[BY_NODE]) {
             if (!(entry->flags & PASSED)) continue;
             visit(context, entry->key[BY_FILE]);
+            IN_STRIPE(entry->key[BY_NODE]);
             entry->flags &= ~PASSED;
         }
     any_passed = false;
@@ -561,15 +603,22 @@ void delegations_take_passed(void (*visit)(void *, uint64_t), void *context) {
 
 struct counters delegations_counters(void) {
     LOCKED;
-    return counters;
+    struct counters sum = counters;
+    for (struct stripe *stripe = stripes; stripe < stripes + STRIPES; stripe++) {
+        pthread_mutex_lock(&stripe->lock);
+        sum.hits += stripe->hits;
+        sum.hit_bytes += stripe->hit_bytes;
+        sum.misses += stripe->misses;
+        sum.miss_bytes += stripe->miss_bytes;
+        pthread_mutex_unlock(&stripe->lock);
+    }
+    return sum;
 }
 
 bool delegations_have_unused(void) { return unused; }
 
 void delegations_close_unused(void) {
-    pthread_mutex_lock(&lock);
     struct descriptor *descriptor = atomic_exchange(&unused, NULL);
-    pthread_mutex_unlock(&lock);
     for (struct descriptor *next; descriptor; descriptor = next) {
         if (descriptor->direct_fd > 0) close(descriptor->direct_fd);
         next = descriptor->next_unused;

@@ -19,12 +19,12 @@ struct counters {
 };
 struct use { uint64_t file; double time; };
 struct delegation_state { uint64_t file; uint32_t opens; bool passthrough; };
-/* An open cache file, which its slot and each read in flight hold a reference to. The table's lock
- * guards `references` and `next_unused`. The readers update the atomic fields without it. */
+/* An open cache file, which its slot and each read in flight hold a reference to. Whoever drops
+ * the last writes `next_unused`. */
 struct descriptor {
     int fd;
     _Atomic int direct_fd; /* 0 until it is needed, and -1 if the disk has no O_DIRECT */
-    unsigned references;
+    _Atomic unsigned references;
     struct descriptor *next_unused;
     _Atomic uint64_t served; /* bytes since its pages were dropped */
     _Atomic uint64_t next;   /* where the last read ended */
@@ -49,7 +49,7 @@ void delegation_describe(struct open_reply *, bool must_flush);
 uint64_t delegation_node(uint64_t fh);
 unsigned delegation_flags(uint64_t node);
 void delegation_count_read(uint64_t node, uint32_t served);
-void delegations_count_miss(uint32_t served);
+void delegations_count_miss(uint64_t node, uint32_t served);
 /* Whether a range has a chunk that is not ready, and none that only needs to be hashed. */
 bool chunks_need_the_source(uint64_t node, uint64_t offset, uint64_t size);
 void delegation_end_read(struct descriptor *);

@@ -144,7 +144,7 @@ static void send_answer(const struct fuse_in_header *in, const struct answer *an
     struct iovec parts[1 + MAX_PARTS] = {{&header, sizeof header}};
     memcpy(parts + 1, answer->parts, answer->count * sizeof *parts);
     if (answer->is_cached) delegation_count_read(in->nodeid, answer->size);
-    else delegations_count_miss(answer->size);
+    else delegations_count_miss(in->nodeid, answer->size);
     (void)!writev(device, parts, 1 + answer->count);
     for (unsigned i = 0; i < answer->count; i++) block_drop(answer->blocks[i]);
 }
