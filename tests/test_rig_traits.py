@@ -115,3 +115,14 @@ def test_a_filter_fails_its_calls_with_any_errno(privileges, source):
     link = ["ln", "-s", "data", source / "link"]
     done = subprocess.run(link, preexec_fn=failing(524, "symlinkat"), capture_output=True)
     assert b"error 524" in done.stderr
+
+
+def test_a_stat_counts_as_a_flush_only_while_writes_are_unsent(slow):
+    nas = slow()
+    with opened(nas.path / "data", os.O_WRONLY) as fd:
+        for between in (id, id, os.fsync, lambda fd: os.close(os.dup(fd))):
+            os.write(fd, b"new")
+            between(fd)
+            os.fstat(fd)
+            os.fstat(fd)
+    assert nas.counters().stat_flushes == 2

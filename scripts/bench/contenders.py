@@ -47,13 +47,14 @@ class Contender:
 
 
 @contextlib.contextmanager
-def _bare(stage: Stage) -> Iterator[Path]:
+def bare_server(stage: Stage, code: str, folder: Path) -> Iterator[Path]:
+    """A mirror of a folder by one of the C programs here."""
     program, path = stage.folder / "bare-server", stage.folder / "bare"
     flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", "fuse3"], text=True)
-    source = Path(__file__).with_name("bare.c")
+    source = Path(__file__).with_name(code)
     subprocess.run(["cc", "-O2", source, "-o", program, *flags.split()], check=True)
-    path.mkdir()
-    with served([program, stage.data, path], path, "the bare server"):
+    path.mkdir(exist_ok=True)
+    with served([program, folder, path], path, "the bare server"):
         yield path
 
 
@@ -64,7 +65,9 @@ def lined_up(stage: Stage, *labels: str) -> Iterator[dict[str, Contender]]:
     with contextlib.ExitStack() as stack:
         for label in labels:
             if label == BARE:
-                found[label] = Contender(stack.enter_context(_bare(stage)), stage.data)
+                found[label] = Contender(
+                    stack.enter_context(bare_server(stage, "bare.c", stage.data)), stage.data
+                )
             elif label != RCLONE:
                 flags = ["--shared"] * (label == SHARED)
                 mount = stack.enter_context(stage.cachefs(*flags, plain=label == PLAIN))

@@ -42,6 +42,7 @@ from bench import (
     small,
     tables,
     warm,
+    writes,
 )
 from bench.results import Group
 from bench.stage import BANDWIDTH, LATENCY, MB, Stage, finish_writeback
@@ -55,6 +56,7 @@ GROUPS = {
         cold,
         warm,
         checkpoint,
+        writes,
         loader,
         images,
         small,

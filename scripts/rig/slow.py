@@ -38,6 +38,8 @@ class Counters:
     locks: int
     copied_bytes: int
     late_stamps: int
+    # Stats after a write. NFS would send what it had gathered, and wait for the server's disk.
+    stat_flushes: int
     calls: int  # round trips of every kind, as nfsstat counts them
     faults: int  # how often a request was held up, failed, cut short or denied
     open_files: int

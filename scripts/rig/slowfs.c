@@ -72,6 +72,7 @@ static void on_forget(fuse_req_t req, fuse_ino_t ino, uint64_t lookups) {
 
 static void on_getattr(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *) {
     counters[GETATTRS]++;
+    counters[STAT_FLUSHES] += note_dirty(ino, false);
     ADMIT(GETATTR, node_fd(ino));
     reply_attr(&call, ino);
 }
@@ -79,6 +80,7 @@ static void on_getattr(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *) 
 static void on_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *to, int set,
                        struct fuse_file_info *fi) {
     ADMIT(SETATTR, node_fd(ino));
+    note_dirty(ino, false);
     int result = 0;
     if (set & (FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID))
         result = fchownat(call.fd, "", set & FUSE_SET_ATTR_UID ? to->st_uid : (uid_t)-1,
@@ -200,13 +202,14 @@ static void on_read(fuse_req_t req, fuse_ino_t, size_t size, off_t at, struct fu
     fuse_reply_buf(req, buffer, got);
 }
 
-static void on_write(fuse_req_t req, fuse_ino_t, const char *data, size_t size, off_t at,
+static void on_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t size, off_t at,
                      struct fuse_file_info *fi) {
     ADMIT(WRITE, HANDLE->fd);
     if (is_locked_out(req, fi)) return (void)fuse_reply_err(req, EACCES);
     transfer(size);
     ssize_t put = pwrite(call.fd, data, size, at);
     HANDLE->wrote = true;
+    note_dirty(ino, true);
     stamp_later(call.fd);
     counters[WRITES]++;
     if (put > 0) counters[WRITTEN_BYTES] += put;
@@ -216,6 +219,7 @@ static void on_write(fuse_req_t req, fuse_ino_t, const char *data, size_t size, 
 
 static void on_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi) {
     drop_record_locks(req, ino, fi, false);
+    note_dirty(ino, false);
     if (!atomic_exchange(&HANDLE->wrote, false)) return (void)fuse_reply_err(req, 0);
     ADMIT(FLUSH, HANDLE->fd);
     FINISH(0);
@@ -224,6 +228,7 @@ static void on_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi) 
 /* The backing folder stands for a NAS with a battery-backed cache: no wait for its disk. */
 static void on_fsync(fuse_req_t req, fuse_ino_t ino, int, struct fuse_file_info *) {
     counters[FSYNCS]++;
+    note_dirty(ino, false);
     ADMIT(FSYNC, node_fd(ino));
     FINISH(0);
 }

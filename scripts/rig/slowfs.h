@@ -14,7 +14,7 @@ enum op {
 };
 enum counter {
     READ_BYTES, WRITTEN_BYTES, READS, WRITES, OPENS, LOOKUPS, GETATTRS, READDIRS, FSYNCS,
-    LOCKS, COPIED_BYTES, LATE_STAMPS, CALLS, FAULTS, OPEN_FILES, COUNTERS
+    LOCKS, COPIED_BYTES, LATE_STAMPS, STAT_FLUSHES, CALLS, FAULTS, OPEN_FILES, COUNTERS
 };
 
 struct call {
@@ -55,6 +55,8 @@ int node_fd(fuse_ino_t ino);
 /* Count one lookup, and take over `fd`: an O_PATH descriptor, or -1. */
 int remember(int fd, struct fuse_entry_param *entry);
 void forget(fuse_ino_t ino, uint64_t lookups);
+/* Set whether an NFS client would be holding writes to it. Returns whether it was. */
+bool note_dirty(fuse_ino_t ino, bool is_dirty);
 /* Turn the backing file's attributes into those that the client shows. */
 void present(fuse_ino_t ino, struct stat *attr);
 

@@ -15,6 +15,7 @@ struct node {
     int fd; /* -1 when descriptors are scarce: then the file is opened by handle for each request */
     uint64_t lookups;
     ino_t made_up;
+    atomic_bool is_dirty;
     struct {
         dev_t dev;
         ino_t ino;
@@ -84,6 +85,10 @@ int remember(int fd, struct fuse_entry_param *entry) {
     entry->ino = (fuse_ino_t)node;
     present(entry->ino, &entry->attr);
     return 0;
+}
+
+bool note_dirty(fuse_ino_t ino, bool is_dirty) {
+    return ino != FUSE_ROOT_ID && atomic_exchange(&((struct node *)ino)->is_dirty, is_dirty);
 }
 
 void present(fuse_ino_t ino, struct stat *attr) {

@@ -1,5 +1,9 @@
 """What the server is asked, against a job that reads it directly. Options are the defaults."""
 
+import io
+import os
+import subprocess
+import tarfile
 import time
 
 import h5py
@@ -30,6 +34,15 @@ def calls(site, record_property):
 
 def on_a_new_client(site, *options):
     return site.stage.client(site.stack, *options) / site.real.name
+
+
+def written_to(site):
+    """The folder on a new client, and on a new mount. Both have found their way to it."""
+    folders = on_a_new_client(site), site.anew().seen
+    for folder in folders:
+        (folder / "first").write_bytes(b"")
+        (folder / "first").unlink()
+    return folders
 
 
 def test_a_warm_epoch_over_small_files_costs_a_tenth(site, calls):
@@ -87,3 +100,38 @@ def test_a_warm_hdf5_open_costs_nothing(site, calls):
     read(1)
     # The count includes idle clients, which make a call now and then. Ours would be in each round.
     assert any(calls(f"round {number}", read, 20) == 0 for number in range(6))
+
+
+def test_a_checkpoint_costs_at_most_1_3_times_as_much(site, calls):
+    block = noise("checkpoint", MIB // 8)
+
+    def save(path):
+        with open(path, "wb", buffering=0) as file:
+            for _ in range(64):
+                file.write(block)
+            os.fsync(file.fileno())
+
+    bare, cached = written_to(site)
+    direct, ours = calls("bare", save, bare / "bare.pt"), calls("cachefs", save, cached / "our.pt")
+    assert same((site.real / "our.pt").read_bytes(), block * 64)
+    assert ours <= 1.3 * direct
+
+
+def test_an_untar_costs_at_most_1_3_times_as_much(site, calls):
+    contents = {str(number): noise(number, 500 + 250 * number) for number in range(60)}
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as packing:
+        for name, data in contents.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            packing.addfile(member, io.BytesIO(data))
+
+    def untar(folder):
+        folder.mkdir()
+        command = ["tar", "x", "--no-same-owner", "--no-same-permissions", "-C", folder]
+        subprocess.run(command, input=archive.getvalue(), check=True)
+
+    bare, cached = written_to(site)
+    direct, ours = calls("bare", untar, bare / "bare"), calls("cachefs", untar, cached / "ours")
+    assert {path.name: path.read_bytes() for path in (site.real / "ours").iterdir()} == contents
+    assert ours <= 1.3 * direct

@@ -50,6 +50,15 @@ def stream_to(path, seed):
     assert path.read_bytes() == written
 
 
+def unpack_into(folder):
+    folder.mkdir()
+    for number in range(60):
+        with open(folder / str(number), "wb", buffering=0) as file:
+            file.write(bytes([number]) * 5000)
+            os.utime(file.fileno(), (number, number))
+    assert [(folder / str(number)).stat().st_mtime for number in range(60)] == list(range(60))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("sanitizer", RUNTIMES)
 def test_the_c_code_is_clean_under_load(privileges, work, source, sanitizer):
@@ -73,7 +82,7 @@ def test_the_c_code_is_clean_under_load(privileges, work, source, sanitizer):
     # The sanitizers cannot place their shadow memory under a widely randomised address space.
     command = ["setarch", "-R", "env", *variables, *CACHEFS, "mount", source, mounted.path, *flags]
     (work / "far").mkdir()
-    far = SlowSource(work / "far", source / "far", latency=0.002)  # streaks need a slow source
+    far = SlowSource(work / "far", source / "far", latency=0.002)  # its writes go unwatched
     with far, subprocess.Popen([*command, "--foreground"], cwd=work / "build") as daemon:
         try:
             wait_until(lambda: os.path.ismount(mounted.path), "the mount", 60)
@@ -84,6 +93,7 @@ def test_the_c_code_is_clean_under_load(privileges, work, source, sanitizer):
             with concurrent.futures.ProcessPoolExecutor(4) as pool:
                 jobs = [pool.submit(work_on, mounted, files, seed) for seed in range(4)]
                 jobs += [pool.submit(stream_to, mounted / f"far/{n}", n) for n in range(2)]
+                jobs += [pool.submit(unpack_into, mounted / "tree")]
                 while not all(job.done() for job in jobs):
                     mounted.run("flush", mounted.path)
                     if mounted.status()["restarts"] < 2:

@@ -83,3 +83,16 @@ def test_a_listing_of_names_alone_gives_each_kind_and_number(source, slow, mount
     assert seen(made.path) == seen(nas.path)
     (source / "file").unlink()
     assert seen(made.path) == seen(nas.path)
+
+
+@pytest.mark.parametrize("kind", ["nfs", "cifs"])
+def test_no_stat_makes_the_client_flush_a_checkpoint_or_a_small_file(source, slow, mount, kind):
+    """With a long TTL: a copy that expires meanwhile is worth one stat."""
+    nas = slow(source, attr_timeout=60, kind=kind)
+    made, block = mount("--ttl=1h", source=nas.path), noise("block", MIB // 8)
+    for name, writes in ("checkpoint", 64), ("checkpoint", 64), ("small", 2):
+        with open(made / name, "wb", buffering=0) as file:
+            for _ in range(writes):
+                file.write(block)
+        assert (source / name).read_bytes() == block * writes
+    assert nas.counters().stat_flushes == 0

@@ -1,5 +1,6 @@
-"""A stream of writes takes shortcuts: streaks, and a cache file that follows later."""
+"""The engine serves a stream of writes by itself, under a delegation."""
 
+import concurrent.futures
 import contextlib
 import errno
 import mmap
@@ -19,14 +20,14 @@ MODES = pytest.mark.parametrize("flags", [NEW, NEW | os.O_APPEND], ids=["plain",
 
 @pytest.fixture
 def at(site, kit):
-    """With a delay, because a stream takes no shortcut while it can afford a stat a write."""
+    """With a delay, so that a stream's first writes are watched and its later ones are not."""
     visited = site(kit, "--ttl", "inf")
     visited.nas.set_link(latency=0.002)
     return visited
 
 
 def stream(fd, seed, count=12, size=100):
-    """Enough writes to start a streak, which is still on when this returns."""
+    """Enough writes for a delegation, which is still on when this returns."""
     data = noise(seed, count * size)
     for start in range(0, len(data), size):
         assert os.write(fd, data[start : start + size]) == size
@@ -68,7 +69,6 @@ def test_every_way_to_look_shows_a_stream_at_once(at, flags):
 
     with opened(path, flags) as fd:
         for number, look in enumerate([listed, path.read_bytes, listed, mapped, uncached]):
-            # So long that the cache file has all that came before the streak.
             expected += stream(fd, number, count=40)
             assert look() == expected
         expected += stream(fd, "end")
@@ -173,7 +173,7 @@ def test_a_stream_waits_for_a_hung_source_and_holds_up_no_reader(at):
     at.check("log")
 
 
-def test_more_streams_than_the_fast_path_takes_all_arrive(at):
+def test_many_streams_at_once_all_arrive(at):
     def write(number):
         with opened(at.seen / f"log{number}", NEW) as fd:
             stream(fd, number, count=40)
@@ -212,3 +212,74 @@ def test_a_mapping_that_outlives_its_descriptor_shows_each_write(at):
         for number in range(12):
             os.pwrite(fd, b"%08d" % number, 0)
             assert read_mapping()[:8] == b"%08d" % number
+
+
+def test_a_stream_in_place_over_held_missing_and_empty_chunks_matches_a_model(at):
+    rng = random.Random(0)
+    with opened(at.seen / "big", os.O_RDWR) as fd:
+        os.pread(fd, 1, 0)
+        expected = bytearray((at.real / "big").read_bytes()) + bytes(3 * MIB)
+        os.ftruncate(fd, len(expected))
+        for number in range(12):
+            offset = rng.randrange(len(expected) + MIB)
+            for _ in range(8):
+                data = noise(number, rng.choice([1, 5000, 300_000]))
+                os.pwrite(fd, data, offset)
+                expected += bytes(max(0, offset - len(expected)))
+                expected[offset : offset + len(data)] = data
+                offset = max(0, offset + rng.choice([len(data), len(data), -70_000, 200_000]))
+    assert (at.real / "big").read_bytes() == expected
+    at.check("big")
+    at.mount.run("verify", at.mount.path)
+
+
+@pytest.mark.parametrize("writes_before", [1, 2, 3, 30])
+def test_an_overwrite_elsewhere_in_a_watched_stream_shows(site, kit, writes_before):
+    at = site(kit, "--ttl", "1", slow=False)
+    with opened(at.seen / "log", NEW) as fd:
+        stream(fd, 0, count=writes_before)
+        # A change within one tick of the clock could leave the same stamps.
+        stamped = (at.real / "log").stat().st_ctime_ns
+        with opened(at.real / "log", os.O_WRONLY) as its:
+            while os.fstat(its).st_ctime_ns == stamped:
+                os.pwrite(its, b"elsewhere", 0)
+        stream(fd, 1)
+    expected = (at.real / "log").read_bytes()
+    assert expected.startswith(b"elsewhere")
+    wait_until(lambda: (at.seen / "log").read_bytes() == expected, "the other machine's bytes")
+
+
+def test_a_close_that_fails_leaves_no_copy_of_what_the_source_may_lack(at):
+    fd = os.open(at.seen / "log", NEW)
+    size = len(stream(fd, 0))
+    at.nas.fail(errno.ENOSPC, ops="flush", match="log", times=1)
+    with fails_with(errno.ENOSPC):
+        os.close(fd)
+    assert (at.seen / "log").read_bytes() == (at.real / "log").read_bytes()
+    assert at.fetched() == size
+
+
+@MODES
+def test_kills_in_a_stream_lose_no_write_and_leave_no_wrong_chunk(mount, source, flags):
+    mounted, done, blocks = mount("--ttl", "inf", expect="took over"), threading.Event(), []
+
+    def write():
+        with opened(mounted / "stream", flags) as fd:
+            while not done.wait(0.002):
+                blocks.append(block := noise(len(blocks), 30_001))
+                assert os.write(fd, block) == len(block)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        writer = pool.submit(write)
+        try:
+            for turn in range(3):
+                enough = len(blocks) + 40
+                wait_until(lambda n=enough: len(blocks) > n or writer.done(), "more writes")
+                if turn < 2:
+                    mounted.crash()
+        finally:
+            done.set()
+        writer.result()
+    assert (source / "stream").read_bytes() == b"".join(blocks)
+    drop_pages(mounted / "stream")
+    assert (mounted / "stream").read_bytes() == b"".join(blocks)
