@@ -21,7 +21,6 @@ PACKING = struct.Struct("<QQqqHHIIIIQqq")
 _SIGNIFICANT_BYTES = PACKING.size - 24
 
 Bytes = bytes | memoryview
-Piece = tuple[int, Bytes]  # an offset, and the bytes that go there
 # Names in a folder, with their packed attributes.
 Page = list[tuple[bytes, bytes]]
 

@@ -20,7 +20,6 @@ from cachefs.cache.folder import FOLDER, FOLDER_FLAGS, is_closing, try_lock
 from cachefs.cache.seals import changing, check_seal, seal
 from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, CacheInUse, UserError, os_error, tolerate
 from cachefs.journal import FdStore
-from cachefs.model import Bytes, Piece
 from cachefs.system import syscalls
 
 FORMAT = 1
@@ -33,7 +32,6 @@ _LOCK_WAIT_SECONDS = 1.0  # a daemon needs a moment to notice a plain umount
 _CLAIM_TRIES = 3
 _PROBE_FILE = 0
 _PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE
-_SMALL_PIECE = 64 << 10
 _SHARD_NAME = re.compile(r"[0-9a-f]{1,12}")
 _HELD = "cache folder", "cache data"
 _FILE_NAME = re.compile(r"([0-9a-f]{1,15})\.chunks")
@@ -128,14 +126,6 @@ class Store:
     def write(self, file: int, offset: int, data: bytes | memoryview) -> None:
         with self._changing(file) as fd:
             _write_fully(fd, data, offset)
-
-    def patch(self, file: int, pieces: Sequence[Piece], size: int | None) -> None:
-        """Write each piece at its offset, in order, and then set the size."""
-        with self._changing(file) as fd:
-            for offset, data in _joined(pieces):
-                _write_fully(fd, data, offset)
-            if size is not None:
-                os.ftruncate(fd, size)
 
     def resize(self, file: int, size: int) -> None:
         with self._changing(file) as fd:
@@ -356,19 +346,6 @@ class Store:
             )
         if found != FORMAT:
             marker.write_text(f"{FORMAT}\n")
-
-
-def _joined(pieces: Sequence[Piece]) -> list[Piece]:
-    """Small neighbours as one, because each call takes the interpreter lock from the event loop."""
-    runs: list[tuple[int, list[Bytes]]] = []
-    end = None
-    for offset, data in pieces:
-        is_small = len(data) < _SMALL_PIECE
-        if offset != end or not is_small:
-            runs.append((offset, []))
-        runs[-1][1].append(data)
-        end = offset + len(data) if is_small else None
-    return [(offset, run[0] if len(run) == 1 else b"".join(run)) for offset, run in runs]
 
 
 def _write_fully(fd: int, data: bytes | memoryview, offset: int) -> None:

@@ -12,13 +12,16 @@ from cachefs.inodes.paths import PathResolver
 from cachefs.inodes.states import FOLLOWS_SOURCE, RETIRED, Event, State
 from cachefs.logs import chore
 from cachefs.model import CHUNK, NEVER, Attrs, Spawn
-from cachefs.native.writes import MOST_HASHES, WriteDelegation, hash_written
+from cachefs.native import engine, runs
+from cachefs.native.writes import WriteDelegation
 from cachefs.source.source_file import SourceFile
 
 if TYPE_CHECKING:
     from cachefs.file.open_file import OpenFile
 
 Restamp = Callable[[Attrs, Attrs], Awaitable[None]]
+
+_HASHED_AT_ONCE = 4  # chunks
 
 
 class OwnWrites:
@@ -169,9 +172,10 @@ class OwnWrites:
             self._is_finishing = False
 
     async def _hash_some(self, entry: Entry, first: int) -> None:
-        file, states = self._file, entry.states[first : first + MOST_HASHES]
+        file, states = self._file, entry.states[first : first + _HASHED_AT_ONCE]
         count, size = len(states) - len(states.lstrip(bytes([WRITTEN]))), entry.attrs.size
-        hashes = await hash_written(entry.id, first * CHUNK, min(size, (first + count) * CHUNK))
+        block = runs.new_block(min(count * CHUNK, size - first * CHUNK))
+        hashes = await engine.outcome(runs.reread_block(block, entry.id, first * CHUNK))
         if not file.check.is_running and size == entry.attrs.size:
             with file.changing():
                 for index, digest in enumerate(hashes, first):

@@ -1,19 +1,12 @@
 """Writes by the engine: see src/transfer/writes.h. Nothing here blocks."""
 
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cachefs.model import Attrs, Bytes, Who
 from cachefs.native import _native, engine
 
 NO_END = 2**63 - 1
-MOST_HASHES = 16
-
-
-async def hash_written(file: int, start: int, end: int) -> Sequence[int]:
-    """The hashes of a cache file's chunks between these offsets, `MOST_HASHES` at most."""
-    return array("Q", await engine.outcome(_native.hash_written(file, start, end)))
 
 
 class Spool:

@@ -90,7 +90,7 @@ def _race(
 
     with _lined_up(stage, source) as contenders:
         turns = {label: lambda label=label: run(label) for label in contenders}
-        yield (race := stage.race(work, unit, turns, runs=5))
+        yield (race := stage.race(work, unit, turns, runs=3))
     yield race.speed(PLAIN, DIRECT, floor)
     yield race.speed(BARE, DIRECT)
     yield Figure(f"{work}: the daemon's CPU time", statistics.median(costs) * 1000, "ms each")

@@ -40,25 +40,31 @@ int open_beneath(int folder, const char *path, int flags) {
     return fd < 0 && (errno == ENOSYS || errno == EPERM) ? open_by_steps(folder, path, flags) : fd;
 }
 
-static bool to_nanos(struct statx_timestamp time, int64_t *out) {
-    return !__builtin_mul_overflow(time.tv_sec, NANOS, out) &&
-           !__builtin_add_overflow(*out, time.tv_nsec, out);
+static int64_t to_nanos(struct statx_timestamp time, bool *fits) {
+    int64_t nanos;
+    if (!__builtin_mul_overflow(time.tv_sec, NANOS, &nanos) &&
+        !__builtin_add_overflow(nanos, time.tv_nsec, &nanos))
+        return nanos;
+    *fits = false;
+    return time.tv_sec < 0 ? -INT64_MAX : INT64_MAX;
+}
+
+bool take_attributes(const struct statx *s, uint16_t number, struct attributes *found) {
+    bool fits = true;
+    *found = (struct attributes){
+        s->stx_ino, s->stx_size, to_nanos(s->stx_mtime, &fits), to_nanos(s->stx_ctime, &fits),
+        number, s->stx_mode, s->stx_nlink, s->stx_uid, s->stx_gid,
+        makedev(s->stx_rdev_major, s->stx_rdev_minor), s->stx_blocks, to_nanos(s->stx_atime, &fits),
+        s->stx_mask & STATX_BTIME ? to_nanos(s->stx_btime, &fits) : 0};
+    return fits;
 }
 
 int examine(int folder, const char *name, int freshness, uint64_t device, uint16_t number,
             struct attributes *found) {
     struct statx s;
-    int64_t mtime, ctime, atime, birth;
     int flags = AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | freshness;
     if (statx(folder, name, flags, STATX_BASIC_STATS | STATX_BTIME, &s)) return errno;
-    if (s.stx_attributes & STATX_ATTR_AUTOMOUNT ||
-        makedev(s.stx_dev_major, s.stx_dev_minor) != device || !to_nanos(s.stx_mtime, &mtime) ||
-        !to_nanos(s.stx_ctime, &ctime) || !to_nanos(s.stx_atime, &atime))
-        return EXDEV;
-    if (!(s.stx_mask & STATX_BTIME) || !to_nanos(s.stx_btime, &birth)) birth = 0;
-    *found = (struct attributes){s.stx_ino, s.stx_size, mtime, ctime, number, s.stx_mode,
-                                 s.stx_nlink, s.stx_uid, s.stx_gid,
-                                 makedev(s.stx_rdev_major, s.stx_rdev_minor), s.stx_blocks, atime,
-                                 birth};
-    return 0;
+    if (s.stx_attributes & STATX_ATTR_AUTOMOUNT) return EXDEV;
+    if (makedev(s.stx_dev_major, s.stx_dev_minor) != device) return EXDEV;
+    return take_attributes(&s, number, found) ? 0 : EXDEV;
 }

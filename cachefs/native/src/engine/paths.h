@@ -9,3 +9,6 @@ int open_beneath(int folder, const char *path, int flags);
  * Returns 0 or an errno, which is EXDEV for a file that only Python can describe. */
 int examine(int folder, const char *name, int freshness, uint64_t device, uint16_t number,
             struct attributes *);
+struct statx;
+/* False if a time had to be cut to fit. This does not block. */
+bool take_attributes(const struct statx *, uint16_t number, struct attributes *);

@@ -20,10 +20,10 @@
 
 #include "../engine/engine.h"
 #include "../engine/paths.h"
+#include "../index/answers.h"
 #include "../index/delegations.h"
 #include "../journal/pending.h"
 #include "affinity.h"
-#include "answers.h"
 #include "relay.h"
 #include "serve.h"
 #include "turns.h"

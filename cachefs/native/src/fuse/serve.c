@@ -11,7 +11,7 @@
 #include "../index/locks.h"
 #include "../index/nodes.h"
 #include "../journal/pending.h"
-#include "answers.h"
+#include "../index/answers.h"
 #include "probes.h"
 #include "reads.h"
 #include "stalls.h"

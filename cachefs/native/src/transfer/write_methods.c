@@ -1,7 +1,6 @@
 /* What Python calls for writes. _native.pyi has the signatures. */
 #include "../methods.h"
 
-#include "hashes.h"
 #include "writes.h"
 
 #define SPOOL "spool"
@@ -174,27 +173,7 @@ METHOD(answer_write) {
     Py_RETURN_NONE;
 }
 
-static PyObject *report_hashes(struct order *order) {
-    const struct hashing *self = (void *)order;
-    return PyBytes_FromStringAndSize((const char *)self->hashes, self->count * sizeof(uint64_t));
-}
-
-static void release_hashes(struct order *order) { free(order); }
-
-METHOD(hash_written) {
-    static const struct order_kind kind = {hash_chunks, report_hashes, release_hashes};
-    struct hashing wanted = {.order.kind = &kind};
-    PARSE("KKK", &wanted.file, &wanted.start, &wanted.end);
-    if (wanted.end - wanted.start > MOST_HASHES << 20)
-        return PyErr_Format(PyExc_ValueError, "too many chunks");
-    struct hashing *order = malloc(sizeof *order);
-    if (!order) return PyErr_NoMemory();
-    *order = wanted;
-    return PyLong_FromUnsignedLongLong(engine_submit_for_python(&order->order, LANE_DISK));
-}
-
 PyMethodDef write_methods[] = {
     ENTRY(new_spool), ENTRY(add_to_spool), ENTRY(finish_spool), ENTRY(write_one),
-    ENTRY(delegate_writes), ENTRY(recall_writes), ENTRY(delegated_size), ENTRY(answer_write),
-    ENTRY(hash_written), {0},
+    ENTRY(delegate_writes), ENTRY(recall_writes), ENTRY(delegated_size), ENTRY(answer_write), {0},
 };

@@ -8,18 +8,17 @@
 #include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
-#include <sys/sysmacros.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
+#include "../engine/paths.h"
+#include "../index/answers.h"
 #include "../journal/pending.h"
 
 #define MOST_SPANS 4096
-#define BLOCK_SIZE (128 << 10)
 #define TIMES (FATTR_ATIME | FATTR_MTIME | FATTR_ATIME_NOW | FATTR_MTIME_NOW)
 
 /* What became of a request. Each but the first ends the delegation. */
-enum fate { ANSWERED, ANSWERED_LAST, UNANSWERED, HANDED_BACK };
+enum fate { SERVED, SERVED_LAST, UNANSWERED, HANDED_BACK };
 
 struct turn { struct order order; struct write_delegation *delegation; };
 
@@ -30,29 +29,15 @@ static int device = -1; /* set before the threads start */
 
 void writes_attach(int fuse_device) { device = fuse_device; }
 
-static void reply(uint64_t unique, int error, const void *body, size_t size) {
-    struct fuse_out_header header = {sizeof header + size, -error, unique};
-    struct iovec parts[] = {{&header, sizeof header}, {(void *)body, size}};
-    /* The kernel refuses a reply only when it waits no longer. */
-    (void)!writev(device, parts, 2);
-}
-
 static void reply_written(uint64_t unique, uint32_t size) {
-    reply(unique, 0, &(struct fuse_write_out){.size = size}, sizeof(struct fuse_write_out));
+    struct fuse_write_out out = {.size = size};
+    reply(device, unique, 0, &out, sizeof out);
 }
 
 void writes_answer(uint64_t unique, int error, uint32_t size) {
-    if (error) reply(unique, error < FIRST_KERNEL_ERRNO ? error : EIO, NULL, 0);
+    if (error) reply(device, unique, error < FIRST_KERNEL_ERRNO ? error : EIO, NULL, 0);
     else reply_written(unique, size);
     pending_end(unique);
-}
-
-static int64_t to_nanos(struct statx_timestamp time) {
-    int64_t nanos;
-    if (__builtin_mul_overflow(time.tv_sec, NANOS, &nanos) ||
-        __builtin_add_overflow(nanos, time.tv_nsec, &nanos))
-        return time.tv_sec < 0 ? -INT64_MAX : INT64_MAX;
-    return nanos;
 }
 
 static bool take_stat(struct write_delegation *self, int freshness, struct attributes *found) {
@@ -61,10 +46,7 @@ static bool take_stat(struct write_delegation *self, int freshness, struct attri
     if (statx(self->fd, "", AT_EMPTY_PATH | freshness, STATX_BASIC_STATS | STATX_BTIME, &s))
         return false;
     self->report.stat_nanos += nanos_on(CLOCK_MONOTONIC) - began;
-    *found = (struct attributes){
-        s.stx_ino, s.stx_size, to_nanos(s.stx_mtime), to_nanos(s.stx_ctime), self->terms.known.dev,
-        s.stx_mode, s.stx_nlink, s.stx_uid, s.stx_gid, 0, s.stx_blocks, to_nanos(s.stx_atime),
-        s.stx_mask & STATX_BTIME ? to_nanos(s.stx_btime) : 0};
+    take_attributes(&s, self->terms.known.dev, found);
     return true;
 }
 
@@ -153,7 +135,7 @@ static enum fate make_write(struct write_delegation *self, uint64_t offset, cons
     if (answers) reply_written(self->current, done);
     spool_written(self, data);
     if (!answers) return UNANSWERED;
-    return is_watched && report->stat_nanos >= self->terms.stat_nanos ? ANSWERED_LAST : ANSWERED;
+    return is_watched && report->stat_nanos >= self->terms.stat_nanos ? SERVED_LAST : SERVED;
 }
 
 static enum fate serve_write(struct write_delegation *self, const struct fuse_write_in *request) {
@@ -173,13 +155,9 @@ static struct timespec time_to_set(uint32_t valid, uint32_t given, uint32_t now,
     return valid & now ? (struct timespec){.tv_nsec = UTIME_NOW} : (struct timespec){seconds, nanos};
 }
 
-static void split_time(int64_t time, uint64_t *seconds, uint32_t *nanos) {
-    *nanos = (time % NANOS + NANOS) % NANOS;
-    *seconds = time / NANOS - (time % NANOS < 0);
-}
-
 /* Setting times can be repeated, so Python gets whatever goes wrong, and tries again. */
-static enum fate serve_times(struct write_delegation *self, const struct fuse_setattr_in *in) {
+static enum fate serve_times(struct write_delegation *self, const struct fuse_in_header *header) {
+    const struct fuse_setattr_in *in = (const void *)(header + 1);
     struct timespec times[] = {
         time_to_set(in->valid, FATTR_ATIME, FATTR_ATIME_NOW, in->atime, in->atimensec),
         time_to_set(in->valid, FATTR_MTIME, FATTR_MTIME_NOW, in->mtime, in->mtimensec)};
@@ -187,15 +165,10 @@ static enum fate serve_times(struct write_delegation *self, const struct fuse_se
     self->report.has_stamps = false;
     if (futimens(self->fd, times) || !learn_stamps(self) || found->size != self->size)
         return HANDED_BACK;
-    struct fuse_attr_out out = {.attr = {
-        .ino = self->requests.shown_ino, .size = found->size, .blocks = found->blocks,
-        .mode = found->mode, .nlink = found->nlink, .uid = found->uid, .gid = found->gid,
-        .blksize = BLOCK_SIZE}};
-    split_time(found->atime, (uint64_t *)&out.attr.atime, &out.attr.atimensec);
-    split_time(found->mtime, (uint64_t *)&out.attr.mtime, &out.attr.mtimensec);
-    split_time(found->ctime, (uint64_t *)&out.attr.ctime, &out.attr.ctimensec);
-    reply(self->current, 0, &out, sizeof out);
-    return ANSWERED;
+    struct answer answer = {.attributes = *found};
+    answer.attributes.ino = self->requests.shown_ino;
+    reply_with_node(device, header, &answer);
+    return SERVED;
 }
 
 static bool starts_with_a_magic(const struct write_delegation *self) {
@@ -215,14 +188,14 @@ static enum fate serve_flush(struct write_delegation *self) {
     self->report.is_flushed = true;
     if (close(copy)) return fail(self);
     if (!self->report.has_stamps && !learn_stamps(self)) return HANDED_BACK;
-    reply(self->current, 0, NULL, 0);
-    return ANSWERED;
+    reply(device, self->current, 0, NULL, 0);
+    return SERVED;
 }
 
 static enum fate serve(struct write_delegation *self) {
     const struct fuse_in_header *in = pending_request(self->current);
     if (in->opcode == FUSE_WRITE) return serve_write(self, (const void *)(in + 1));
-    if (in->opcode == FUSE_SETATTR) return serve_times(self, (const void *)(in + 1));
+    if (in->opcode == FUSE_SETATTR) return serve_times(self, in);
     return serve_flush(self);
 }
 
@@ -240,7 +213,7 @@ static bool end_turn(struct write_delegation *self, enum fate fate) {
     else if (fate == HANDED_BACK) self->report.handed_back[0] = self->current;
     else pending_end(self->current);
     LOCKED;
-    if (fate != ANSWERED) stop_taking(self);
+    if (fate != SERVED) stop_taking(self);
     self->current = self->waiting;
     self->waiting = 0;
     if (self->takes_more) {

@@ -33,7 +33,7 @@ static struct fuse_attr describe(struct attributes a) {
 }
 
 bool reply_with_node(int device, const struct fuse_in_header *in, const struct answer *answer) {
-    if (in->opcode == FUSE_GETATTR) {
+    if (in->opcode != FUSE_LOOKUP) {
         struct fuse_attr_out out = {.attr = describe(answer->attributes)};
         split_timeout(answer->attr_seconds, (uint64_t *)&out.attr_valid, &out.attr_valid_nsec);
         return reply(device, in->unique, 0, &out, sizeof out);
