@@ -47,15 +47,21 @@ class Placement:
 
     def take_measures(self, unwritten: int) -> None:
         for member in self._members:
-            self.room_of(member).left = self.spare(member) - unwritten
+            room = self.room_of(member)
+            room.left = self.spare(member) - unwritten
+            if room.left > _WORTH_FILLING:
+                room.shunned_until = 0.0
 
     def short_rooms(self) -> list[Room]:
         """Those of the file systems that have less than --min-free."""
         short = {m.device: self.spare(m) for m in self._members if not m.loss and self.spare(m) < 0}
         return [self._rooms[device] for device in short if self._rooms[device].left < 0]
 
-    def has_room_for(self, size: int) -> bool:
-        return any(self.room_of(m).left > size for m in self._members if not m.problem)
+    def has_better_than(self, member: Member, size: int) -> bool:
+        """Whether a file that has found no room on that disk would on another."""
+        usable = [each for each in self._members if self._is_usable(each)]
+        is_hopeless = bool(usable) and member not in usable
+        return is_hopeless or any(self.room_of(each).left > size for each in usable)
 
     def choose(self, size: int) -> int:
         size, weights = max(size, _LEAST_BYTES), self._weights(size)
@@ -66,6 +72,10 @@ class Placement:
         self._credits[chosen] -= size
         return chosen
 
+    def _is_usable(self, member: Member) -> bool:
+        is_shunned = self.room_of(member).shunned_until > time.monotonic()
+        return not (member.problem or is_shunned or self.spare(member) < -_WORTH_FILLING)
+
     def _weights(self, size: int) -> dict[int, int]:
         working = {n: member for n, member in enumerate(self._members) if not member.problem}
         rooms = {number: self.room_of(member) for number, member in working.items()}
@@ -74,7 +84,7 @@ class Placement:
         if roomy := [number for number, room in rooms.items() if room.left > _WORTH_FILLING]:
             return {max(roomy, key=lambda number: rooms[number].left): 1}
         # It will have to evict, which is of no use on a disk that others have filled.
-        hopeful = [n for n, room in rooms.items() if room.shunned_until < time.monotonic()]
+        hopeful = [number for number, member in working.items() if self._is_usable(member)]
         return {number: size_of(working[number]) or 1 for number in hopeful or working} or {0: 1}
 
 

@@ -153,7 +153,7 @@ class Space:
     async def _find_room_on_its_disk(self, entry: Entry, size: int, claim: Claim) -> bool:
         assert self.spread
         room, records = self.spread.room_of(entry.id), self._records
-        works = not self.spread.member_of(entry.id).problem
+        works = not (member := self.spread.member_of(entry.id)).problem
         if works and size and room.left < size and claim != Claim.FREE:
             async with self._evicting:
                 while room.left < size and not entry.gone:
@@ -168,7 +168,7 @@ class Space:
                         break
         if fits := works and (not size or room.left >= size):
             room.left -= size
-        elif self.spread.placement.has_room_for(entry.attrs.size + size):
+        elif self.spread.placement.has_better_than(member, entry.attrs.size + size):
             # It starts anew on that other disk: now, or once its readers are done with it.
             is_of_use = entry.available() or entry.being_written
             (self._catalog.mark_outdated if is_of_use else self._catalog.remove)(entry)

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from faultkit import BIG, BIG_SIZE, SMALL, await_cached, check, fetched, fill_up, free_bytes
 
-from rig.mounts import MIB, cachefs, disk_usage, drop_pages, report, wait_until
+from rig.mounts import MIB, cachefs, disk_usage, drop_pages, report, settle, wait_until
 
 ALL = BIG + SMALL
 TROUBLE = "(?i)cache disk|dropped its cached copy|deleted"
@@ -63,7 +63,7 @@ def test_room_adds_up_and_lasts_through_a_crash_and_a_remount(on, disks, nas, da
 
 
 def test_the_size_is_the_total_and_min_free_holds_on_each(on, disks, nas, dataset):
-    mounted = on(*disks, "--cache-size", "14M", "--min-free", "4M")
+    mounted = on(*disks, "--cache-size", "14M", "--min-free", "4M", expect="disk is full")
     for _ in range(2):
         check(mounted, dataset, ALL)
         assert sum(map(disk_usage, disks)) <= 14 * MIB
@@ -77,6 +77,21 @@ def test_the_size_is_the_total_and_min_free_holds_on_each(on, disks, nas, datase
         check(mounted, dataset, ALL)
         assert min(map(free_bytes, disks)) >= 4 * MIB - (128 << 10)  # the ledger's copy
     assert mounted.status()["cached_bytes"] >= 2 * BIG_SIZE
+
+
+def test_small_files_fill_both_disks_and_a_new_dataset_takes_over_on_both(mount, disks, source):
+    for name in "old", "new":
+        (source / name).mkdir()
+        for number in range(200):
+            (source / name / str(number)).write_bytes(os.urandom(100_000))
+    settle(source)
+    flags = "--cache-dir", disks[1] / "cache", "--cache-size", "100%", "--min-free", "3M"
+    mounted = mount(*flags, cache=disks[0] / "cache", expect="disk is full")
+    for name in "old", "new":
+        assert mounted.report("warm", mounted / name)["cached_bytes"] == 200 * 100_000
+        assert min(map(free_bytes, disks)) >= 3 * MIB - (256 << 10)  # the ledger's copy
+        assert min(map(disk_usage, disks)) >= 8 * MIB
+    check(mounted, source, ["new/0", "old/0"])
 
 
 def test_two_caches_of_one_disk_each_join_and_part_with_their_data(on, mount, disks, nas, dataset):

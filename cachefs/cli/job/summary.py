@@ -135,7 +135,7 @@ class Meter:
     def _room(self, total: Message, ends: dict[MountInfo, Message]) -> Message | None:
         """None unless some of the job's data is not cached for lack of room."""
         problem = next(filter(None, (end["cache_problem"] for end in ends.values())), None)
-        if not (total["roomless_reads"] or total["evictions"] or total["direct_opens"] or problem):
+        if not (total["roomless_reads"] or total["evictions"] or problem):
             return None
         needs = [found for m in ends if (found := _ask(m, "needs", None, since=self._started_at))]
         whole, held, pinned, files = (
@@ -143,8 +143,8 @@ class Meter:
             for key in ("whole_bytes", "held_bytes", "pinned_bytes", "files")
         )
         # Of a file that it reads only in part, a job needs no more than that part.
-        fetched = max(total["source_bytes"] + total["peer_bytes"], total["direct_open_bytes"])
-        is_short = total["roomless_reads"] or total["direct_reasons"]["cold"] or fetched > held
+        fetched = total["source_bytes"] + total["peer_bytes"] + total["direct_open_bytes"]
+        is_short = total["roomless_reads"] or fetched > held
         missing = min(whole - held, fetched + files * 4096) if is_short else 0
         if missing <= 0 and not (problem and fetched > held):
             return None
