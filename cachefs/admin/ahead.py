@@ -42,7 +42,9 @@ _ITEMS_A_LOOK = 64
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.02, 0.1
 _NO_ROOM_SECONDS = 1.0
 _MEASURE_SECONDS = 2.0
-_RENEW_SECONDS = 0.5
+# Names are renewed in rounds, for the files that the job will open within a few of them.
+_ROUNDS_A_TTL, _ROUNDS_AHEAD = 10, 3
+_SHORTEST_ROUND_SECONDS, _LONGEST_ROUND_SECONDS = 0.05, 0.5
 
 
 class Part(NamedTuple):
@@ -206,7 +208,8 @@ class _Follower:
     async def _renew(self) -> None:
         """A file may wait in the window for longer than the TTL. The job's open should not."""
         order, expiry, passes = self._order, self._vfs.inodes.expiry, 0
-        limiter = trio.CapacityLimiter(_LOOKUPS)
+        limiter, ttl = trio.CapacityLimiter(_LOOKUPS), expiry.delegation_seconds(self._table.root)
+        seconds = min(ttl / _ROUNDS_A_TTL, _LONGEST_ROUND_SECONDS)
 
         async def renew(item: Item) -> None:
             async with limiter:
@@ -214,15 +217,13 @@ class _Follower:
                     with self._table.holding(node), tolerate(SOURCE_FAULTS):
                         await self._vfs.namespace.refresher.refresh(node, self._who)
 
-        while True:
-            await trio.sleep(_RENEW_SECONDS)
+        while seconds >= _SHORTEST_ROUND_SECONDS:
+            await trio.sleep(seconds)
             pace, passes = order.passes - passes, order.passes
-            soon = trio.current_time() + 3 * _RENEW_SECONDS
+            soon = trio.current_time() + _ROUNDS_AHEAD * seconds
             async with trio.open_nursery() as nursery:
-                for item in itertools.islice(order.window.values(), 3 * pace):
-                    node = self._nodes[item]
-                    lasts = expiry.delegation_seconds(node) > 4 * _RENEW_SECONDS
-                    if lasts and expiry.delegation_end(node) < soon:
+                for item in itertools.islice(order.window.values(), _ROUNDS_AHEAD * pace):
+                    if expiry.delegation_end(self._nodes[item]) < soon:
                         nursery.start_soon(renew, item)
 
     # Fetching
