@@ -1,31 +1,51 @@
 """An announced order, over four times more data than cache"""
 
+import contextlib
+import hashlib
+import json
+import os
+import shutil
 import subprocess
-import time
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import h5py
-
-import cachefs
-from bench.results import Figure, Race, Result
+from bench.results import Figure, Result
 from bench.stage import BANDWIDTH, Stage, expect
 from rig.datasets import HDF5, SmallFiles, records, shuffled
-from rig.jobs import apart
-from rig.mounts import CACHEFS, MIB, drop_pages
-from rig.plain_user import NOBODY, become
+from rig.mounts import MIB
+from rig.plain_user import NOBODY, OPEN_PYTHON
 
 ITEM_BYTES = 100_000
-COMPUTE_SECONDS = NAS_SECONDS = 0.005
-EPOCHS = 3
-NOTHING, COMMAND, PYTHON = "no order", "warm --ahead", "cachefs.ahead"
+NAS_SECONDS = 0.005
 
-# It is given the data's root, the order, and how to announce that. It yields after each read.
-Reader = Callable[[Path, list[int], str], Iterator[None]]
+
+class Case(NamedTuple):
+    name: str
+    size: str | None = "8M"
+    flags: tuple[str, ...] = ()
+    in_run: bool = False  # under `cachefs run`, and not on a mount
+    by_command: bool = False
+    of_rows: bool = False
+    floor: float | None = 0.85
+
+
+CASES = [
+    Case("files, no order", None, floor=None),
+    Case("files, warm --ahead", by_command=True),
+    Case("files, cachefs.ahead"),
+    Case("files, further ahead than the TTL", "100%", ("--ttl", "0.5"), by_command=True),
+    Case("files, in a run with --immutable", flags=("--immutable", "files"), in_run=True),
+    Case("files, in a run", in_run=True, floor=None),  # each open waits for the NAS
+    Case("HDF5 rows, no order", None, of_rows=True, floor=None),
+    Case("HDF5 rows, cachefs.ahead", of_rows=True),
+    Case("HDF5 rows, in a run", of_rows=True, in_run=True),
+]
 
 
 def _files(stage: Stage) -> SmallFiles:
-    return SmallFiles(stage.pick(2400, 800), ITEM_BYTES, 200)
+    return SmallFiles(stage.pick(2000, 800), ITEM_BYTES, 200)
 
 
 def prepare(stage: Stage) -> None:
@@ -34,78 +54,53 @@ def prepare(stage: Stage) -> None:
     HDF5.write(stage.data / HDF5.name, records(files.count, ITEM_BYTES))
 
 
-def _busy_share(reads: Iterator[None]) -> float:
-    """The accelerator computes, so the reader sleeps. Its clock runs from the first open."""
-    busy, start = 0.0, time.monotonic()
-    for _ in reads:
-        before = time.monotonic()
-        time.sleep(COMPUTE_SECONDS)
-        busy += time.monotonic() - before
-    return busy / (time.monotonic() - start)
+@contextlib.contextmanager
+def _cached(stage: Stage, case: Case) -> Iterator[tuple[Path, list[object], Path]]:
+    """The data's root, what starts a job's command line, and a folder for the job."""
+    flags = ["--cache-size", f"{_files(stage).count * ITEM_BYTES // 4 // MIB}M", *case.flags]
+    with tempfile.TemporaryDirectory(dir=stage.folder) as home:
+        os.chown(home, NOBODY, NOBODY)
+        shutil.copy(Path(__file__).with_name("ahead_job.py"), home)
+        if case.in_run:
+            run = [OPEN_PYTHON, "-m", "cachefs", "run", stage.nas.path, "--quiet", *flags]
+            yield stage.nas.path, [*run, "--cache-dir", f"{home}/cache", "--"], Path(home)
+        else:
+            with stage.cachefs(*flags, plain=True) as mount:
+                yield mount.path, [], Path(home)
+
+
+def _epochs(stage: Stage, case: Case) -> Iterator[tuple[float, float]]:
+    """Each is a job of its own. Yields its busy share, and the copies that the NAS sent."""
+    files = _files(stage)
+    rows = records(files.count, ITEM_BYTES)
+    options = {name: value for name, value in stage.as_plain_user.items() if name != "python"}
+    with _cached(stage, case) as (root, before, home):
+        for seed in range(2 if case.floor else 1):
+            stage.say(f"{case.name}, epoch {seed + 1}")
+            order, digest = shuffled(files.count, seed), hashlib.sha256()
+            for number in order:
+                digest.update(rows[number] if case.of_rows else files.content(number))
+            task = {
+                "order": order
+                if case.of_rows
+                else [f"{root}/files/{files.name(n)}" for n in order],
+                "table": str(root / HDF5.name) if case.of_rows else None,
+                "size": case.size,
+                "by_command": case.by_command,
+            }
+            stage.nas.reset()
+            command = [*map(str, before), OPEN_PYTHON, "ahead_job.py"]
+            said = subprocess.check_output(
+                command, input=json.dumps(task), text=True, **options | {"cwd": home}
+            )
+            expect(said.split()[1] == digest.hexdigest(), root)
+            yield float(said.split()[0]), stage.fetched() / (files.count * ITEM_BYTES)
 
 
 def measure(stage: Stage) -> Iterator[Result]:
-    files, size = _files(stage), f"{stage.pick(8, 4)}M"
-    total = files.count * ITEM_BYTES
-    row_ends = [row.tobytes() for row in records(files.count, ITEM_BYTES)[:, -16:]]
-    file_ends = [files.content(number)[-16:] for number in range(files.count)]
-
-    def read_files(root: Path, order: list[int], how: str) -> Iterator[None]:
-        def path(number: int) -> str:
-            return f"{root}/files/{files.name(number)}"
-
-        for number in cachefs.ahead(order, path, size) if how == PYTHON else order:
-            with open(path(number), "rb", buffering=0) as file:
-                expect(file.read()[-16:] == file_ends[number], path(number))
-            yield
-
-    def read_rows(root: Path, order: list[int], how: str) -> Iterator[None]:
-        drop_pages(path := root / HDF5.name)
-        with h5py.File(path) as file:
-            rows = file["records"]
-            first = rows.id.get_offset()
-
-            def place(number: int) -> tuple[Path, int, int]:
-                return path, first + number * ITEM_BYTES, ITEM_BYTES
-
-            for number in cachefs.ahead(order, place, size) if how == PYTHON else order:
-                expect(rows[number][-16:].tobytes() == row_ends[number], path)
-                yield
-
-    def epoch(root: Path, reader: Reader, order: list[int], how: str) -> float:
-        def job() -> float:
-            become(NOBODY)
-            return _busy_share(reader(root, order, how))
-
-        if how != COMMAND:
-            return apart(job, seconds=600)
-        listing = stage.folder / "order.txt"
-        listing.write_text("".join(f"{root}/files/{files.name(n)}\n" for n in order))
-        command = [*CACHEFS, "warm", "--from-file", listing, "--ahead", size]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as warm:
-            busy = apart(job, seconds=600)
-            if warm.wait(120):
-                raise AssertionError("cachefs warm --ahead failed")
-        return busy
-
     stage.nas.set_link(NAS_SECONDS, BANDWIDTH)
-    cache = ["--cache-size", f"{total // 4 // MIB}M"]
-    for work, reader, ways in (
-        ("100 KB files", read_files, (NOTHING, COMMAND, PYTHON)),
-        ("100 KB rows of HDF5", read_rows, (NOTHING, PYTHON)),
-    ):
-        race, sent = Race(f"{work}: busy", "of the time", {}), dict[str, list[float]]()
-        for how in ways:
-            with stage.cachefs(*cache, plain=True) as mount:
-                for seed in range(1 if how == NOTHING else stage.pick(EPOCHS, 2)):
-                    stage.say(f"{work}: {how}, epoch {seed + 1}")
-                    stage.nas.reset()
-                    busy = epoch(mount.path, reader, shuffled(files.count, seed), how)
-                    race.runs.setdefault(how, []).append(busy)
-                    sent.setdefault(how, []).append(stage.fetched() / total)
-        yield race
-        for how in ways[1:]:
-            name = f"{work}, {how}"
-            yield Figure(f"{name}: busy, worst epoch", min(race.runs[how]), "", at_least=0.85)
-            yield Figure(f"{name}: sent, worst epoch", max(sent[how]), "copies", at_most=1.05)
-            yield Figure(f"{name}: sent, last epoch", sent[how][-1], "copies")
+    for case in CASES:
+        for number, (busy, sent) in enumerate(_epochs(stage, case), 1):
+            name = f"{case.name}, epoch {number}"
+            yield Figure(f"{name}: busy", busy, "of the time", at_least=case.floor)
+            yield Figure(f"{name}: sent", sent, "copies", at_most=1.05 if case.size else None)
