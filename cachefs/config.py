@@ -15,7 +15,7 @@ JOB_MOUNTS_VARIABLE = "CACHEFS_MOUNTS"  # a job's mount points, joined by colons
 PRELOAD_VARIABLE = "CACHEFS_PRELOAD"  # with _1, _2 and so on: what the preload library diverts
 JOB_POINTS = ".cachefs-jobs-"  # with a uid, the folder in which they lie
 _YEARS_IN_SECONDS = 1e8
-_FLAG_OF = {"passthrough": "no_passthrough", "fast_path": "no_fast_path"}
+_FLAG_OF = {"passthrough": "no_passthrough", "fast_path": "no_fast_path", "fills": "no_fill"}
 _NOT_FLAGS = {
     *("source", "mountpoint", "source_as_typed", "mountpoint_as_typed"),
     *("cache_dir", "log_file", "budget", "transient"),
@@ -53,6 +53,7 @@ class Config:
     read_only: bool = False
     passthrough: bool = True
     fast_path: bool = True
+    fills: bool = True  # a file that is read in part is fetched whole, as far as there is room
     bypass: tuple[str, ...] = ()
     immutable: tuple[str, ...] = ()
     protect: tuple[str, ...] = ()

@@ -182,6 +182,7 @@ _FLAGS: list[Callable[[Any], Any]] = [
         "By default under /var/log/cachefs (root) or /var/tmp.",
         type=output.PATH,
     ),
+    option("no-fill", None, "Cache only the parts of a file that are read, in chunks of 1 MiB."),
     option("no-passthrough", None, "Serve warm reads from the C threads, not the kernel."),
     option("no-fast-path", None, "Serve everything from Python."),
     option("noexec", None, "Refuse to run programs from the mount."),
@@ -209,6 +210,7 @@ def make_config(
     log_file: str | None,
     no_passthrough: bool,
     no_fast_path: bool,
+    no_fill: bool,
     **settings: Any,
 ) -> Config:
     """A flag that is not named here is the field of Config that has its name."""
@@ -242,6 +244,7 @@ def make_config(
         mountpoint_as_typed=places.as_typed(mountpoint),
         passthrough=not no_passthrough,
         fast_path=not no_fast_path,
+        fills=not no_fill,
         log_file=log_path,
         **settings,
     )

@@ -29,7 +29,7 @@ class Transfers:
     ) -> None:
         self._source, self._cache, self._spawn = source, cache, spawn
         self.traffic = Traffic()
-        self._allowance = Allowance(cache.space.quota, self.traffic, fills=True)
+        self._allowance = Allowance(cache.space.quota, self.traffic, config.fills)
         self._watches = Watches(config.fast_path)
         self._new_files = NewFiles() if config.fast_path else None
 
