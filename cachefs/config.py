@@ -53,7 +53,7 @@ class Config:
     read_only: bool = False
     passthrough: bool = True
     fast_path: bool = True
-    fills: bool = True  # a file that is read in part is fetched whole, as far as there is room
+    fills: bool = True  # free room takes the rest of a file that is read, and its siblings
     bypass: tuple[str, ...] = ()
     immutable: tuple[str, ...] = ()
     protect: tuple[str, ...] = ()

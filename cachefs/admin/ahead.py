@@ -318,11 +318,17 @@ class _Follower:
         finally:
             self._fetches.release()
 
+    async def _observe_before_fetch(self, items: list[Item]) -> None:
+        """A job that has overtaken us needs no fetch."""
+        for item in items:
+            item.asked = self._clock()
+        await self._observe(items)
+
     def _may_store(self) -> bool:
         return trio.current_time() - self._refused_at > _NO_ROOM_SECONDS
 
     async def _fetch_small(self, items: list[Item]) -> None:
-        await self._observe(items)
+        await self._observe_before_fetch(items)
         by_key, entries = {item.key: item for item in items}, list[Entry]()
         delegation = self._vfs.cache.index.delegation
 
@@ -339,7 +345,7 @@ class _Follower:
             self._refused_at = trio.current_time()
 
     async def _fetch_chunks(self, item: Item, chunks: range) -> None:
-        await self._observe([item])
+        await self._observe_before_fetch([item])
         if not self._order.has(item) or not self._may_store():
             return
         with self._files.holding(self._nodes[item]) as file:
@@ -375,7 +381,7 @@ class _Follower:
 
     def _prepare(self, item: Item, entry: Entry) -> None:
         """A new entry is about to ask for room."""
-        item.since = entry.last_use
+        item.since = item.asked
         # The rule for replicas ranks what a peer owns.
         owned = self._vfs.cache.replicas.owned_bytes(entry.path, entry.attrs.size)
-        rank_announced(entry, item.seen, is_passing=not self._orders.lets_stay(owned))
+        rank_announced(entry, item.seen, item.asked, is_passing=not self._orders.lets_stay(owned))

@@ -29,6 +29,7 @@ class Item:
     path: bytes  # as announced, relative to the source
     key: bytes  # its path in the cache: a guess until it is looked up, since links may lead on
     since: float = 0.0  # only a later use is the job's
+    asked: float = 0.0  # when its fetch began
     size: int = 0  # its share of the window
     start: int | None = None  # the bytes before it in the list, once it is known to be unread
     seen: Sighting = Sighting(0, 0.0, 0.0)  # noqa: RUF009

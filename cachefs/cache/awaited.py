@@ -27,8 +27,12 @@ class Sighting(NamedTuple):
     is_open: bool = False
 
 
-def rank_announced(entry: Entry, seen: Sighting, is_passing: bool) -> None:
-    """A new entry, before it asks for room. It takes up the remembered uses of its path."""
+def rank_announced(entry: Entry, seen: Sighting, asked: float, is_passing: bool) -> None:
+    """A new entry, before it asks for room. It takes up the remembered uses of its path.
+
+    Its last use is when it was `asked` for, so that an open during its fetch comes later.
+    """
+    entry.last_use = asked
     entry.third_last_use, entry.prior_use = seen.prior_use, seen.last_use
     if entry.priority != PINNED:
         entry.rank(eviction.PASSING if is_passing else eviction.NEW)

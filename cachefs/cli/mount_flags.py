@@ -182,7 +182,7 @@ _FLAGS: list[Callable[[Any], Any]] = [
         "By default under /var/log/cachefs (root) or /var/tmp.",
         type=output.PATH,
     ),
-    option("no-fill", None, "Cache only the parts of a file that are read, in chunks of 1 MiB."),
+    option("no-fill", None, "Cache only the files and the chunks of 1 MiB that are read."),
     option("no-passthrough", None, "Serve warm reads from the C threads, not the kernel."),
     option("no-fast-path", None, "Serve everything from Python."),
     option("noexec", None, "Refuse to run programs from the mount."),

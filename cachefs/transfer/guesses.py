@@ -88,7 +88,9 @@ class Guesser:
         small: SmallFiles,
         prefetcher: Prefetcher,
         spawn: Spawn,
+        is_used: bool,
     ) -> None:
+        self._is_used = is_used
         self._scanner, self._small, self._prefetcher = scanner, small, prefetcher
         self._space, self._index = files.cache.space, files.cache.index
         self._link, self._spawn = files.source.link, spawn
@@ -101,6 +103,8 @@ class Guesser:
 
     def note_miss(self, node: Node, who: Who) -> None:
         """A job's open has had to ask for this file."""
+        if not self._is_used:
+            return
         folder = node.parent
         assert folder
         if not self._folders:

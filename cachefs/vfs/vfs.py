@@ -70,7 +70,7 @@ class Vfs:
         self.namespace = names = Namespace(config, inodes, files, access, source, cache, spawn)
         small = SmallFiles(config, files, names.dentries, access.passes, transfers.traffic, spawn)
         self.small, self.prefetcher = small, Prefetcher(files, names, small, spawn)
-        guesser = Guesser(files, names.scanner, small, self.prefetcher, spawn)
+        guesser = Guesser(files, names.scanner, small, self.prefetcher, spawn, config.fills)
         self.cold_opener = ColdOpener(
             files, names.refresher, small, self.prefetcher, guesser, spawn
         )

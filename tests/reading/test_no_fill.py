@@ -45,3 +45,15 @@ def test_one_column_of_a_parquet_file_is_all_that_is_fetched(site, stock):
         assert python(read, at.seen / "table.parquet") == total
     # Each group's 2 MiB of the column touch three chunks. Then there is the footer.
     assert GROUPS * 2 * MIB <= at.fetched() <= (GROUPS * 3 + 2) * MIB
+
+
+def test_the_siblings_of_files_that_are_read_are_not_fetched(site, stock):
+    folder = stock.folder()
+    for number in range(60):
+        (folder / f"{number:02}").write_bytes(noise(number, 1000))
+    settle(folder)
+    sparing, filling = site(folder, "--no-fill"), site(folder)
+    for at in sparing, filling:
+        at.warm(*sorted(os.listdir(at.seen))[:30])
+    wait_until(lambda: filling.nas.counters().read_bytes > 30_000, "a guess")
+    assert sparing.fetched() == 30_000
