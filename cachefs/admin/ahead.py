@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import trio
 
-from cachefs.admin.order import Item, Order
+from cachefs.admin.order import Item, Order, sample
 from cachefs.admin.report import MAX_LISTED, Report
 from cachefs.cache.awaited import Sighting, rank_announced
 from cachefs.cache.disk import DiskHung
@@ -167,12 +167,12 @@ class _Follower:
         for end in range(_ITEMS_A_LOOK, len(items) + _ITEMS_A_LOOK, _ITEMS_A_LOOK):
             some = items[end - _ITEMS_A_LOOK : end]
             if not await self._observe(some) and order.is_beyond_front(some[0]):
-                await self._observe(order.sample(items[end:], len(items), _ITEMS_A_LOOK // 4))
+                await self._observe(sample(items[end:], _ITEMS_A_LOOK // 4))
                 return
 
     async def _search_queue(self) -> None:
         order = self._order
-        if some := order.sample(order.queue, len(order.queue), _ITEMS_A_LOOK):
+        if some := sample(order.queue, _ITEMS_A_LOOK):
             sightings = await self._awaited.sightings([item.key for item in some])
             if found := order.found_in_queue(zip(some, sightings, strict=True)):
                 with tolerate(SOURCE_FAULTS | {errno.EXDEV}):  # its use may be none of the caller's

@@ -11,7 +11,8 @@ one that the job has left a whole window behind counts as skipped.
 import collections
 import itertools
 import math
-from collections.abc import Iterable
+import random
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from cachefs.cache.awaited import Sighting
@@ -31,8 +32,15 @@ class Item:
     since: float = 0.0  # only a later use is the job's
     asked: float = 0.0  # when its fetch began
     size: int = 0  # its share of the window
-    start: int | None = None  # the bytes before it in the list, once it is known to be unread
+    start: int = 0  # the bytes before it in the list
+    was_unread: bool = False  # at some look
     seen: Sighting = Sighting(0, 0.0, 0.0)  # noqa: RUF009
+
+
+def sample(items: Collection[Item], most: int) -> list[Item]:
+    """Evenly spread, and others each time."""
+    stride = len(items) // most + 1
+    return list(itertools.islice(items, random.randrange(stride), None, stride))
 
 
 class Order:
@@ -50,7 +58,7 @@ class Order:
         self._front_position = self._last_position = -1
         # The latest items to leave the window. Uses from before them were of an earlier epoch.
         self._left = collections.OrderedDict[bytes, float]()
-        self._horizon, self._turn = now, 0
+        self._horizon = now
 
     @property
     def oldest(self) -> int:
@@ -69,6 +77,7 @@ class Order:
         if item.key in self.window:
             return False
         item.since = now if item.key in self._left else self._horizon
+        item.start = self._length
         self.window[item.key], self._last_position = item, item.position
         return True
 
@@ -78,18 +87,18 @@ class Order:
     def grow(self, item: Item, size: int) -> None:
         item.size += size
         self.size += size
+        self._length += size
 
     def observe(self, item: Item, seen: Sighting, now: float) -> bool:
         """Returns whether the job has opened it."""
         item.seen = seen
         if not self._is_opened(item, seen, item.since):
-            if item.start is None:
-                item.start, self._length = self._length, self._length + item.size
+            item.was_unread = True
             return False
         self.progressed, self.passes = now, self.passes + 1
         self._front_position = max(self._front_position, item.position)
-        # At the first look, the use may have been another prefetch's.
-        self._front = max(self._front, item.start or 0)
+        if item.was_unread:  # or the use may have been another prefetch's
+            self._front = max(self._front, item.start)
         return True
 
     def is_beyond_front(self, item: Item) -> bool:
@@ -101,8 +110,7 @@ class Order:
             self.queue.popleft()
 
         def is_behind(item: Item) -> bool:
-            is_far = item.start is not None and self._front - item.start >= budget
-            return is_far or item.position < before
+            return self._front - item.start >= budget or item.position < before
 
         return list(itertools.takewhile(is_behind, self.window.values()))
 
@@ -116,11 +124,6 @@ class Order:
 
     def is_lost(self, now: float) -> bool:
         return now - self.progressed > _LOST_SECONDS
-
-    def sample(self, items: Iterable[Item], count: int, most: int) -> list[Item]:
-        """Evenly spread, and others each time."""
-        self._turn, stride = self._turn + 1, count // most + 1
-        return list(itertools.islice(items, self._turn % stride, None, stride))
 
     def found_in_queue(self, sightings: Iterable[tuple[Item, Sighting]]) -> Item | None:
         """The furthest item that the job has opened since it was last seen in the window."""
