@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-HANDOVER = OLDEST_HANDOVER = 2
+HANDOVER, OLDEST_HANDOVER = 3, 2
 OPENED = struct.Struct("=QQIII")  # as in native/src/journal/pending.c: request, node, uid, gid, pid
 DEVICE = "device"  # the name of the mount's /dev/fuse in the fd store
 _PICKLE_PROTOCOL = 4
@@ -40,6 +40,7 @@ class Kind(enum.IntEnum):
     CHANGER = 19
     LOST_LOCKS = 20  # by the serial of their descriptor
     UNKEPT_BYTES = 21  # by node
+    CHUNKS = 22  # by node: see native/src/index/chunk_maps.c
 
 
 class Note(enum.IntEnum):
@@ -67,6 +68,13 @@ class Journal:
         return None
 
     def drop(self, kind: Kind, key: int) -> None:
+        pass
+
+    def patch_chunks(self, node: int, file: int, count: int, start: int, states: bytes) -> bool:
+        """Change a node's chunk map in place. False if it needs all `count` states."""
+        return True
+
+    def drop_chunks(self, node: int) -> None:
         pass
 
     def keys(self, kind: Kind) -> Sequence[int]:

@@ -233,7 +233,8 @@ class Catalog:
         """Bring the ledger up to date with the files in use, or with `most` of them in turn."""
         if not self._records.disk.hangs:
             files = self._active_rounds.take(most or len(self.active))
-            self.save(*(self.active[file] for file in files))
+            entries = (self.active[file] for file in files)
+            self.save(*(entry for entry in entries if not most or entry.is_worth_a_row))
 
     def begin_writing(self, entry: Entry) -> bool:
         """Returns whether it had a row, whose deletion is not committed yet."""

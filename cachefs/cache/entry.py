@@ -21,6 +21,7 @@ STORED = 2  # written by an earlier mount, and not hashed since
 READY = 4
 HOLE = 5  # all zeros, and takes no room
 WRITTEN = 6  # ready, but its hash is out of date
+HIDDEN = 8  # a bit beside the state, in the journal's chunk map only
 
 BLOCK = 4096
 HEAD_BYTES = 16
@@ -29,6 +30,7 @@ _NOT_READY = re.compile(rb"[\x00-\x03]")
 _FROM_EARLIER_RUN = bytes.maketrans(bytes([READY]), bytes([STORED]))
 _UNLESS_ABSENT = bytes(state != ABSENT for state in range(256))
 _COMPRESS_FROM = 512  # chunks
+_ROWS_A_FILL = 64
 
 # Over many bytes it gives up the interpreter's lock, which the event loop then waits to get back.
 hash_of = xxhash.xxh3_64_intdigest
@@ -85,6 +87,8 @@ class Entry:
         # Bytes from after that change may be beside those chunks. Until then they are one version.
         self.is_mixed = False
         self.gone = False
+        self._changed_chunks = range(len(self.states))
+        self._changes_since_row = 0
 
     @property
     def is_whole(self) -> bool:
@@ -94,6 +98,12 @@ class Entry:
     def is_complete(self) -> bool:
         """Whether it needs nothing from the source, if its hashes hold."""
         return not self._tally[ABSENT] + self._tally[RESERVED]
+
+    @property
+    def is_worth_a_row(self) -> bool:
+        """A row costs as much as the file has chunks, so one that fills gets only so many."""
+        is_little = 0 < self._changes_since_row < len(self.states) // _ROWS_A_FILL
+        return not (is_little and self.row) or self.is_complete
 
     @property
     def is_unconfirmed(self) -> bool:
@@ -108,33 +118,46 @@ class Entry:
         is_doubted = self.is_mixed and index < len(self.doubts) and self.doubts[index]
         return bool(is_doubted) and self.states[index] >= STORED
 
-    def visible_states(self) -> bytes:
+    def map_of(self, chunks: range) -> bytes:
+        """Their states, with the bit HIDDEN for those that must not be served."""
+        states = bytes(self.states[chunks.start : chunks.stop])
         if not self.hides_chunks:
-            return bytes(self.states)
-        mask = int.from_bytes(self.doubts, "little") * 0xFF
-        return (int.from_bytes(self.states, "little") & ~mask).to_bytes(len(self.states), "little")
+            return states
+        hidden = int.from_bytes(self.doubts[chunks.start : chunks.stop], "little") * HIDDEN
+        return (int.from_bytes(states, "little") | hidden).to_bytes(len(states), "little")
+
+    def take_changed(self) -> range:
+        """A span with all the chunks whose `map_of` has changed since the last call."""
+        changed, self._changed_chunks = self._changed_chunks, range(0)
+        return range(len(self.states))[changed.start : changed.stop]
 
     def doubt_all(self) -> None:
         """A reserved chunk too: its bytes may have been read before the change."""
         self.is_mixed = self.hides_chunks
         self.doubts = self.states.translate(_UNLESS_ABSENT)
+        self._mark(0, len(self.states))
 
     def confirm(self, index: int, doubts: bytearray) -> None:
         """`doubts` are those from before the source was read. Later ones stand."""
         if index < len(doubts) and doubts[index]:
             doubts[index] = 0
+            self._mark(index, index + 1)
             self._changed()
 
     def confirm_holes(self, chunks: range, doubts: bytearray) -> None:
         for index in range(chunks.start, min(chunks.stop, len(doubts), len(self.states))):
             if self.states[index] == HOLE:
                 doubts[index] = 0
+        self._mark(chunks.start, chunks.stop)
         self._changed()
 
     def confirm_all(self) -> None:
+        self._mark(0, len(self.doubts))
         self.doubts.clear()
 
     def mark_mixed(self) -> None:
+        if not self.is_mixed:
+            self._mark(0, len(self.doubts))
         self.is_mixed = True
 
     def hand_to(self, holder: Holder | None) -> None:
@@ -223,6 +246,7 @@ class Entry:
         self._tally[self.states[index]] -= 1
         self._tally[state] += 1
         self.states[index], self.hashes[index] = state, digest
+        self._mark(index, index + 1)
         self._changed()
 
     def replace(self, start: int, end: int, old: int, new: int) -> None:
@@ -269,6 +293,7 @@ class Entry:
         self.states += bytes([filler]) * added
         self.hashes.frombytes(bytes(8 * added))
         self._tally[filler] += added
+        self._mark(count - added, count)
         self.attrs = self.attrs._replace(size=size)
         index, rest = divmod(min(size, old_size), CHUNK)
         if rest and size != old_size and self.states[index] in (READY, STORED):
@@ -283,7 +308,7 @@ class Entry:
         self.slack = max(0, allocated - self.footprint())
 
     def to_row(self, run: int) -> Row:
-        hashes = self.hashes
+        hashes, self._changes_since_row = self.hashes, 0
         if sys.byteorder == "big":
             (hashes := array("Q", hashes)).byteswap()
         chunks = bytes(self.states) + hashes.tobytes()
@@ -317,6 +342,12 @@ class Entry:
         entry.charge, entry.row, entry.exists, entry.unsaved = row.charge, row, True, False
         return entry
 
+    def _mark(self, start: int, end: int) -> None:
+        if start < end:
+            known = self._changed_chunks or range(start, end)
+            self._changed_chunks = range(min(start, known.start), max(end, known.stop))
+            self._changes_since_row += end - start
+
     def _changed(self) -> None:
         self.unsaved = True
         self.notify()
@@ -327,6 +358,7 @@ class Entry:
         self.states[start:end] = span.replace(bytes([old]), bytes([new]))
         self._tally[old] -= count
         self._tally[new] += count
+        self._mark(start, end if count else start)
 
     def _bytes_in(self, *states: int) -> int:
         total = sum([self._tally[state] for state in states]) * CHUNK

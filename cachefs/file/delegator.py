@@ -7,7 +7,7 @@ from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Node, PageState
 from cachefs.inodes.states import Facts, terms_for
 from cachefs.model import PASSTHROUGH_MIN_SIZE
-from cachefs.native.index import MAY_OPEN, MAY_STAT, Index
+from cachefs.native.index import MAY_OPEN, MAY_STAT, Index, Reach
 from cachefs.quirks import formats
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Delegator:
 
     def for_coming(self, node: Node, file: int) -> None:
         """A small file is being fetched. Only the order that does so may open it."""
-        self._delegate(node, file, MAY_STAT, None)
+        self._delegate(node, file, MAY_STAT, Reach.ALL_CHUNKS)
 
     def for_alias(self, file: "OpenFile", alias: Node) -> None:
         self._send(alias, file.cached, Facts(file.is_whole, is_open_natively=True))
@@ -64,13 +64,13 @@ class Delegator:
         if (terms := terms_for(node.state, facts)) is None:
             self._index.recall(node.id)
             return
-        chunks: bytes | None = b""
+        reach = Reach.NO_CHUNKS
         if entry and terms.may_read:
-            chunks = None if facts.is_whole else entry.visible_states()
+            reach = Reach.ALL_CHUNKS if facts.is_whole else Reach.READY_CHUNKS
         if terms.flags & MAY_OPEN:
             node.note_pages_used()
-        self._delegate(node, entry.id if entry else 0, terms.flags, chunks)
+        self._delegate(node, entry.id if entry else 0, terms.flags, reach)
 
-    def _delegate(self, node: Node, file: int, flags: int, chunks: bytes | None) -> None:
-        self._index.delegate(node.id, file, node.packed, flags, chunks)
+    def _delegate(self, node: Node, file: int, flags: int, reach: Reach) -> None:
+        self._index.delegate(node.id, file, node.packed, flags, reach)
         self._expiry.publish(node)

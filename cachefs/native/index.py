@@ -4,6 +4,7 @@ As in NFSv4, a delegation lets another party answer for a file until it is recal
 a node, its cache file and the chunks that are ready. The node itself says for how long.
 """
 
+import enum
 import math
 import time
 from typing import NamedTuple
@@ -43,6 +44,14 @@ def native_part(fh: int) -> int:
     if fh & FH_NATIVE:
         return fh
     return fh >> FH_BITS | FH_NATIVE if fh & FH_PASSTHROUGH else 0
+
+
+class Reach(enum.IntEnum):
+    """What a delegation lets the fast path read, as in native/src/index/delegations.h."""
+
+    ALL_CHUNKS = 0
+    READY_CHUNKS = 1  # by the node's chunk map in the journal
+    NO_CHUNKS = 2
 
 
 class Delegation(NamedTuple):
@@ -98,11 +107,9 @@ class Index:
     def offer(self, node: _native.Inode, offers: int) -> None:
         node.offer(offers, LASTING)
 
-    def delegate(
-        self, node: int, file: int, packed: bytes, flags: int, chunks: bytes | None
-    ) -> None:
-        """Serve this version of a node from a cache file: the ready `chunks`, or all if None."""
-        _native.delegate(node, file, packed, flags, chunks)
+    def delegate(self, node: int, file: int, packed: bytes, flags: int, reach: Reach) -> None:
+        """Serve this version of a node from a cache file."""
+        _native.delegate(node, file, packed, flags, reach)
 
     def recall(self, node: int) -> Delegation:
         """End a node's delegation, and return how it stood. Its native handles read on."""
@@ -169,11 +176,9 @@ class Index:
 class RelayingIndex(Index):
     """For --no-fast-path: it delegates nothing, so the threads relay every request."""
 
-    def delegate(
-        self, node: int, file: int, packed: bytes, flags: int, chunks: bytes | None
-    ) -> None:
+    def delegate(self, node: int, file: int, packed: bytes, flags: int, reach: Reach) -> None:
         if flags & HELD:  # an entry that allows nothing, for `count_fetched`
-            super().delegate(node, 0, packed, HELD, b"")
+            super().delegate(node, 0, packed, HELD, Reach.NO_CHUNKS)
         else:
             self.recall(node)
 

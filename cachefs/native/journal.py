@@ -15,6 +15,8 @@ class NativeJournal(Journal):
     put = staticmethod(_native.put_record)
     get = staticmethod(_native.get_record)
     drop = staticmethod(_native.drop_record)
+    patch_chunks = staticmethod(_native.patch_chunks)
+    drop_chunks = staticmethod(_native.drop_chunks)
     inherited_references = staticmethod(_native.inherited_references)
     adopt_handle = staticmethod(_native.adopt_handle)
     close_backing = staticmethod(_native.close_backing)

@@ -3,6 +3,7 @@
 import struct
 from typing import Any, NamedTuple
 
+from cachefs.cache.entry import Entry
 from cachefs.file.handles import Handle
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.node import Node, PageState
@@ -27,7 +28,7 @@ class FileRecord(NamedTuple):
     is_loaded: bool
     was_cut_off: bool
     cache_file: int  # 0 for none
-    chunks: bytes
+    chunks: bytes  # only in hand-over 2. Now they have a record of their own.
     is_outdated: bool
     is_unconfirmed: bool
     is_mixed: bool
@@ -60,7 +61,10 @@ class Checkpoint:
         copy: tuple[object, ...] = (0, b"", False, False, False, False)
         if entry:
             doubts = entry.is_unconfirmed, entry.is_mixed, entry.is_provisional
-            copy = entry.id, bytes(entry.states), entry.is_outdated, *doubts
+            copy = entry.id, b"", entry.is_outdated, *doubts
+            self._note_chunks(node.id, entry)
+        else:
+            self._journal.drop_chunks(node.id)
         self._journal.save(Kind.FILE, node.id, record + copy)
 
     def note_memory(self, node: Node, data: bytearray) -> None:
@@ -71,6 +75,7 @@ class Checkpoint:
 
     def forget_file(self, node: int) -> None:
         self._journal.drop(Kind.FILE, node)
+        self._journal.drop_chunks(node)
         self._journal.drop(Kind.LOCAL_BYTES, node)
 
     def note_handle(self, handle: Handle) -> None:
@@ -106,6 +111,12 @@ class Checkpoint:
 
     def note_lost(self, descriptor: SourceFile, are_lost: bool) -> None:
         self._save_or_drop(Kind.LOST_LOCKS, descriptor.descriptor.serial, are_lost or None)
+
+    def _note_chunks(self, node: int, entry: Entry) -> None:
+        patch, count = self._journal.patch_chunks, len(entry.states)
+        changed = entry.take_changed()
+        if not patch(node, entry.id, count, min(changed.start, count), entry.map_of(changed)):
+            patch(node, entry.id, count, 0, entry.map_of(range(count)))
 
     def _save_or_drop(self, kind: Kind, key: int, value: object) -> None:
         if value is None:

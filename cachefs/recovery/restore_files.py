@@ -7,7 +7,7 @@ import struct
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
-from cachefs.cache.entry import READY
+from cachefs.cache.entry import HIDDEN, READY
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.node import Node, PageState
 from cachefs.inodes.states import CACHING, RETIRED, Event, State
@@ -24,6 +24,7 @@ from cachefs.system.modes import mode_allows
 from cachefs.vfs.vfs import Vfs
 
 PAIR = struct.Struct("=QQ")
+_WITHOUT_HIDDEN = bytes(state & ~HIDDEN for state in range(256))
 
 
 class Left(NamedTuple):
@@ -65,6 +66,8 @@ class FileRestorer:
         numbers = {fh & FH_NUMBER for fh in self._left.handles if not fh & FH_NATIVE}
         for number in set(journal.keys(Kind.HANDLE)) - numbers:
             journal.drop(Kind.HANDLE, number)
+        for number in set(journal.keys(Kind.CHUNKS)) - records.keys():
+            journal.drop_chunks(number)
         for number in records.keys() | handles.keys():
             if number in aliases or not (node := find(number)):
                 self._files.log.forget_file(number)
@@ -136,7 +139,7 @@ class FileRestorer:
         number = delegations[0].file or passed
         chunks = bytes([READY]) * chunk_count(file.attrs.size)
         if record and record.is_loaded:
-            number, chunks = record.cache_file, record.chunks
+            number, chunks = record.cache_file, record.chunks or self._chunks_of(file.node, record)
         # Passed-through readers can have no other copy, so theirs is brought up to date instead.
         if was_writing and not (number and number == passed):
             return file.copy.drop()
@@ -152,6 +155,13 @@ class FileRestorer:
                 if record.is_mixed and number != passed:
                     entry.mark_mixed()
             file.copy.take(entry)
+
+    def _chunks_of(self, node: Node, record: FileRecord) -> bytes:
+        """The map starts with its cache file and its length: see native/src/index/chunk_maps.c."""
+        found = self._journal.get(Kind.CHUNKS, node.id) or bytes(PAIR.size)
+        file, count = PAIR.unpack_from(found)
+        states = found[PAIR.size :][:count] if file == record.cache_file else b""
+        return states.translate(_WITHOUT_HIDDEN)
 
     def _restore_handle(self, file: OpenFile, number: int) -> None:
         flags, who, is_direct, error, serials = self._journal.load(Kind.HANDLE, number)

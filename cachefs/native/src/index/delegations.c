@@ -13,13 +13,11 @@
 
 #include "../journal/journal.h"
 #include "access.h"
+#include "chunk_maps.h"
 
 #define PASSED 32    /* it was passed through since Python last asked */
 #define WITHDRAWN 64 /* its cache file must not be read */
 
-#define CHUNK_SHIFT 20
-#define CHUNK_STORED 2
-#define CHUNK_READY 4 /* the bit in a chunk's state that says it may be served */
 #define MAX_SLOTS (1u << 24)
 #define STRIPES 32 /* it divides every count of buckets, so a bucket lies in one stripe */
 
@@ -37,13 +35,11 @@ struct delegation {
 };
 
 /* What a delegation needs only while it is open or held. A native handle has its number, and 0
- * means none. It owns `chunks`. A read may write `descriptor` and `unread`. The array may move
- * once no lock is held. */
+ * means none. A read may write `descriptor` and `unread`. The array may move once no lock is held. */
 struct slot {
     struct delegation *entry;
     struct descriptor *descriptor;
-    uint8_t *chunks; /* NULL: all are ready */
-    size_t count;
+    enum reach reach;
     int64_t unread; /* bytes fetched for these opens and not read yet: reading them is no hit */
     uint32_t opens, next_free;
     int backing_id; /* set while the opens are passed through */
@@ -186,7 +182,7 @@ static void vacate_if_idle(struct delegation *entry) {
     unref(slot->descriptor);
     slot->descriptor = NULL;
     slot->unread = 0;
-    if (slot->chunks) return;
+    if (slot->reach != ALL_CHUNKS) return;
     *slot = (struct slot){.next_free = first_free};
     first_free = entry->slot;
     entry->slot = 0;
@@ -207,10 +203,7 @@ static void destroy(struct delegation *entry) {
     uint64_t node = entry->key[BY_NODE];
     entry->flags = 0;
     take_use(entry);
-    if (entry->slot) {
-        free(slots[entry->slot].chunks);
-        slots[entry->slot].chunks = NULL;
-    }
+    if (entry->slot) slots[entry->slot].reach = ALL_CHUNKS;
     vacate_if_idle(entry);
     link_out(entry, BY_NODE);
     link_out(entry, BY_FILE);
@@ -271,15 +264,14 @@ bool delegation_adopt(uint64_t node, uint64_t file, const struct attributes *att
 
 /* Returns false when out of memory. */
 bool delegation_set(uint64_t node, uint64_t file, const struct attributes *attributes,
-                    unsigned flags, const uint8_t *chunks, size_t count) {
+                    unsigned flags, enum reach reach) {
     LOCKED;
     IN_STRIPE(node);
     struct delegation *entry = find_or_make(node, file);
     if (!entry) return false;
-    struct slot *slot = entry->slot || chunks || flags & HELD ? occupy(entry) : NULL;
-    uint8_t *copy = chunks ? malloc(count + 1) : NULL;
-    if ((!slot && (chunks || flags & HELD)) || (chunks && !copy)) {
-        free(copy);
+    bool needs_slot = entry->slot || reach != ALL_CHUNKS || flags & HELD;
+    struct slot *slot = needs_slot ? occupy(entry) : NULL;
+    if (needs_slot && !slot) {
         if (!opens_of(entry)) destroy(entry);
         return false;
     }
@@ -297,10 +289,7 @@ bool delegation_set(uint64_t node, uint64_t file, const struct attributes *attri
     entry->size = attributes->size;
     entry->flags = flags | (entry->flags & PASSED);
     if (!slot) return true;
-    free(slot->chunks);
-    if (copy) memcpy(copy, chunks, count);
-    slot->chunks = copy;
-    slot->count = count;
+    slot->reach = reach;
     vacate_if_idle(entry);
     return true;
 }
@@ -441,9 +430,9 @@ static struct slot *covering(uint64_t node, uint64_t offset, uint32_t *size) {
     if (offset >= end) return NULL;
     struct slot *slot = &slots[entry->slot];
     if (*size > end - offset) *size = end - offset;
-    if (slot->chunks)
-        for (uint64_t i = offset >> CHUNK_SHIFT; i << CHUNK_SHIFT < offset + *size; i++)
-            if (i >= slot->count || !(slot->chunks[i] & CHUNK_READY)) return NULL;
+    if (slot->reach == NO_CHUNKS) return NULL;
+    if (slot->reach == READY_CHUNKS && !chunks_are_ready(node, entry->key[BY_FILE], offset, *size))
+        return NULL;
     return slot;
 }
 
@@ -454,7 +443,7 @@ struct descriptor *delegation_begin_read(uint64_t node, uint64_t offset, uint32_
     struct slot *slot = covering(node, offset, size);
     if (!slot) return NULL;
     extent->size = slot->entry->size;
-    extent->is_whole = !slot->chunks;
+    extent->is_whole = slot->reach == ALL_CHUNKS;
     extent->file = slot->entry->key[BY_FILE];
     extent->withdrawals = withdrawals;
     if (slot->descriptor) {
@@ -538,19 +527,6 @@ void delegations_count_miss(uint64_t node, uint32_t served) {
     IN_STRIPE(node);
     stripe_of(node)->misses++;
     stripe_of(node)->miss_bytes += served;
-}
-
-bool chunks_need_the_source(uint64_t node, uint64_t offset, uint64_t size) {
-    IN_STRIPE(node);
-    struct delegation *entry = find(BY_NODE, node);
-    struct slot *slot = entry && entry->slot ? &slots[entry->slot] : NULL;
-    bool lacks_one = false;
-    for (uint64_t i = offset >> CHUNK_SHIFT; slot && slot->chunks && i << CHUNK_SHIFT < offset + size; i++) {
-        uint8_t state = i < slot->count ? slot->chunks[i] : 0;
-        if (state == CHUNK_STORED) return false;
-        lacks_one |= !(state & CHUNK_READY);
-    }
-    return lacks_one;
 }
 
 double delegation_take_use(uint64_t file) {

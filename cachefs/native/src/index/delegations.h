@@ -10,6 +10,9 @@
 #define MAY_SHARE_LOCK 8  /* answer a request for a shared flock */
 #define HELD 16           /* Python has handles, so the cache file stays */
 
+/* Which chunks it may read. Those that are ready are in the node's chunk map. */
+enum reach { ALL_CHUNKS, READY_CHUNKS, NO_CHUNKS };
+
 #define MAX_USES 256
 
 /* Callers get copies of these three. */
@@ -35,7 +38,7 @@ struct extent { uint64_t file, size, withdrawals; bool is_whole; };
 /* Times are seconds on the monotonic clock. None of these waits for the disk. */
 void delegations_limit_descriptors(unsigned most);
 bool delegation_set(uint64_t node, uint64_t file, const struct attributes *, unsigned flags,
-                    const uint8_t *chunks, size_t count);
+                    enum reach);
 bool delegation_adopt(uint64_t node, uint64_t file, const struct attributes *, uint64_t fh,
                       int backing_id);
 struct delegation_state delegation_recall(uint64_t node);
@@ -50,8 +53,6 @@ uint64_t delegation_node(uint64_t fh);
 unsigned delegation_flags(uint64_t node);
 void delegation_count_read(uint64_t node, uint32_t served);
 void delegations_count_miss(uint64_t node, uint32_t served);
-/* Whether a range has a chunk that is not ready, and none that only needs to be hashed. */
-bool chunks_need_the_source(uint64_t node, uint64_t offset, uint64_t size);
 void delegation_end_read(struct descriptor *);
 void delegation_add_reader(uint64_t node, struct right, const struct attributes *);
 bool delegation_last_reader(uint64_t node, struct identity *);

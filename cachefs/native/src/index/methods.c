@@ -2,6 +2,7 @@
 #include "../methods.h"
 
 #include "access.h"
+#include "chunk_maps.h"
 #include "delegations.h"
 #include "locks.h"
 #include "node.h"
@@ -19,12 +20,27 @@ METHOD(delegate) {
     uint64_t node, file;
     PyObject *packed;
     unsigned flags;
-    Py_buffer chunks;
-    PARSE("KKSIz*", &node, &file, &packed, &flags, &chunks);
+    int reach;
+    PARSE("KKSIi", &node, &file, &packed, &flags, &reach);
     const void *attributes = PyBytes_AS_STRING(packed);
-    bool done = delegation_set(node, file, attributes, flags, chunks.buf, chunks.len);
-    PyBuffer_Release(&chunks);
+    bool done = delegation_set(node, file, attributes, flags, reach);
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+METHOD(patch_chunks) {
+    uint64_t node, file;
+    Py_ssize_t count, start, size;
+    const uint8_t *states;
+    PARSE("KKnny#", &node, &file, &count, &start, &states, &size);
+    if (start < 0 || start + size > count) return PyErr_Format(PyExc_ValueError, "no such chunks");
+    return PyBool_FromLong(chunk_map_patch(node, file, count, start, states, size));
+}
+
+METHOD(drop_chunks) {
+    uint64_t node;
+    PARSE("K", &node);
+    chunk_map_drop(node);
+    Py_RETURN_NONE;
 }
 
 METHOD(revoke) {
@@ -366,6 +382,7 @@ METHOD(unwatch_closes) {
 PyMethodDef index_methods[] = {
     ENTRY(define_identity), ENTRY(last_reader),
     ENTRY(attach), ENTRY(delegate), ENTRY(revoke), ENTRY(withdraw), ENTRY(use_folder),
+    ENTRY(patch_chunks), ENTRY(drop_chunks),
     ENTRY(seal), ENTRY(check_seal), ENTRY(begin_change), ENTRY(end_change),
     ENTRY(recall), ENTRY(delegation), ENTRY(open_backing), ENTRY(close_backing),
     ENTRY(try_passthrough), ENTRY(open), ENTRY(adopt_handle), ENTRY(close_unused),

@@ -6,6 +6,7 @@
 
 /* The fast path's kinds of record, as in journal.py. */
 enum { REQUEST = 1, INTENT, TICKET, OPEN_FILE, OPEN_FOLDER, NATIVE, BACKING, SHARED_FLOCK, NODE };
+enum { CHUNKS = 22 };
 
 /* In shared memory. The journal's lock guards `end`, and the delegations' `handle_serial`. */
 struct journal_head {

@@ -6,6 +6,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "../index/chunk_maps.h"
 #include "../index/delegations.h"
 #include "../journal/pending.h"
 #include "fetch.h"
