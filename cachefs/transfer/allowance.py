@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import trio
 
 from cachefs.cache.quota import Quota
-from cachefs.model import CHUNK, NEVER
+from cachefs.model import CHUNK, NEVER, chunk_count
 from cachefs.transfer.traffic import Traffic
 
 _MOST_AHEAD = 128 * CHUNK
@@ -119,6 +119,40 @@ class Waste:
     def note_read(self, size: int) -> None:
         if self._debt:
             self.add(-_WASTE_A_BYTE_READ * size)
+
+
+class Unread:
+    """Owns how much of each chunk that was fetched for one file's readers they have yet to read."""
+
+    def __init__(self, waste: Waste) -> None:
+        self._waste = waste
+        self._bytes: dict[int, int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._bytes)
+
+    def expect(self, offset: int, size: int) -> None:
+        self._bytes |= _by_chunk(offset, size)
+
+    def forget(self, chunks: range) -> None:
+        for index in chunks:
+            self._bytes.pop(index, None)
+
+    def note_read(self, offset: int, size: int) -> None:
+        for index, count in _by_chunk(offset, size) if self._bytes else ():
+            if (left := self._bytes.pop(index, 0) - count) > 0:
+                self._bytes[index] = left
+
+    def write_off(self) -> None:
+        if self._bytes:
+            self._waste.add(sum(self._bytes.values()))
+            self._bytes.clear()
+
+
+def _by_chunk(offset: int, size: int) -> Iterator[tuple[int, int]]:
+    end = offset + size
+    for index in range(offset // CHUNK, chunk_count(end)):
+        yield index, min(end, (index + 1) * CHUNK) - max(offset, index * CHUNK)
 
 
 class Allowance:

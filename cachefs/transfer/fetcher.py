@@ -180,7 +180,7 @@ class Fetcher:
     async def _read_missing(self, entry: Entry | None, offset: int, size: int) -> bytes | None:
         file, index, epoch = self._file, offset // CHUNK, self._file.copy.epoch
         self._loads.drop_outdated()
-        if load := self._ahead.load_for_miss(entry, index):
+        if load := self._ahead.load_for_miss(entry, offset, size):
             await load.arrived.wait()
         if not load or load.had_no_room:
             self._traffic.count_roomless_reads(bool(entry))

@@ -42,6 +42,7 @@ class Load:
     ) -> None:
         self.purpose, self.offset, self.size, self.claim = purpose, offset, size, claim
         self.stream = stream  # the bytes stay in memory until it has passed them
+        self.asked_chunks = self.chunks  # it may be cut short
         self.scope = trio.CancelScope()
         self.native_run: Run | None = None
         self.arrived, self.finished = trio.Event(), trio.Event()

@@ -19,7 +19,7 @@ from cachefs.model import CHUNK, Spawn, chunk_count
 from cachefs.quirks import formats
 from cachefs.source.chunks import STRIPE_CHUNKS
 from cachefs.source.source import Source
-from cachefs.transfer.allowance import Allowance
+from cachefs.transfer.allowance import Allowance, Unread
 from cachefs.transfer.loads import Load, Loads, Purpose
 from cachefs.transfer.origin import Origin
 from cachefs.transfer.streams import OVERTAKING_BYTES, Stream, Streams
@@ -68,8 +68,8 @@ class ReadAhead:
         self.visits = 0  # of chunks that were not ready
         self._cursor = self._highest = self._rereads = self._zero_run = 0
         self._ramp = self._credit = self._fill_from = 0  # in chunks
-        self._unread, self._was_short_of_room = 0, False  # of what was fetched for its readers
-        self._peers_are_quick = False
+        self._unread = Unread(allowance.waste)
+        self._is_cache_full = self._peers_are_quick = False
 
     def widen(self) -> None:
         """Double the fill."""
@@ -88,21 +88,22 @@ class ReadAhead:
 
     def settle(self) -> None:
         """Its entry leaves memory, so what nobody has read yet may be evicted unread."""
-        if self._was_short_of_room:
-            self._allowance.waste.add(max(0, self._unread))
-        self._unread = min(0, self._unread)
+        if self._is_cache_full:
+            self._unread.write_off()
 
     def note_read(self, offset: int, size: int) -> None:
         """One that has come to Python."""
         self.watch.collect()
         self._note_reads([(offset, size)], size)
 
-    def load_for_miss(self, entry: Entry | None, index: int) -> Load | None:
+    def load_for_miss(self, entry: Entry | None, offset: int, size: int) -> Load | None:
+        index = offset // CHUNK
         self._allowance.note_wanted()
         self.watch.begin()
         if (load := self.loads.at(index)) or not entry:
             return load
         load = self._start(entry, Purpose.MISS, range(index, index + 1), self._guess_claim(entry))
+        self._unread.note_read(offset, size)
         if not entry.was_refused:
             self._fill_after(index)
         return load
@@ -129,7 +130,7 @@ class ReadAhead:
         if file.state in RETIRED or file.state not in CACHING or not file.copy.is_loaded:
             return
         if file.is_whole:
-            if self.loads.is_empty and not (self._was_short_of_room and self._unread > 0):
+            if self.loads.is_empty and not self._unread:
                 self.watch.end()
             return
         if trio.current_time() - file.writes.latest < _PAUSE_AFTER_WRITE_SECONDS:
@@ -149,10 +150,11 @@ class ReadAhead:
             for index in range(offset // CHUNK, chunk_count(offset + length)) if entry else ():
                 if entry and index < len(entry.states) and not entry.is_ready(index):
                     self._note_visit(index)
-        self._unread = max(self._unread - size, -_WIDEST_WINDOW if self.loads.under_way else 0)
         self._allowance.waste.note_read(size)
         self.loads.drop(self._is_passed)
         self.pump()
+        for span in spans:
+            self._unread.note_read(*span)
         self._allowance.memory.serve_queue()
 
     def _note_visit(self, index: int) -> None:
@@ -170,9 +172,9 @@ class ReadAhead:
         self.pump()
 
     def _note_finished(self, load: Load) -> None:
-        if load.purpose is not Purpose.ORDER:
-            self._unread += load.fetched_bytes
-            self._was_short_of_room |= load.was_short_of_room or load.had_no_room
+        self._is_cache_full |= load.was_short_of_room or load.had_no_room
+        is_at_stake = self._is_cache_full and load.fetched_bytes
+        self._unread.forget(load.asked_chunks[len(load.chunks) if is_at_stake else 0 :])
         is_all_holes = load.ends_in_holes == len(load.chunks)
         self._zero_run = self._zero_run * is_all_holes + load.ends_in_holes
         if load.error or load.had_no_room:
@@ -226,7 +228,9 @@ class ReadAhead:
         if not window or stream.end >= size:
             return 0
         longest = max(1, min(self.longest_run(), reach // CHUNK // _RUNS_A_WINDOW))
-        index, end = (stream.end - 1) // CHUNK, chunk_count(min(stream.end + window, size))
+        # With no room, the part of a chunk that its reader has had would be fetched in vain.
+        lead = -1 if entry and not entry.was_refused else CHUNK - 1 - OVERTAKING_BYTES
+        index, end = (stream.end + lead) // CHUNK, chunk_count(min(stream.end + window, size))
         while (index := self._next_to_load(entry, index, end)) < end:
             count = max(1, min(longest, index - stream.start // CHUNK))
             chunks = self._run_in(entry, range(index, min(index + count, chunk_count(size))))
@@ -309,6 +313,8 @@ class ReadAhead:
     ) -> Load:
         offset, size = chunks.start * CHUNK, (entry or self._file).attrs.size
         size = min(chunks.stop * CHUNK, size) - offset
+        if purpose is not Purpose.ORDER:
+            self._unread.expect(offset, size)
         return self.loads.start(entry, Load(purpose, offset, size, claim, stream))
 
 

@@ -84,42 +84,39 @@ static bool is_hole(int fd, off_t offset, size_t size) {
     return data < 0 ? errno == ENXIO : data >= offset + (off_t)size;
 }
 
+/* These take a chunk at a time too, or a disk that is only slow would seem to hang. */
+static enum lane go_on(struct move *move, size_t size) {
+    move->done += size;
+    return move->order.error || move->done == move->block->size ? ORDER_DONE : LANE_DISK;
+}
+
 enum lane store_step(struct order *order) {
     struct move *move = (struct move *)order;
+    const char *data = move->block->data + move->done;
+    size_t size = chunk_at(move, move->done);
+    off_t offset = move->offset + move->done;
     struct change change;
     order->error = cache_file_begin_change(&change, move->file);
     if (order->error) return ORDER_DONE;
-    for (size_t start = 0; !order->error && start < move->block->size; start += CHUNK) {
-        const char *data = move->block->data + start;
-        size_t size = chunk_at(move, start);
-        off_t offset = move->offset + start;
-        if (move->may_be_sparse && is_zeros(data, size) && is_hole(change.fd, offset, size))
-            move->holes |= 1u << start / CHUNK;
-        else order->error = write_fully(change.fd, data, size, offset);
-    }
+    if (move->may_be_sparse && is_zeros(data, size) && is_hole(change.fd, offset, size))
+        move->holes |= 1u << move->done / CHUNK;
+    else order->error = write_fully(change.fd, data, size, offset);
     int error = cache_file_end_change(&change);
     if (!order->error) order->error = error;
-    return ORDER_DONE;
+    return go_on(move, size);
 }
 
 enum lane reread_step(struct order *order) {
     struct move *move = (struct move *)order;
+    char *data = move->block->data + move->done;
+    size_t size = chunk_at(move, move->done);
     int fd = cache_file_open(move->file);
-    if (fd < 0) {
-        order->error = errno;
-        return ORDER_DONE;
-    }
-    while (!order->error && move->done < move->block->size) {
-        char *data = move->block->data + move->done;
-        size_t size = chunk_at(move, move->done);
-        ssize_t count = read_fully(fd, data, size, move->offset + move->done);
-        if (count != (ssize_t)size) order->error = count < 0 ? errno : EIO;
-        else move->digests[move->done / CHUNK] = hash_of(data, size);
-        move->done += size;
-    }
-    if (!order->error) order->error = seal_check(fd);
-    close(fd);
-    return ORDER_DONE;
+    ssize_t count = fd < 0 ? -1 : read_fully(fd, data, size, move->offset + move->done);
+    if (count == (ssize_t)size) order->error = seal_check(fd);
+    else order->error = count < 0 ? errno : EIO;
+    if (fd >= 0) close(fd);
+    if (!order->error) move->digests[move->done / CHUNK] = hash_of(data, size);
+    return go_on(move, size);
 }
 
 void move_release(struct order *order) {
