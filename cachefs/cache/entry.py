@@ -70,6 +70,7 @@ class Entry:
         self._tally = [len(self.states), 0, 0, 0, 0, 0, 0]
         self.priority = priority
         self.prior_use = self.last_use = self.third_last_use = 0.0
+        self.reopened_since = 0.0  # when a reader began that opens it for each record
         self.owner = UNKNOWN  # on a shared mount, the user who last had it fetched or written
         self.slack = 0  # allocated bytes that no chunk accounts for
         self.charge = 0  # what the cache counts it as
@@ -176,6 +177,9 @@ class Entry:
 
     def rank(self, priority: int) -> None:
         self.priority = priority
+
+    def note_reopened(self, since: float) -> None:
+        self.reopened_since = since
 
     def note_refused(self) -> None:
         self.was_refused = True

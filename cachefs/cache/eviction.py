@@ -35,13 +35,15 @@ class Claim(enum.IntEnum):
     """How far a file may go to get room. Each includes those before it."""
 
     FREE = 0  # only room that nobody uses
-    REPLICA = 1  # also that of files it outranks, passing ones, those only written, and replicas
-    MODEST = 2  # also that of any file whose priority is below NEW
-    OPEN = 3  # also that of any file that is not pinned
+    STALE = 1  # also that of idle files, and of those unused since its `reopened_since`
+    REPLICA = 2  # also that of files it outranks, passing ones, those only written, and replicas
+    MODEST = 3  # also that of any file whose priority is below NEW
+    OPEN = 4  # also that of any file that is not pinned
 
 
 # The priorities that each claim may displace, in order.
-VICTIM_PRIORITIES = {
+VICTIM_PRIORITIES: dict[Claim, tuple[int, ...]] = {
+    Claim.STALE: (),
     Claim.REPLICA: (PASSING, WRITTEN, REPLICA),
     Claim.MODEST: (PASSING, WRITTEN, REPLICA, PROBATION),
     Claim.OPEN: (PASSING, WRITTEN, REPLICA, PROBATION, NEW, PROVEN),
@@ -92,11 +94,13 @@ def is_idle(resident: Row, now: float) -> bool:
     return now - resident.last_use > max(IDLE_SECONDS, IDLE_INTERVALS * interval)
 
 
-def outranks_before(third_last_use: float, claim: Claim, now: float) -> float:
+def outranks_before(newcomer: Entry, claim: Claim, now: float) -> float:
     """A replica needs a longer lead: an owner sees no use of a file while its reader holds one."""
-    return (
-        now - _REPLICA_LEAD * (now - third_last_use) if claim == Claim.REPLICA else third_last_use
-    )
+    if claim == Claim.STALE:
+        return newcomer.reopened_since
+    if claim == Claim.REPLICA:
+        return now - _REPLICA_LEAD * (now - newcomer.third_last_use)
+    return newcomer.third_last_use
 
 
 def outranks(third_last_use: float, resident: Row, now: float) -> bool:

@@ -167,7 +167,7 @@ class Evictor:
         self, newcomer: Entry, claim: Claim, stalest: Iterator[Row]
     ) -> Iterator[tuple[Row, bool]]:
         records, now, passed = self._records, self._clock(), 0
-        before = eviction.outranks_before(newcomer.third_last_use, claim, now)
+        before = eviction.outranks_before(newcomer, claim, now)
         for row in stalest:
             hopeful = eviction.may_outrank_later(before, row, now)
             if not hopeful or passed > _STALE_SEARCH:
@@ -194,7 +194,7 @@ class Evictor:
         self, newcomer: Entry, claim: Claim, among: Among
     ) -> Iterator[tuple[Row, bool]]:
         stalest = itertools.islice(self._ledger.stalest(), _MOST_PASSED_OVER)
-        before = eviction.outranks_before(newcomer.third_last_use, claim, now := self._clock())
+        before = eviction.outranks_before(newcomer, claim, now := self._clock())
         stale = itertools.takewhile(lambda r: eviction.may_outrank_later(before, r, now), stalest)
         yield from self._outranked(newcomer, claim, (row for row in stale if among(row.id)))
         for priority in eviction.VICTIM_PRIORITIES[claim]:

@@ -188,8 +188,7 @@ class Fetcher:
                 await load.arrived.wait()
         if not load:
             load = await self._loads.fetch_exactly(offset, size)
-            if not self._cache.group:
-                self._watch.permit()
+            self._ahead.note_exact_read()
         load.raise_error()
         if load.block and load.age[0] == epoch == file.copy.epoch and offset + size <= load.end:
             return bytes(load.block[offset - load.offset :][:size])

@@ -44,6 +44,8 @@ _PAUSE_AFTER_WRITE_SECONDS = 1.0
 # A source that hides holes would have a vast, empty file read for days.
 _MAX_ZERO_RUN = 16
 _NEAR_CHUNKS = 2
+# A file that was not opened once while another was opened this often is not of the same dataset.
+_OPENS_OF_A_REGULAR = 32
 # A window leaves memory once its reader has paused this long: if it is stored, and if not.
 _STORED_IDLE_SECONDS, _UNSTORED_IDLE_SECONDS = 1.0, 30.0
 
@@ -112,6 +114,14 @@ class ReadAhead:
         self.pump()
         load = self.loads.at(index)
         return load if load and load.purpose is Purpose.STREAM else None
+
+    def note_exact_read(self) -> None:
+        """Unless its reader has earned a window, the next such reads need not come to Python."""
+        streams = self._streams.all
+        if not (
+            self._cache.group or (streams and self._window(self._file.copy.live, streams[-1])[0])
+        ):
+            self.watch.permit()
 
     def order(self, entry: Entry, chunks: range, claim: Claim) -> Load:
         """A load of the first of these chunks, and maybe of more."""
@@ -207,7 +217,10 @@ class ReadAhead:
     def _guess_claim(self, entry: Entry) -> Claim:
         if self._is_small() or not self._allowance.waste.is_too_much:
             return self._claim(entry)
-        return Claim.REPLICA
+        if self._file.handles.opens_to_read >= _OPENS_OF_A_REGULAR:
+            age = trio.current_time() - self._file.opened_at
+            entry.note_reopened(self._cache.catalog.clock() - age)
+        return Claim.STALE
 
     def _window(self, entry: Entry | None, stream: Stream) -> tuple[int, int]:
         """How many bytes beyond a stream's end a run may start, and how many it may end."""
@@ -227,6 +240,7 @@ class ReadAhead:
         size, (window, reach) = self._file.attrs.size, self._window(entry, stream)
         if not window or stream.end >= size:
             return 0
+        self.watch.revoke()  # or its reader would overtake the window, and fetch it all twice
         longest = max(1, min(self.longest_run(), reach // CHUNK // _RUNS_A_WINDOW))
         # With no room, the part of a chunk that its reader has had would be fetched in vain.
         lead = -1 if entry and not entry.was_refused else CHUNK - 1 - OVERTAKING_BYTES

@@ -107,4 +107,4 @@ def measure(stage: Stage) -> Iterator[Result]:
         direct = drawn(stage.nas.path, job, reads)
         yield Figure(f"{work}: the first epoch", counts[0] / direct, "x bytes", at_most=1.2)
         yield Figure(f"{work}: later ones", max(counts[1:]) / direct, "x bytes", at_most=1.2)
-    yield f"Against the same job with no cache. The data is {SHARDS * _shard_size(stage) // MIB} MiB."
+    yield f"Against the same job with no cache. The cache has {room // MIB} MiB."

@@ -1,6 +1,5 @@
 """Large files on their way: replies before stores, kills in between, and data that does not fit."""
 
-import errno
 import os
 import random
 import signal
@@ -9,7 +8,7 @@ import pytest
 
 from core.jobs import outcome
 from reading.probes import forget, noise, opened, read_all
-from rig.mounts import MIB, settle, wait_until
+from rig.mounts import MIB, is_running, settle, wait_until
 
 SIZE, ROW, SHARDS = 24 * MIB, 150_000, 12
 DATA = noise("transfers", SIZE)
@@ -45,7 +44,7 @@ def test_a_daemon_killed_between_reply_and_store_leaves_no_wrong_chunk(mount, sl
         wait_until(lambda: disk.counters().faults, "its store")
         assert not any(os.stat(path).st_blocks for path in disk.backing.rglob("*.chunks"))
         os.kill(mounted.pid, signal.SIGKILL)
-        disk.fail(errno.EIO, ops="write", match=".chunks")
+        wait_until(lambda: not is_running(mounted.pid), "the daemon to die")
         disk.heal()
         forget(fd)
         assert read_all(fd) == DATA
