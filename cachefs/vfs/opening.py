@@ -114,8 +114,9 @@ class Opener:
         file.source.act_as(caller.who if may_read(flags) else file.source.who or caller.who)
         await self._preparer.bring_up_to_date(file, caller)
         # Pages of a file that left the cache go too, so that what the counters say is so.
+        # A reader that reopens it for each record keeps what the kernel has read ahead.
         if not was_open and not (file.copy.entry and file.copy.entry.is_complete):
-            if not file.handles.count and file.state in CACHING:
+            if not (file.handles.count or file.handles.opens_to_read) and file.state in CACHING:
                 file.pages.mark_stale()
         await self._quirks.before_open(file, flags, caller)
         fetched = 0

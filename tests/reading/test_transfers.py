@@ -10,7 +10,7 @@ from core.jobs import outcome
 from reading.probes import forget, noise, opened, read_all
 from rig.mounts import MIB, is_running, settle, wait_until
 
-SIZE, ROW, SHARDS = 24 * MIB, 150_000, 12
+SIZE, ROW, SHARDS = 24 * MIB, 100_000, 12
 DATA = noise("transfers", SIZE)
 
 

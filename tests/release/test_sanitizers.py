@@ -39,6 +39,12 @@ def work_on(mounted, files, seed):
         drop_pages(mounted / name)
 
 
+def stream_from(path, data):
+    for _ in range(3):
+        assert path.read_bytes() == data
+        drop_pages(path)
+
+
 def stream_to(path, seed):
     rng, written = random.Random(seed), b""
     with open(path, "ab", buffering=0) as file:
@@ -65,6 +71,7 @@ def test_the_c_code_is_clean_under_load(privileges, work, source, sanitizer):
     build(work / "build", sanitizer)
     rng = random.Random(1)
     sizes = [1000, 100_000, MIB, 3 * MIB] * 6
+    sizes += [20 * MIB]  # it has no room, so its reads get windows and permits
     files = [(f"file{number}", rng.randbytes(size)) for number, size in enumerate(sizes)]
     for name, data in files:
         (source / name).write_bytes(data)
@@ -93,6 +100,7 @@ def test_the_c_code_is_clean_under_load(privileges, work, source, sanitizer):
             with concurrent.futures.ProcessPoolExecutor(4) as pool:
                 jobs = [pool.submit(work_on, mounted, files, seed) for seed in range(4)]
                 jobs += [pool.submit(stream_to, mounted / f"far/{n}", n) for n in range(2)]
+                jobs += [pool.submit(stream_from, mounted / files[-1][0], files[-1][1])]
                 jobs += [pool.submit(unpack_into, mounted / "tree")]
                 while not all(job.done() for job in jobs):
                     mounted.run("flush", mounted.path)
