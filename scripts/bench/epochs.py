@@ -43,7 +43,7 @@ def fill(stage: Stage, nas: SlowSource, mount: Mount, tree: SmallFiles) -> None:
     stage.say("filling the cache")
     nas.set_link(0)
     mount.run("warm", mount.path, timeout=None)
-    Contender(mount.path).run(lambda root: stage.check_tree(root, tree, range(0, tree.count, 100)))
+    Contender(mount.path).run(lambda root: stage.check_tree(root, tree, range(tree.count)))
     nas.set_link(LATENCY)
     finish_writeback(stage.folder)
 
