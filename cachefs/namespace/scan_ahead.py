@@ -28,8 +28,9 @@ _MOST_SCANS = 8  # that nobody waits for
 _LONGEST_ROUND_SECONDS = 60.0
 
 _BUSY_LOOKUPS = 8
-# A lookup buys no name for a wait as short as this, and one for each such time beyond it. That is
-# a little more than the processor needs for a name.
+# A probe costs the processor as much as this many names of a scan. Beyond a short wait a lookup buys
+# one more for each such time, which is several times what a name takes.
+_NAMES_A_PROBE = 4
 _SHORT_WAIT_SECONDS, _WAIT_A_NAME_SECONDS = 300e-6, 30e-6
 _MOST_NAMES_A_LOOKUP = 64
 # A job that waits for each name makes few lookups. So once in this many rounds a scan may cost more
@@ -90,7 +91,7 @@ class ScanAhead:
     ) -> None:
         self._table, self._expiry, self._shared = inodes.table, inodes.expiry, config.shared
         self._scanner, self._refresher, self._source = scanner, refresher, source
-        self._spawn, self._ttl = spawn, config.ttl
+        self._paths, self._spawn, self._ttl = inodes.paths, spawn, config.ttl
         self._round = min(config.ttl, _LONGEST_ROUND_SECONDS)
         self._visit_seconds = max(self._round, _SHORTEST_TTL_SECONDS) / 2
         self._usages = WeakKeyDictionary[Directory, _Usage]()
@@ -119,6 +120,8 @@ class ScanAhead:
         devices, number, usage = self._source.devices, folder.attrs.dev, self._usage(folder)
         device = devices.in_kernel(number)
         if device is None or devices.is_automounter(number) or self._expiry.covers(folder):
+            return
+        if self._paths.is_doubted(folder):  # an open by its old path must be sent back
             return
         until = (
             self._end_of_visit(folder, usage) if self._awaits_return(folder, usage) else math.inf
@@ -164,8 +167,8 @@ class ScanAhead:
 
     def _is_paid(self, folder: Directory, lookups: int, is_trial: bool = False) -> bool:
         """Whether so many lookups are worth a scan's time, and unless it `is_trial` its calls."""
-        wait = self._refresher.stat_seconds - _SHORT_WAIT_SECONDS
-        names = min(wait / _WAIT_A_NAME_SECONDS, _MOST_NAMES_A_LOOKUP)
+        wait = max(0, self._refresher.stat_seconds - _SHORT_WAIT_SECONDS)
+        names = min(_NAMES_A_PROBE + wait / _WAIT_A_NAME_SECONDS, _MOST_NAMES_A_LOOKUP)
         if self._expiry.covers(folder) and not self._shared:  # that scan lasts
             names = _MOST_NAMES_A_LOOKUP
         if lookups * names < max(1, len(folder.children)):

@@ -16,6 +16,7 @@
 #include "../transfer/small_files.h"
 #include "relay.h"
 #include "replies.h"
+#include "serve.h"
 #include "turns.h"
 
 #define OPEN_TO_EXECUTE 0x20
@@ -60,7 +61,7 @@ void cold_open_send_on(uint64_t unique) {
                     node_is_sure(in->nodeid, false, &number);
     uint64_t fh = is_plain ? delegation_open(in->nodeid, false, &(struct backing){0}) : 0;
     if (fh) give_handle(unique, fh);
-    else relay(&request.in);
+    else if (!serve_open_by_probe(device, &request.in)) relay(&request.in);
 }
 
 void cold_opens_attach(int fuse_device) { device = fuse_device; }

@@ -77,9 +77,9 @@ METHOD(attach_probes) {
 }
 
 METHOD(allow_probes) {
-    int is_allowed;
-    PARSE("p", &is_allowed);
-    probes_allow(is_allowed);
+    int any, for_opens_in_doubt;
+    PARSE("pp", &any, &for_opens_in_doubt);
+    probes_allow(any, for_opens_in_doubt);
     Py_RETURN_NONE;
 }
 

@@ -1,4 +1,4 @@
-/* A probe is a worker's stat of the name that a LOOKUP or GETATTR is about.
+/* A probe is a worker's stat of the name that a LOOKUP, a GETATTR or an OPEN is about.
  *
  * If the name is as the table has it, or is missing from both, the worker replies. If it is a file
  * or a symlink that the table lacks or has otherwise, Python takes that *finding* in, and the reply
@@ -46,7 +46,7 @@ struct probe {
 
 static int root = -1, bell = -1; /* these three are set before probes are allowed */
 static char *above;
-static atomic_bool allowed;
+static atomic_bool allowed, may_clear_doubts;
 
 /* It guards all below. The journal's lock may be taken under it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -63,7 +63,10 @@ bool probes_attach(int source_root, const char *above_root, int findings_bell) {
     return above;
 }
 
-void probes_allow(bool is_allowed) { allowed = is_allowed; }
+void probes_allow(bool any, bool for_opens_in_doubt) {
+    allowed = any;
+    may_clear_doubts = for_opens_in_doubt;
+}
 
 static void count_busy_time(void) {
     int64_t now = nanos_on(CLOCK_MONOTONIC);
@@ -124,7 +127,7 @@ static enum lane ask_source(struct order *order) {
     order->error = ESTALE;
     if (folder < 0) return ORDER_DONE;
     int64_t began = nanos_on(CLOCK_MONOTONIC);
-    bool opens = probe->in->opcode == FUSE_OPEN;
+    bool opens = probe->in->opcode == FUSE_OPEN && question->right.identity;
     order->error = opens ? try_opening(probe, folder) : examine_at(probe, folder, probe->name);
     probe->round_trip = nanos_on(CLOCK_MONOTONIC) - began;
     if (folder != root) close(folder);
@@ -137,8 +140,9 @@ static bool reply_from_table(const struct probe *probe) {
            reply_with_node(probe->device, probe->in, &answer);
 }
 
-static bool open_as_reader(struct probe *probe) {
+static bool answer_open(struct probe *probe) {
     uint64_t node = probe->question.node;
+    if (!probe->question.right.identity) return serve_allowed_open(probe->device, probe->in);
     delegation_add_reader(node, probe->question.right, &probe->found);
     return delegation_has_reader(node, probe->question.right.identity) &&
            access_holds(probe->question.right) && serve_allowed_open(probe->device, probe->in);
@@ -180,7 +184,7 @@ static void conclude(struct order *order) {
                        nodes_confirm_missing(&probe->question, probe->name) &&
                        reply(probe->device, probe->in->unique, ENOENT, NULL, 0));
     } else if (nodes_confirm(&probe->question, probe->name, &probe->found)) {
-        end(probe, probe->in->opcode == FUSE_OPEN ? open_as_reader(probe) : reply_from_table(probe));
+        end(probe, probe->in->opcode == FUSE_OPEN ? answer_open(probe) : reply_from_table(probe));
     } else if (is_lookup && (S_ISREG(probe->found.mode) || S_ISLNK(probe->found.mode))) {
         report_finding(probe);
     } else {
@@ -191,6 +195,7 @@ static void conclude(struct order *order) {
 bool probe_begin(int device, const struct fuse_in_header *in, const struct question *question,
                  const question_text text) {
     static const struct order_kind kind = {ask_source, NULL, conclude};
+    if (in->opcode == FUSE_OPEN && !question->right.identity && !may_clear_doubts) return false;
     size_t text_size = question->name_at + strlen(text + question->name_at) + 1;
     struct probe *probe = allowed ? malloc(sizeof *probe + in->len + text_size) : NULL;
     if (!probe) return false;

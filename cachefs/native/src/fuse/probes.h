@@ -19,7 +19,7 @@ bool probe_begin(int device, const struct fuse_in_header *, const struct questio
 /* The rest is for Python. `above` is the folder that holds the source's root, which a user must
  * be able to enter. `bell` is an eventfd, which rings for findings. */
 bool probes_attach(int source_root, const char *above, int bell);
-void probes_allow(bool);
+void probes_allow(bool any, bool for_opens_in_doubt);
 /* Each request then waits for `probes_resume`, which answers it from the table or relays it. */
 void probes_each_finding(void (*visit)(void *, struct finding), void *);
 void probes_resume(void);

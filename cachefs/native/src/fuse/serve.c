@@ -45,7 +45,7 @@ bool serve_allowed_open(int device, struct fuse_in_header *in) {
     return reply(device, in->unique, 0, &out, sizeof out);
 }
 
-static bool ask_whether_allowed(int device, const struct fuse_in_header *in) {
+bool serve_open_by_probe(int device, const struct fuse_in_header *in) {
     struct question question;
     question_text text;
     return nodes_ask_to_open(in, &question, text) && probe_begin(device, in, &question, text);
@@ -54,11 +54,12 @@ static bool ask_whether_allowed(int device, const struct fuse_in_header *in) {
 static bool serve_open(int device, struct fuse_in_header *in) {
     const struct fuse_open_in *request = (const void *)(in + 1);
     if (request->flags & (O_ACCMODE | O_TRUNC | OPEN_TO_EXECUTE) || !disk_is_usable()) return false;
-    if (!access_is_checked()) return serve_allowed_open(device, in);
+    if (!access_is_checked())
+        return serve_allowed_open(device, in) || serve_open_by_probe(device, in);
     unsigned identity = caller_identity(in);
     if (!identity || request->flags & O_APPEND) return false;
     if (delegation_has_reader(in->nodeid, identity)) return serve_allowed_open(device, in);
-    return ask_whether_allowed(device, in);
+    return serve_open_by_probe(device, in);
 }
 
 static bool serve_release(int device, const struct fuse_in_header *in) {

@@ -191,8 +191,8 @@ bool nodes_ask_to_open(const struct fuse_in_header *in, struct question *questio
     NODES_LOCKED;
     struct right right = right_of(in);
     struct node *node = by_id(in->nodeid);
-    if (!right.identity || !node || !is_offered(node, CURRENT | NAMED)) return false;
-    if (attributes_of(node)->nlink != 1) return false;
+    if (!node || !is_offered(node, CURRENT | NAMED)) return false;
+    if (access_is_checked() && (!right.identity || attributes_of(node)->nlink != 1)) return false;
     if ((delegation_flags(node->id) & (MAY_OPEN | MAY_PASS)) != MAY_OPEN) return false;
     struct key name = {0, name_of(node), node->name_size};
     enum verdict verdict = prepare(node->parent, node, name, now(), question, text);

@@ -39,7 +39,7 @@ struct folder_use { uint64_t folder; uint32_t hits, misses; };
 enum verdict nodes_look_up(const struct fuse_in_header *, struct answer *, struct question *,
                            question_text);
 enum verdict nodes_stat(uint64_t node, struct answer *, struct question *, question_text);
-/* On a shared mount: the question whether a caller may open a cached file. */
+/* For an open of a cached file that is in doubt, or on a shared mount by a caller not yet allowed. */
 bool nodes_ask_to_open(const struct fuse_in_header *, struct question *, question_text);
 /* If the source shows a known name unchanged, this renews it. */
 bool nodes_confirm(const struct question *, const char *name, const struct attributes *found);
