@@ -28,7 +28,7 @@ _MOST_SCANS = 8  # that nobody waits for
 _LONGEST_ROUND_SECONDS = 60.0
 
 _BUSY_LOOKUPS = 8
-# A probe costs the processor as much as this many names of a scan. Beyond a short wait a lookup buys
+# A probe costs the processor as much as this many names of a scan. Past a short wait a lookup buys
 # one more for each such time, which is several times what a name takes.
 _NAMES_A_PROBE = 4
 _SHORT_WAIT_SECONDS, _WAIT_A_NAME_SECONDS = 300e-6, 30e-6
