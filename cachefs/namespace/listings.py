@@ -86,6 +86,7 @@ class Listings:
         while True:
             while offset >= len(names) and scan and not scan.done:
                 await self._scanner.advance(scan)
+                self._scan_ahead.after_asking(folder)
                 listing.merge(scan.names)
             if offset >= len(names):
                 return iter(())

@@ -14,8 +14,6 @@ from cachefs.source.source import Source
 
 # Only Python knows what to answer while the source is away, and when a caller has been killed.
 _PATIENCE_SECONDS = 0.25
-# From further away, an open in doubt goes to Python, which has its siblings vouched for ahead.
-_NEAR_SECONDS = 0.001
 
 
 class Prober:
@@ -52,7 +50,7 @@ class Prober:
         link = self._source.link
         while True:
             self._expiry.publish_terms()  # a file system that was met meanwhile may change them
-            probes.allow(not link.problem, self._refresher.stat_seconds < _NEAR_SECONDS)
+            probes.allow(not link.problem, self._refresher.is_near)
             await trio.sleep(_PATIENCE_SECONDS)
             probes.hand_over(_PATIENCE_SECONDS)
             busy_seconds, round_trips = probes.take_times()

@@ -23,6 +23,7 @@ from cachefs.source.source import Source
 from cachefs.source.targets import NameIn
 
 _ROUND_TRIPS = 32
+_NEAR_SECONDS = 0.001
 
 
 class Refresher:
@@ -42,6 +43,11 @@ class Refresher:
         self._access, self._source, self._records = access, source, cache.records
         self._round_trips = collections.deque[float](maxlen=_ROUND_TRIPS)
         self.stat_seconds = 0.0  # what a lookup has had to wait for the source lately
+
+    @property
+    def is_near(self) -> bool:
+        """Whether an open in doubt can wait for a probe. Else files are vouched for ahead."""
+        return self.stat_seconds < _NEAR_SECONDS
 
     def note_round_trips(self, *seconds: float) -> None:
         """The longer ones may have waited for a processor, of which a scan needs even more."""

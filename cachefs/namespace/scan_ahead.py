@@ -21,7 +21,7 @@ from cachefs.logs import chore
 from cachefs.model import NEVER, Spawn, Who
 from cachefs.namespace.negatives import has_whole_listing
 from cachefs.namespace.refresher import Refresher
-from cachefs.namespace.scanner import BYTES_A_NAME, Scanner
+from cachefs.namespace.scanner import Scanner
 from cachefs.source.source import Source
 
 _MOST_SCANS = 8  # that nobody waits for
@@ -64,7 +64,6 @@ class _Usage:
     tried: float = NEVER  # when it last had a scan that its lookups had not paid for in calls
     is_kept_fresh: bool = False  # the scan that is running is such a one
     scan_seconds: float = 0.0
-    length: int = 0
     running: trio.Event | None = None
 
 
@@ -158,13 +157,6 @@ class ScanAhead:
             )
         return usage
 
-    def _length(self, folder: Directory) -> int:
-        if folder.listed is not None:
-            return len(folder.children)
-        return max(
-            self._usage(folder).length or folder.attrs.size // BYTES_A_NAME, len(folder.children)
-        )
-
     def _is_paid(self, folder: Directory, lookups: int, is_trial: bool = False) -> bool:
         """Whether so many lookups are worth a scan's time, and unless it `is_trial` its calls."""
         wait = max(0, self._refresher.stat_seconds - _SHORT_WAIT_SECONDS)
@@ -177,7 +169,7 @@ class ScanAhead:
             return False
         if not is_trial:
             names = min(names, self._scanner.names_a_call(folder))
-        return lookups * names >= self._length(folder)
+        return lookups * names >= self._scanner.length(folder)
 
     # A busy folder
 
@@ -228,7 +220,7 @@ class ScanAhead:
     def _is_small(self, folder: Directory) -> bool:
         """Enough for a job to wait for its scan."""
         is_cheap = not self._source.devices.lists_names_only(folder.attrs.dev)
-        return is_cheap and self._length(folder) <= _SMALL_FOLDER
+        return is_cheap and self._scanner.length(folder) <= _SMALL_FOLDER
 
     def _is_worth(self, folder: Directory, lookups: int, will_list: bool) -> bool:
         """A wait for its scan, rather than so many lookups."""
@@ -313,7 +305,7 @@ class ScanAhead:
         is_optional = not (usage.lists or usage.listed_earlier or self._expiry.covers(folder))
         scan = await self._scanner.scan(folder, who, usage.is_kept_fresh, is_optional)
         if scan.done:
-            usage.length, usage.scan_seconds = len(scan.names), trio.current_time() - usage.scanned
+            usage.scan_seconds = trio.current_time() - usage.scanned
             if usage.is_kept_fresh:
                 folder.note_busy_until(usage.scanned + self._round)
         self.after_asking(folder)

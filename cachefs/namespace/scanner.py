@@ -62,6 +62,11 @@ class Scanner:
         self._versions = WeakKeyDictionary[Directory, tuple[float, tuple[int, ...]]]()
         self._yields: TTLCache[int, float] = TTLCache(math.inf, _JUDGED_SECONDS)  # by device
 
+    def length(self, folder: Directory) -> int:
+        """About how many names a scan would bring."""
+        guess = folder.attrs.size // BYTES_A_NAME if folder.listed is None else 0
+        return max(guess, len(folder.children))
+
     def names_a_call(self, folder: Directory) -> float:
         """Infinite until a scan has shown it."""
         if self._source.devices.lists_names_only(device := folder.attrs.dev):

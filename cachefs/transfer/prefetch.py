@@ -21,6 +21,7 @@ MAX_FILES = 16
 MAX_BYTES = 1 << 20
 # A job that has opened this many stored files of a folder will want the others too.
 _OPENS_TO_START = 16
+_NAMES_AN_OPEN = 64  # pay for a listing
 # Each further open that Python has to answer pays for this many, which bounds a wrong guess.
 _SIBLINGS_AN_OPEN = 32
 _SIBLING_WORKERS = 32
@@ -57,6 +58,7 @@ class Prefetcher:
     def __init__(self, files: Files, namespace: Namespace, small: SmallFiles, spawn: Spawn) -> None:
         self._files, self._inodes, self._table = files, files.inodes, files.inodes.table
         self._dentries, self._scanner = namespace.dentries, namespace.scanner
+        self._refresher = namespace.refresher
         self._small, self._index, self._paths = small, files.cache.index, files.cache.records.paths
         self._link, self._spawn = files.source.link, spawn
         self._checks = trio.CapacityLimiter(_CHECKS_AT_ONCE)
@@ -127,7 +129,8 @@ class Prefetcher:
         if (demand := self._demands.get(folder)) is None:
             demand = self._demands[folder] = _Demand()
         demand.opens += 1
-        if demand.opens < _OPENS_TO_START and folder.name != BYTECODE_FOLDER:
+        least = max(_OPENS_TO_START, self._scanner.length(folder) // _NAMES_AN_OPEN)
+        if demand.opens < least and folder.name != BYTECODE_FOLDER:
             return
         demand.credit += _SIBLINGS_AN_OPEN
         self._due[folder] = demand
@@ -150,17 +153,21 @@ class Prefetcher:
             demand.names, names = iter(()), list(folder.children)
             try:
                 if folder.listed is None:
-                    names = (await self._scanner.scan(folder, None)).names
+                    await self._scanner.scan(folder, None, is_optional=True)
+                    names = list(folder.children)
             finally:
                 demand.names = iter(names)
             demand.left = len(names)
+
+        expiry = self._inodes.expiry
+        vouches = not self._refresher.is_near or expiry.covers(folder)
 
         def candidates(names: Iterator[bytes]) -> Iterator[Node]:
             for name in itertools.islice(names, _NAMES_A_TURN):
                 demand.left -= 1
                 node = folder.children.get(name)
                 if node and self.fits_a_batch(node):
-                    if not self._is_delegated(node) or not self._inodes.expiry.is_vouched(node):
+                    if not self._is_delegated(node) or (vouches and not expiry.is_vouched(node)):
                         yield node
 
         was_left = demand.left
@@ -174,7 +181,9 @@ class Prefetcher:
         if group:
             if unloaded := [node for node in group if not self._is_delegated(node)]:
                 await self.find_stored(unloaded, only_looks=False)
-            await self._scanner.clear_doubts(folder, list(filter(self._is_delegated, group)), None)
+            if vouches:
+                ready = list(filter(self._is_delegated, group))
+                await self._scanner.clear_doubts(folder, ready, None)
 
     def _is_delegated(self, node: Node) -> bool:
         return bool(self._index.delegation(node.id).file)

@@ -69,6 +69,19 @@ def test_unchanged_missing_and_unseen_names_need_no_handler(trees, slow, metered
     assert apart(job) < FEW.count / 2
 
 
+def test_the_first_opens_after_a_remount_ask_about_no_other_file(trees, slow, mount):
+    nas = slow(trees, kind="nfs", attr_timeout=3600)
+    made = mount("--ttl=1h", source=nas.path)
+    read(made / "many", MANY, sample := range(12))
+    made.remount()
+    for number in sample:  # the client forgets the atime of a file that was read
+        (nas.path / "many" / MANY.name(number)).stat()
+    nas.reset()
+    read(made / "many", MANY, sample)
+    assert (nas.counters().readdirs, nas.counters().opens) == (0, 0)
+    assert len(sample) <= nas.counters().getattrs < 2 * len(sample)
+
+
 def test_a_few_opens_in_a_large_folder_scan_nothing(trees, slow, mount):
     nas = slow(trees, kind="nfs", latency=FAR, attr_timeout=TTL / 2)
     made = mount(f"--ttl={TTL}", source=nas.path)
