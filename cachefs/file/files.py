@@ -5,11 +5,14 @@ import stat
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
+import trio
+
 from cachefs.cache.cache import Cache
 from cachefs.file.attr_replies import AttrReplies
 from cachefs.file.closer import Closer
+from cachefs.file.deferred import Deferred
 from cachefs.file.delegator import Delegator
-from cachefs.file.handles import HandleTable
+from cachefs.file.handles import Handle, HandleTable
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.open_file import OpenFile
 from cachefs.file.ports import Engine, FileLog, LockHolders
@@ -19,8 +22,9 @@ from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Node
 from cachefs.inodes.states import Event, State
 from cachefs.logs import chore
-from cachefs.model import Attrs, Spawn
+from cachefs.model import Attrs, Spawn, Who, may_write
 from cachefs.source.source import Source
+from cachefs.source.source_file import SourceFile
 from cachefs.source.targets import Target
 
 T = TypeVar("T")
@@ -41,18 +45,17 @@ class Files:
     ) -> None:
         self.inodes, self.source, self.cache = inodes, source, cache
         self.engine, self.locks, self.log, self.spawn = engine, locks, log, spawn
-        self.table = table = FileTable(cache.index)
-        self.handles, self.attr_replies = (
-            HandleTable(cache.catalog, log),
-            AttrReplies(inodes.kernel),
-        )
+        self.deferred = Deferred()
+        self.table = table = FileTable(cache.index, self.deferred)
+        self.handles = HandleTable(cache.catalog, self.deferred, log)
+        self.attr_replies = AttrReplies(inodes.kernel)
         self.delegator = Delegator(cache.index, inodes)
         self.lifecycle = Lifecycle(table, self.delegator, inodes, cache, log)
         self.revalidator = Revalidator(table, self.lifecycle, cache.index, source.clocks)
         self.closer = Closer(table, self.lifecycle, cache, log, spawn)
 
     def get(self, node: Node) -> OpenFile | None:
-        return self.table.by_node.get(node.id)
+        return self.table.get(node)
 
     def acquire(self, node: Node) -> OpenFile:
         """Its file, held until a `release`."""
@@ -68,6 +71,21 @@ class Files:
             yield file
         finally:
             file.release()
+
+    def begin_new(
+        self, node: Node, descriptor: SourceFile, flags: int, who: Who, number: int = 0
+    ) -> Handle:
+        """The first handle of a file that we have just made."""
+        with self.holding(node) as file:
+            file.source.act_as(who)
+            file.check.note_stamped(trio.current_time())
+            with file.changing():
+                file.copy.start_empty()
+                handle = self.handles.begin(file, flags, who, number)
+            handle.attach(descriptor)
+            if may_write(flags):
+                handle.note_write()
+            return handle
 
     def current(self, node: Node) -> Node:
         """The node that has the names of an alias, or else itself."""

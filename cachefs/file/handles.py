@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from cachefs.cache.catalog import Catalog
 from cachefs.errors import SOURCE_FAULTS, os_error, tolerate
+from cachefs.file.deferred import Deferred
 from cachefs.file.ports import FileLog
 from cachefs.inodes.states import Event
 from cachefs.model import Who, may_read, may_write
@@ -203,25 +204,35 @@ class FileHandles:
 class HandleTable:
     """Owns the handles by number, and their beginning and end."""
 
-    def __init__(self, catalog: Catalog, log: FileLog) -> None:
-        self._catalog, self._log = catalog, log
+    def __init__(self, catalog: Catalog, deferred: Deferred, log: FileLog) -> None:
+        self._catalog, self._deferred, self._log = catalog, deferred, log
         self._by_number: dict[int, Handle] = {}
         self._last_number = 0
 
     def __len__(self) -> int:
-        return len(self._by_number)
+        return len(self._by_number) + len(self._deferred.by_handle)
 
     def __iter__(self) -> Iterator[Handle]:
         return iter(self._by_number.values())
 
     def get(self, fh: int | None) -> Handle | None:
         """None for a handle of the fast path."""
-        return None if fh is None or fh & FH_NATIVE else self._by_number.get(fh & FH_NUMBER)
+        if fh is None or fh & FH_NATIVE:
+            return None
+        if make := self._deferred.by_handle.get(fh & FH_NUMBER):
+            make()
+        return self._by_number.get(fh & FH_NUMBER)
+
+    def new_number(self) -> int:
+        while True:
+            number = self._last_number = self._last_number % FH_NUMBER + 1
+            if number not in self._by_number:
+                return number
 
     def begin(self, file: "OpenFile", flags: int, who: Who, number: int = 0) -> Handle:
         """From here on the fast path passes no new open through, unless it does so already.
 
-        A `number` is that of a handle which the kernel has from an earlier daemon.
+        A `number` is that of a handle which the kernel has already.
         """
         file.hold()
         if not file.handles.writers:
@@ -231,8 +242,7 @@ class HandleTable:
         if may_write(flags) and not number:
             if not any(other.is_unflushed for other in file.handles.writing):
                 file.overwrites.end_save()
-        while not number or number in self._by_number:
-            number = self._last_number = self._last_number % FH_NUMBER + 1
+        number = number or self.new_number()
         self._by_number[number] = handle = Handle(number, file, flags, who, self._log)
         file.handles.add(handle)
         return handle
@@ -256,7 +266,7 @@ class HandleTable:
         file = handle.file
         del self._by_number[handle.number]
         handle.close_descriptors()
-        self._log.forget_handle(handle)
+        self._log.forget_handle(handle.number)
         file.handles.remove(handle)
         if not file.handles.count and not file.handles.native():
             file.memory.truncate(0)

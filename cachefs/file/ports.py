@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 from cachefs.cache.eviction import Claim
 from cachefs.inodes.node import Node
 from cachefs.model import Bytes
+from cachefs.native.writes import Report, WriteDelegation
 from cachefs.source.source_file import Outcome, SourceFile, Watch
 
 if TYPE_CHECKING:
@@ -82,16 +83,15 @@ class Writer(Protocol):
 class WriteDelegator(Protocol):
     """Lets the engine serve a handle's next writes by itself, where that is safe and pays."""
 
-    def expect_first(self, handle: "Handle", shown_ino: int) -> None:
-        """Before the reply to a create, once that has the file's attributes."""
+    def adopt(
+        self, handle: "Handle", writer: SourceFile, delegation: WriteDelegation
+    ) -> Callable[[Report], None]:
+        """Take on one that stores nothing. Returns what to call at its end."""
 
     async def expect_more(
         self, handle: "Handle", writer: SourceFile, span: Span, pause: float
     ) -> None:
         """Before the reply to a write of this span, which came after such a `pause`."""
-
-    async def before_release(self) -> None:
-        """Until its delegation has ended, if it has one."""
 
 
 class CopyUpdater(Protocol):
@@ -131,7 +131,9 @@ class FileLog(Protocol):
 
     def note_handle(self, handle: "Handle") -> None: ...
 
-    def forget_handle(self, handle: "Handle") -> None: ...
+    def note_deferred_handle(self, number: int, flags: int, writer: SourceFile) -> None: ...
+
+    def forget_handle(self, number: int) -> None: ...
 
     def unkept_bytes(self, node: Node) -> int | None: ...
 

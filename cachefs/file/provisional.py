@@ -19,8 +19,6 @@ from cachefs.model import CHUNK, Spawn
 if TYPE_CHECKING:
     from cachefs.file.open_file import OpenFile
 
-_BRIEF_SECONDS = 60
-
 
 class Provisional:
     """Owns when what we hold of one file stops being trusted, and the task that sees to it."""
@@ -35,11 +33,6 @@ class Provisional:
     def is_unobserved(self) -> bool:
         """Whether all that we hold will be dropped soon, and nobody reads it until then."""
         return self.expires is not None and not self._has_readers()
-
-    @property
-    def would_be_brief(self) -> bool:
-        end = self._expiry.provisional_end(self._file.node)
-        return end is not None and end - trio.current_time() < _BRIEF_SECONDS
 
     def note_unwatched_write(self) -> None:
         if (end := self._expiry.provisional_end(self._file.node)) is None:

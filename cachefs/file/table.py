@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from cachetools import LRUCache
 
+from cachefs.file.deferred import Deferred
 from cachefs.inodes.node import Node
 from cachefs.model import Who
 from cachefs.native.index import Index
@@ -15,17 +16,20 @@ if TYPE_CHECKING:
 class FileTable:
     """Owns which file each node has, and who opened it. An alias has its successor's file."""
 
-    def __init__(self, index: Index) -> None:
-        self._index = index
+    def __init__(self, index: Index, deferred: Deferred) -> None:
+        self._index, self._deferred = index, deferred
         self.by_node: dict[int, OpenFile] = {}
         self.due: dict[OpenFile, None] = {}  # those that the next tick must see
         # Whose rights to use if a handle of the fast path turns out to need the source.
         self._last_opener: LRUCache[int, Who] = LRUCache(16384)
 
     def get(self, node: Node) -> "OpenFile | None":
+        if make := self._deferred.by_node.get(node.id):
+            make()
         return self.by_node.get(node.id)
 
     def all(self) -> "list[OpenFile]":
+        self._deferred.make_all()
         return list(dict.fromkeys(self.by_node.values()))
 
     def add(self, node: Node, file: "OpenFile") -> None:

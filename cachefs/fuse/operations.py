@@ -141,7 +141,7 @@ class Operations(pyfuse3.Operations):
             else:
                 node, opened = await self._replay.create(intent, at, *how)
             entry = self._entries.claim(node)
-            self._io.expect_writes(opened.fh, shown_ino=entry.generation)
+            self._vfs.bulk.delegate(opened.fh, shown_ino=entry.generation)
             return self._info(opened, ctx), entry
 
     async def read(self, fh: int, off: int, size: int) -> bytes:

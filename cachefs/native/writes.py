@@ -44,7 +44,7 @@ class Requests(NamedTuple):
     end: int
     shown_ino: int = 0
     sets_times: bool = False  # it takes a SETATTR of nothing but times
-    closes: bool = False  # it takes the handle's FLUSH
+    closes: bool = False  # it takes the handle's FLUSH, and ends at its RELEASE
     magics: bytes = b""  # unless the file starts with one of these, which zeros separate
 
 
@@ -64,6 +64,7 @@ class Report(NamedTuple):
     head: bytes  # the start of the last write at offset 0
     unanswered: int  # the last request, if it failed or strayed or left another size than expected
     handed_back: tuple[int, int]  # requests that it has not served, or zeros
+    release: int  # the RELEASE that has ended it, which is not answered either
 
     @property
     def found(self) -> Attrs | None:
@@ -72,8 +73,12 @@ class Report(NamedTuple):
     def finish_requests(self, error: int) -> None:
         if self.unanswered:
             _native.answer_write(self.unanswered, error, self.last[1] - self.last[0])
-        for request in filter(None, self.handed_back):
+        for request in filter(None, (*self.handed_back, self.release)):
             _native.replay(request)
+
+    def answer_release(self) -> None:
+        """In place of `finish_requests`."""
+        _native.answer_release(self.release)
 
 
 def write_one(

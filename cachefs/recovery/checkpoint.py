@@ -84,8 +84,12 @@ class Checkpoint:
         row = handle.flags, who, handle.is_direct, handle.pending_error, held
         self._journal.save(Kind.HANDLE, handle.number, row)
 
-    def forget_handle(self, handle: Handle) -> None:
-        self._journal.drop(Kind.HANDLE, handle.number)
+    def note_deferred_handle(self, number: int, flags: int, writer: SourceFile) -> None:
+        row = flags, writer.who and tuple(writer.who), False, 0, [writer.descriptor.serial]
+        self._journal.save(Kind.HANDLE, number, row)
+
+    def forget_handle(self, number: int) -> None:
+        self._journal.drop(Kind.HANDLE, number)
 
     def unkept_bytes(self, node: Node) -> int | None:
         count: int | None = self._journal.load(Kind.UNKEPT_BYTES, node.id)

@@ -14,7 +14,7 @@ from cachefs.inodes.states import CACHING, RETIRED, Event, State
 from cachefs.journal import Kind
 from cachefs.locks.table import Lock
 from cachefs.model import Attrs, Identity, Who, chunk_count, may_read
-from cachefs.native.index import FH_NATIVE, FH_NUMBER
+from cachefs.native.index import FH_NATIVE, FH_NUMBER, FH_READ_ONLY
 from cachefs.native.journal import NativeJournal
 from cachefs.recovery.checkpoint import FileRecord
 from cachefs.recovery.restore_entries import restore_entry
@@ -82,7 +82,8 @@ class FileRestorer:
         self, node: Node, record: FileRecord | None, aliases: list[Node], handles: list[int]
     ) -> OpenFile:
         state = State[record.state] if record else None
-        was_writing = node.id in self._left.changing or state is State.WRITING
+        is_deferred = not record and any(not fh & (FH_NATIVE | FH_READ_ONLY) for fh in handles)
+        was_writing = node.id in self._left.changing or state is State.WRITING or is_deferred
         if record:
             restore_state(self._files, node, State[record.state], False)
             node.set_attrs(Attrs.unpack(record.packed))

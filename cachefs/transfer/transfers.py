@@ -13,7 +13,7 @@ from cachefs.transfer.read_ahead import ReadAhead
 from cachefs.transfer.stat_allowance import StatAllowance
 from cachefs.transfer.traffic import Traffic
 from cachefs.transfer.watch import Watches
-from cachefs.transfer.write_delegator import NewFiles, WriteDelegator
+from cachefs.transfer.write_delegator import WriteDelegator
 from cachefs.transfer.write_through import WriteThrough
 
 
@@ -31,7 +31,7 @@ class Transfers:
         self.traffic = Traffic()
         self._allowance = Allowance(cache.space.quota, self.traffic, config.fills)
         self._watches = Watches(config.fast_path)
-        self._new_files = NewFiles() if config.fast_path else None
+        self._delegates = config.fast_path
 
     def attach(
         self, file: OpenFile
@@ -50,7 +50,6 @@ class Transfers:
         devices = self._source.devices
         updater, allowance = CopyUpdater(file, self._cache), StatAllowance(file, devices)
         through = WriteThrough(file, updater, allowance, self._cache.catalog)
-        if not self._new_files:
+        if not self._delegates:
             return through, None, updater
-        parts = through, updater, allowance, self._new_files
-        return through, WriteDelegator(file, *parts, devices, self._spawn), updater
+        return through, WriteDelegator(file, through, updater, allowance, self._spawn), updater

@@ -73,11 +73,6 @@ class Io:
                 await file.write_delegator.expect_more(handle, writer, (start, end), pause)
         return end - start
 
-    def expect_writes(self, fh: int, shown_ino: int) -> None:
-        """Of a file that was just created."""
-        if (handle := self._files.handles.get(fh)) and handle.file.write_delegator:
-            handle.file.write_delegator.expect_first(handle, shown_ino)
-
     async def flush(self, handle: Handle) -> None:
         """Report what the source would report at close."""
         await self._quirks.before_close(handle)
@@ -109,8 +104,6 @@ class Io:
 
     async def release(self, handle: Handle) -> None:
         try:
-            if handle.file.write_delegator:
-                await handle.file.write_delegator.before_release()
             await self._quirks.before_close(handle)
         finally:
             self._files.handles.release(handle)

@@ -19,6 +19,7 @@ from cachefs.model import NEVER, Caller, may_read, may_write
 from cachefs.namespace.namespace import Namespace
 from cachefs.native.index import joined_to
 from cachefs.quirks.quirks import Quirks
+from cachefs.vfs.bulk import BulkFiles
 from cachefs.vfs.estale_retry import EstaleRetry, check_current
 from cachefs.vfs.preparing import Preparer
 
@@ -41,10 +42,11 @@ class Opener:
         retry: EstaleRetry,
         preparer: Preparer,
         quirks: Quirks,
+        bulk: BulkFiles,
     ) -> None:
         self._files, self._kernel, self._index = files, files.inodes.kernel, files.cache.index
         self._namespace, self._access, self._retry = namespace, access, retry
-        self._preparer, self._quirks = preparer, quirks
+        self._preparer, self._quirks, self._bulk = preparer, quirks, bulk
 
     async def open(self, node: Node, flags: int, caller: Caller) -> Opened:
         if flags & os.O_TRUNC and not may_write(flags):
@@ -88,17 +90,11 @@ class Opener:
     ) -> tuple[Node, Opened]:
         node, descriptor = await self._namespace.mutations.create(at, flags, mode, umask, caller)
         self._quirks.after_create(at, node, flags)
-        with self._files.holding(node) as file:
-            file.source.act_as(caller.who)
-            file.check.note_stamped(trio.current_time())
-            with file.changing():
-                file.copy.start_empty()
-                handle = self._files.handles.begin(file, flags, caller.who)
-            handle.attach(descriptor)
-            if may_write(flags):
-                handle.note_write()
-            await handle.prepare_for_mapping()
-            return node, self._hand_over(handle)
+        if fh := self._bulk.take(node, descriptor, flags, caller.who):
+            return node, Opened(fh)
+        handle = self._files.begin_new(node, descriptor, flags, caller.who)
+        await handle.prepare_for_mapping()
+        return node, self._hand_over(handle)
 
     async def _check_right(self, node: Node, file: OpenFile, flags: int, caller: Caller) -> float:
         if not caller.who:

@@ -29,6 +29,7 @@ from cachefs.transfer.prefetch import Prefetcher
 from cachefs.transfer.small_files import SmallFiles
 from cachefs.transfer.transfers import Transfers
 from cachefs.vfs.attributes import Attributes
+from cachefs.vfs.bulk import BulkFiles
 from cachefs.vfs.cold_opens import ColdOpener
 from cachefs.vfs.estale_retry import EstaleRetry
 from cachefs.vfs.io import Io
@@ -79,7 +80,8 @@ class Vfs:
 
         self.retry = retry = EstaleRetry(inodes, files, names.dentries, cache.index, source)
         preparer = Preparer(names, retry, self.prefetcher, transfers.traffic, cache, source.link)
-        self.opener = Opener(files, names, access, retry, preparer, quirks)
+        self.bulk = BulkFiles(config, files)
+        self.opener = Opener(files, names, access, retry, preparer, quirks, self.bulk)
         self.io, self.ranges = Io(files, quirks, source, spawn), Ranges(files, quirks, source)
         self.attributes = Attributes(inodes, files, access, retry, source)
         self.statfs = Statfs(source, spawn)
@@ -94,6 +96,7 @@ class Vfs:
                 nursery.start_soon(self._prune_kept)
             for tick in itertools.count():
                 await trio.sleep(_TICK_SECONDS)
+                self.files.deferred.make_all()  # so that their delegations end in time
                 self.files.closer.tick()
                 self._count_fast_lookups()
                 if tick % _PRUNE_TICKS == 0:

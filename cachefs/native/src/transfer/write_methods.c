@@ -52,11 +52,11 @@ static PyObject *report(struct order *order) {
         set_item(&spans, i, Py_BuildValue("KKi", r->spans[i].start, r->spans[i].end,
                                           r->spans[i].is_stored));
     const char *found = r->has_stamps || r->has_changed ? (const char *)&r->found : NULL;
-    return Py_BuildValue("NKK(KK)iiiiy#dy#K(KK)", spans, (uint64_t)self->size, r->bytes,
+    return Py_BuildValue("NKK(KK)iiiiy#dy#K(KK)K", spans, (uint64_t)self->size, r->bytes,
                          r->last.start, r->last.end, r->error, r->has_changed, r->has_strayed,
                          r->is_flushed, found, (Py_ssize_t)sizeof r->found, r->stat_nanos * 1e-9,
                          r->head, (Py_ssize_t)r->head_size, r->unanswered, r->handed_back[0],
-                         r->handed_back[1]);
+                         r->handed_back[1], r->release);
 }
 
 static void disown(struct owned *owned) {
@@ -173,7 +173,15 @@ METHOD(answer_write) {
     Py_RETURN_NONE;
 }
 
+METHOD(answer_release) {
+    uint64_t unique;
+    PARSE("K", &unique);
+    writes_answer_release(unique);
+    Py_RETURN_NONE;
+}
+
 PyMethodDef write_methods[] = {
     ENTRY(new_spool), ENTRY(add_to_spool), ENTRY(finish_spool), ENTRY(write_one),
-    ENTRY(delegate_writes), ENTRY(recall_writes), ENTRY(delegated_size), ENTRY(answer_write), {0},
+    ENTRY(delegate_writes), ENTRY(recall_writes), ENTRY(delegated_size), ENTRY(answer_write),
+    ENTRY(answer_release), {0},
 };

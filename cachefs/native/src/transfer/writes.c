@@ -18,7 +18,7 @@
 #define TIMES (FATTR_ATIME | FATTR_MTIME | FATTR_ATIME_NOW | FATTR_MTIME_NOW)
 
 /* What became of a request. Each but the first ends the delegation. */
-enum fate { SERVED, SERVED_LAST, UNANSWERED, HANDED_BACK };
+enum fate { SERVED, SERVED_LAST, UNANSWERED, HANDED_BACK, RELEASED };
 
 struct turn { struct order order; struct write_delegation *delegation; };
 
@@ -37,6 +37,11 @@ static void reply_written(uint64_t unique, uint32_t size) {
 void writes_answer(uint64_t unique, int error, uint32_t size) {
     if (error) reply(device, unique, error < FIRST_KERNEL_ERRNO ? error : EIO, NULL, 0);
     else reply_written(unique, size);
+    pending_end(unique);
+}
+
+void writes_answer_release(uint64_t unique) {
+    reply(device, unique, 0, NULL, 0);
     pending_end(unique);
 }
 
@@ -196,7 +201,7 @@ static enum fate serve(struct write_delegation *self) {
     const struct fuse_in_header *in = pending_request(self->current);
     if (in->opcode == FUSE_WRITE) return serve_write(self, (const void *)(in + 1));
     if (in->opcode == FUSE_SETATTR) return serve_times(self, in);
-    return serve_flush(self);
+    return in->opcode == FUSE_FLUSH ? serve_flush(self) : RELEASED;
 }
 
 static void stop_taking(struct write_delegation *self) {
@@ -211,6 +216,7 @@ static void stop_taking(struct write_delegation *self) {
 static bool end_turn(struct write_delegation *self, enum fate fate) {
     if (fate == UNANSWERED) self->report.unanswered = self->current;
     else if (fate == HANDED_BACK) self->report.handed_back[0] = self->current;
+    else if (fate == RELEASED) self->report.release = self->current;
     else pending_end(self->current);
     LOCKED;
     if (fate != SERVED) stop_taking(self);
@@ -284,15 +290,21 @@ void writes_recall(struct write_delegation *self) {
 static bool covers(const struct write_requests *requests, const struct fuse_in_header *in) {
     const void *body = in + 1;
     if (in->nodeid != requests->node) return false;
-    if (in->opcode == FUSE_WRITE) return ((const struct fuse_write_in *)body)->fh == requests->fh;
-    if (in->opcode == FUSE_FLUSH)
+    switch (in->opcode) {
+    case FUSE_WRITE:
+        return ((const struct fuse_write_in *)body)->fh == requests->fh;
+    case FUSE_FLUSH:
         return requests->closes && ((const struct fuse_flush_in *)body)->fh == requests->fh;
-    return requests->sets_times && !(((const struct fuse_setattr_in *)body)->valid & ~TIMES);
+    case FUSE_RELEASE:
+        return requests->closes && ((const struct fuse_release_in *)body)->fh == requests->fh;
+    case FUSE_SETATTR:
+        return requests->sets_times && !(((const struct fuse_setattr_in *)body)->valid & ~TIMES);
+    default:
+        return false;
+    }
 }
 
 bool writes_offer(const struct fuse_in_header *in) {
-    if (in->opcode != FUSE_WRITE && in->opcode != FUSE_FLUSH && in->opcode != FUSE_SETATTR)
-        return false;
     pthread_mutex_lock(&lock);
     struct write_delegation *self = standing;
     while (self && !covers(&self->requests, in)) self = self->next;
@@ -305,6 +317,7 @@ bool writes_offer(const struct fuse_in_header *in) {
         self->waiting = in->unique;
     }
     pthread_mutex_unlock(&lock);
-    if (starts) start_turn(self);
+    if (starts && in->opcode == FUSE_RELEASE) end_turn(self, RELEASED); /* it needs no worker */
+    else if (starts) start_turn(self);
     return is_taken;
 }

@@ -41,7 +41,7 @@ struct write_report {
     int64_t stat_nanos;
     char head[HEAD_BYTES];
     size_t head_size;
-    uint64_t unanswered, handed_back[2];
+    uint64_t unanswered, handed_back[2], release;
 };
 
 /* It is an order that has no step of its own, and is done when the delegation ends. Its submitter
@@ -74,3 +74,4 @@ void writes_recall(struct write_delegation *);
 bool writes_offer(const struct fuse_in_header *);
 /* To a request that a report left unanswered. */
 void writes_answer(uint64_t unique, int error, uint32_t size);
+void writes_answer_release(uint64_t unique);
