@@ -101,8 +101,8 @@ class FdStore:
     def hold(self, name: str, fd: int) -> None:
         """It must stay open until `let_go`. This never waits."""
 
-    def let_go(self, name: str) -> None:
-        """Blocks until ours is the only copy, so that our close is the last."""
+    def let_go(self, *names: str) -> None:
+        """Blocks until ours are the only copies, so that our closes are the last."""
 
     def inherit(self, name: str) -> int | None:
         """The descriptor that an earlier daemon had under this name. It stays held."""

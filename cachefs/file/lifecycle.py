@@ -164,6 +164,9 @@ class Lifecycle:
         self._files.add(node, file)
 
     def _apply_to_closed(self, node: Node, effects: Effect, attrs: Attrs | None) -> None:
+        if effects is Effect.NONE:  # the usual case, in which the tests below would cost the most
+            self._index.recall(node.id)
+            return
         if effects & (Effect.DROP_COPY | Effect.OUTDATE_COPY):
             discard_copy(self._cache, self._inodes.paths, node, unless=attrs)
         self._index.recall(node.id)

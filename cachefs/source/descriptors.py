@@ -22,6 +22,7 @@ from cachefs.system.syscalls import descriptor_path
 DESCRIPTOR_FLAGS = os.O_ACCMODE | os.O_APPEND
 _DEAD = (errno.ESTALE, errno.ENOTCONN)
 _DOUBTFUL = (*_DEAD, errno.EIO, errno.ECONNABORTED)
+_GATHER_SECONDS = 0.02
 
 
 class Descriptors:
@@ -34,6 +35,9 @@ class Descriptors:
         self._open: set[int] = set()
         self._closing: set[concurrent.futures.Future[None]] = set()
         self._pool = concurrent.futures.ThreadPoolExecutor(16, "cachefs-close")
+        # Those that the next batch of closes takes. `_gathering` guards the list.
+        self._gathered: list[int] = []
+        self._gathering = threading.Condition()
         self._abandoned: queue.SimpleQueue[int] = queue.SimpleQueue()
         threading.Thread(target=self._sweep, name="cachefs-sweep", daemon=True).start()
 
@@ -68,10 +72,14 @@ class Descriptors:
                 yield serial, fd, record
 
     def close_soon(self, fd: int) -> None:
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-            future = self._pool.submit(self._close, fd)
-            self._closing.add(future)
-            future.add_done_callback(self._closing.discard)
+        self._submit(lambda: self._close([fd]))
+
+    def close_with_others(self, fd: int) -> None:
+        """A moment later. The keepers then hear once for many, which spares both sides a trip."""
+        with self._gathering:
+            self._gathered.append(fd)
+            if len(self._gathered) == 1:
+                self._submit(self._close_gathered)
 
     def abandon(self, fd: int) -> None:
         """`close_soon` for a finalizer, which may run while its thread holds the pool's lock."""
@@ -79,19 +87,35 @@ class Descriptors:
 
     def await_closes(self) -> None:
         """NFS renames an open file rather than unlink it, which then blocks rmdir."""
+        with self._gathering:
+            self._gathering.notify()
         concurrent.futures.wait(list(self._closing), timeout=2)
 
     def _sweep(self) -> None:
         while True:
             self.close_soon(self._abandoned.get())
 
-    def _close(self, fd: int) -> None:
-        self._open.discard(fd)
-        if serial := self._held.pop(fd, 0):
-            self._journal.drop(Kind.DESCRIPTOR, serial)
-            self._fd_store.let_go(_name(serial))
-        with tolerate(SOURCE_FAULTS):  # a writer has had its errors at its own close
-            os.close(fd)
+    def _submit(self, close: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            future = self._pool.submit(close)
+            self._closing.add(future)
+            future.add_done_callback(self._closing.discard)
+
+    def _close_gathered(self) -> None:
+        with self._gathering:
+            self._gathering.wait(_GATHER_SECONDS)
+            fds, self._gathered = self._gathered, []
+        self._close(fds)
+
+    def _close(self, fds: list[int]) -> None:
+        self._open.difference_update(fds)
+        if serials := [serial for fd in fds if (serial := self._held.pop(fd, 0))]:
+            for serial in serials:
+                self._journal.drop(Kind.DESCRIPTOR, serial)
+            self._fd_store.let_go(*map(_name, serials))
+        for fd in fds:
+            with tolerate(SOURCE_FAULTS):  # a writer has had its errors at its own close
+                os.close(fd)
 
 
 class Descriptor:
@@ -138,11 +162,11 @@ class Descriptor:
         """Add an owner, who must close it too. One that was closed stays so: its number is free."""
         self._owners += self._owners > 0
 
-    def close(self) -> None:
+    def close(self, is_urgent: bool = True) -> None:
         if self._owners:
             self._owners -= 1
             if not self._owners:
-                self._leave()
+                self._leave(is_urgent)
 
     def hold(self, record: object) -> None:
         if self._owners and not self.serial:
@@ -288,12 +312,13 @@ class Descriptor:
         self._suspect = False
         return True
 
-    def _leave(self) -> None:
+    def _leave(self, is_urgent: bool = True) -> None:
         with self._lock:
             self._users -= 1
             if self._users:
                 return
-        self._descriptors.close_soon(self.number)
+        closes = self._descriptors
+        (closes.close_soon if is_urgent else closes.close_with_others)(self.number)
 
 
 def _name(serial: int) -> str:

@@ -22,7 +22,7 @@ from cachefs.quirks import formats
 from cachefs.source.source_file import SourceFile
 
 # A bulk begins after this many new files, with no longer pause between two.
-_FILES_BEFORE, _PAUSE_SECONDS = 32, 0.1
+_FILES_BEFORE, _PAUSE_SECONDS = 16, 0.1
 _USEFUL_SECONDS = 60  # a copy that lasts this long is kept even so
 _PROGRAMS = b"\0".join(formats.PROGRAM_MAGICS)
 
@@ -110,7 +110,7 @@ class BulkFiles:
         files, node = self._files, new.node
         files.deferred.remove(node.id, new.number)
         files.log.forget_handle(new.number)
-        new.writer.close()
+        new.writer.descriptor.close(is_urgent=False)
         files.lifecycle.apply(node, Event.STAMPED, found)
         files.revalidator.note_writer_closed(node)
         if files.cache.records.paths.may_hold(key := self._inodes.paths.key(node)):

@@ -96,7 +96,7 @@ class Vfs:
                 nursery.start_soon(self._prune_kept)
             for tick in itertools.count():
                 await trio.sleep(_TICK_SECONDS)
-                self.files.deferred.make_all()  # so that their delegations end in time
+                self.files.deferred.tick()
                 self.files.closer.tick()
                 self._count_fast_lookups()
                 if tick % _PRUNE_TICKS == 0:

@@ -2,12 +2,14 @@
 
 import errno
 import os
+import shutil
+import signal
 import subprocess
 
 import pytest
 
 from reading.probes import fails_with, noise, opened
-from rig.mounts import wait_until
+from rig.mounts import descriptors_under, wait_until
 
 NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 TTL = 1
@@ -20,7 +22,7 @@ def at(site, stock):
 
 def begin_bulk(folder):
     """The next file is one of a bulk, unless the machine is very busy. That must not matter."""
-    for number in range(36):
+    for number in range(20):
         os.close(os.open(folder / f"empty{number}", NEW, 0o644))
 
 
@@ -84,3 +86,25 @@ def test_a_script_runs_on_the_source_as_soon_as_it_is_closed(site, stock):
             file.write(b"#!/bin/sh\n")
         (at.real / f"script{number}").chmod(0o755)
         assert subprocess.call(at.real / f"script{number}") == 0
+
+
+def test_a_file_goes_on_if_the_daemon_is_killed_between_its_writes(mount, source):
+    mounted = mount(expect="took over")
+    begin_bulk(mounted.path)
+    with opened(mounted / "only for reading", NEW, 0o444) as fd:
+        os.write(fd, b"before")
+        os.kill(mounted.pid, signal.SIGKILL)
+        os.write(fd, b" and after")
+        assert os.path.samestat(os.fstat(fd), (mounted / "only for reading").stat())
+    mounted.adopt()
+    for folder in source, mounted.path:
+        assert (folder / "only for reading").read_bytes() == b"before and after"
+    wait_until(lambda: not list(descriptors_under(mounted.pid, source)), "all to be closed")
+
+
+def test_a_folder_can_be_removed_as_soon_as_its_files_are_closed(at):
+    (at.seen / "tree").mkdir()
+    begin_bulk(at.seen / "tree")
+    shutil.rmtree(at.seen / "tree")
+    assert os.listdir(at.real) == []
+    wait_until(lambda: not at.nas.counters().open_files, "all to be closed")

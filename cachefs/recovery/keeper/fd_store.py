@@ -65,17 +65,19 @@ class Keepers(FdStore):
                 link.untold[name] = None
                 self._tell(link)
 
-    def let_go(self, name: str) -> None:
+    def let_go(self, *names: str) -> None:
         closed, closing = -1, list[int]()
         with tolerate(EXHAUSTED):  # out of descriptors, and this call frees one
             closed, *closing = os.pipe()
         with self._lock:
-            self._held.pop(name, None)
+            for name in names:
+                self._held.pop(name, None)
             for link in self._links:
-                link.untold[name] = None
+                link.untold.update(dict.fromkeys(names))
                 with tolerate(SOCKET_FAULTS):
-                    wire.send(link.connection, [wire.DROP, name], closing)
-                    del link.untold[name]
+                    wire.send(link.connection, [wire.DROP, *names], closing)
+                    for name in names:
+                        del link.untold[name]
         if closing:
             os.close(closing[0])
             (watcher := select.poll()).register(closed)
