@@ -137,7 +137,7 @@ class Operations(pyfuse3.Operations):
             at, caller = (self._table.directory(parent_inode), name), self._guard.caller(ctx)
             how = flags, mode, ctx.umask, caller
             if flags & os.O_TMPFILE == os.O_TMPFILE:  # it leaves no trace, so it can be repeated
-                node, opened = await self._vfs.opener.create_new(at, *how)
+                node, opened = await self._vfs.creator.create_new(at, *how)
             else:
                 node, opened = await self._replay.create(intent, at, *how)
             entry = self._entries.claim(node)

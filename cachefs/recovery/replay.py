@@ -35,7 +35,7 @@ class Replay:
             vfs.inodes.paths,
             vfs.namespace,
         )
-        self._opener, self._attributes = vfs.opener, vfs.attributes
+        self._opener, self._creator, self._attributes = vfs.opener, vfs.creator, vfs.attributes
         self._source, self._same = vfs.source, vfs.source.devices.same_file
         self._predecessor_ended = 0.0
 
@@ -51,7 +51,7 @@ class Replay:
                 flags &= ~(os.O_CREAT | os.O_EXCL | os.O_TRUNC)
                 opened = await self._open_own(node, flags, caller._replace(insists=True))
                 return node, opened
-        return await self._opener.create(at, flags, mode, umask, caller)
+        return await self._creator.create(at, flags, mode, umask, caller)
 
     async def make(self, intent: Intent, at: Name, what: Special, caller: Caller) -> Node:
         made = await self._find_made(intent, at, stat.S_IFMT(what.mode) or stat.S_IFREG, caller)

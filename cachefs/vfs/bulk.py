@@ -31,7 +31,6 @@ class _NewFile:
     """Owns its descriptor and a reference to its node, until an `OpenFile` takes them over."""
 
     delegation: WriteDelegation
-    on_end: Callable[[Report], None] | None = None  # that file's
 
     def __init__(self, node: Node, number: int, writer: SourceFile, flags: int, who: Who) -> None:
         self.node, self.number, self.writer = node, number, writer
@@ -45,6 +44,8 @@ class BulkFiles:
         self._is_used, self._files, self._inodes = config.fast_path, files, files.inodes
         self._count, self._latest = 0, NEVER
         self._taken: dict[int, _NewFile] = {}
+        # For those that have come into use: what to call at the end of their delegation.
+        self._on_end: dict[_NewFile, Callable[[Report], None]] = {}
 
     def take(self, node: Node, writer: SourceFile, flags: int, who: Who) -> int:
         """The fh of a file that was just made, or 0 if it is not for us. `delegate` must follow."""
@@ -93,18 +94,17 @@ class BulkFiles:
         handle = files.begin_new(new.node, new.writer, new.flags, new.who, new.number)
         files.handles.hand_over(handle, is_direct=False)
         assert handle.file.write_delegator
-        new.on_end = handle.file.write_delegator.adopt(handle, new.writer, new.delegation)
+        self._on_end[new] = handle.file.write_delegator.adopt(handle, new.writer, new.delegation)
         self._inodes.table.forget(new.node, 1)
 
     def _end(self, new: _NewFile, report: Report) -> None:
         found = report.found if report.release and report.is_flushed else None
-        if not new.on_end and found and found.size == report.size:
-            self._close(new, found)
-            return report.answer_release()
-        if not new.on_end:
+        if new not in self._on_end:
+            if found and found.size == report.size:
+                self._close(new, found)
+                return report.answer_release()
             self._bring_into_use(new)
-        assert new.on_end
-        new.on_end(report)
+        self._on_end.pop(new)(report)
 
     def _close(self, new: _NewFile, found: Attrs) -> None:
         files, node = self._files, new.node

@@ -1,9 +1,7 @@
-"""Opening and creating files: who may, and which kind of handle they get."""
+"""Opening files: who may, and which kind of handle they get."""
 
-import contextlib
 import errno
 import os
-import stat
 from typing import NamedTuple
 
 import trio
@@ -13,17 +11,13 @@ from cachefs.errors import SourceChanged
 from cachefs.file.files import Files
 from cachefs.file.handles import Handle
 from cachefs.file.open_file import OpenFile
-from cachefs.inodes.node import Name, Node
+from cachefs.inodes.node import Node
 from cachefs.inodes.states import CACHING, FOLLOWS_SOURCE, RETIRED, Event, State
 from cachefs.model import NEVER, Caller, may_read, may_write
-from cachefs.namespace.namespace import Namespace
 from cachefs.native.index import joined_to
 from cachefs.quirks.quirks import Quirks
-from cachefs.vfs.bulk import BulkFiles
 from cachefs.vfs.estale_retry import EstaleRetry, check_current
 from cachefs.vfs.preparing import Preparer
-
-_CREATE_ATTEMPTS = 8
 
 
 class Opened(NamedTuple):
@@ -37,16 +31,14 @@ class Opener:
     def __init__(
         self,
         files: Files,
-        namespace: Namespace,
         access: Access,
         retry: EstaleRetry,
         preparer: Preparer,
         quirks: Quirks,
-        bulk: BulkFiles,
     ) -> None:
         self._files, self._kernel, self._index = files, files.inodes.kernel, files.cache.index
-        self._namespace, self._access, self._retry = namespace, access, retry
-        self._preparer, self._quirks, self._bulk = preparer, quirks, bulk
+        self._access, self._retry = access, retry
+        self._preparer, self._quirks = preparer, quirks
 
     async def open(self, node: Node, flags: int, caller: Caller) -> Opened:
         if flags & os.O_TRUNC and not may_write(flags):
@@ -64,37 +56,6 @@ class Opener:
             if caller.who:
                 self._access.passes.note_open(caller.who, node, attrs, allowed_at)
             return opened
-
-    async def create(
-        self, at: Name, flags: int, mode: int, umask: int, caller: Caller
-    ) -> tuple[Node, Opened]:
-        insisting = caller._replace(insists=True)
-        if node := await self._quirks.before_create(at, flags, caller):
-            return node, await self.open(node, flags, insisting)
-        for _ in range(_CREATE_ATTEMPTS):
-            try:
-                return await self.create_new(at, flags, mode, umask, caller)
-            except FileExistsError:
-                if flags & os.O_EXCL:
-                    raise
-            # Another machine has just made it.
-            if node := await self._namespace.lookups.lookup(*at, caller):
-                if not stat.S_ISREG(node.attrs.mode):
-                    break
-                with contextlib.suppress(SourceChanged), self._files.inodes.table.holding(node):
-                    return node, await self.open(node, flags, insisting)
-        raise SourceChanged
-
-    async def create_new(
-        self, at: Name, flags: int, mode: int, umask: int, caller: Caller
-    ) -> tuple[Node, Opened]:
-        node, descriptor = await self._namespace.mutations.create(at, flags, mode, umask, caller)
-        self._quirks.after_create(at, node, flags)
-        if fh := self._bulk.take(node, descriptor, flags, caller.who):
-            return node, Opened(fh)
-        handle = self._files.begin_new(node, descriptor, flags, caller.who)
-        await handle.prepare_for_mapping()
-        return node, self._hand_over(handle)
 
     async def _check_right(self, node: Node, file: OpenFile, flags: int, caller: Caller) -> float:
         if not caller.who:
@@ -135,9 +96,9 @@ class Opener:
             fh = self._files.handles.hand_over(handle, is_direct=True)
             return Opened(joined_to(fh, self._index.open(node.id)), True)
         self._index.count_fetched(node.id, fetched)
-        return self._hand_over(handle)
+        return self.hand_over(handle)
 
-    def _hand_over(self, handle: Handle) -> Opened:
+    def hand_over(self, handle: Handle) -> Opened:
         is_direct = self._is_direct(handle.file)
         return Opened(self._files.handles.hand_over(handle, is_direct), is_direct)
 

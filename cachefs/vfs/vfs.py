@@ -31,6 +31,7 @@ from cachefs.transfer.transfers import Transfers
 from cachefs.vfs.attributes import Attributes
 from cachefs.vfs.bulk import BulkFiles
 from cachefs.vfs.cold_opens import ColdOpener
+from cachefs.vfs.creating import Creator
 from cachefs.vfs.estale_retry import EstaleRetry
 from cachefs.vfs.io import Io
 from cachefs.vfs.open_watch import OpenWatch
@@ -81,7 +82,8 @@ class Vfs:
         self.retry = retry = EstaleRetry(inodes, files, names.dentries, cache.index, source)
         preparer = Preparer(names, retry, self.prefetcher, transfers.traffic, cache, source.link)
         self.bulk = BulkFiles(config, files)
-        self.opener = Opener(files, names, access, retry, preparer, quirks, self.bulk)
+        self.opener = Opener(files, access, retry, preparer, quirks)
+        self.creator = Creator(files, names, self.opener, self.bulk, quirks)
         self.io, self.ranges = Io(files, quirks, source, spawn), Ranges(files, quirks, source)
         self.attributes = Attributes(inodes, files, access, retry, source)
         self.statfs = Statfs(source, spawn)
