@@ -32,7 +32,9 @@ def test_numpy_pillow_and_sqlite(at):
     with at.reading_nothing():
         assert at("seen = np.load('rows.npy', mmap_mode='r'); int(seen.sum())") == TOTAL
         assert at("int(np.asarray(Image.open('rows.png')).sum())") == ROWS.astype(np.uint8).sum()
-        assert at(f"db = sqlite3.connect('file:rows.db?immutable=1', uri=True); {query}") == [(42,)]
+        assert at(
+            f"db = sqlite3.connect('file:rows.db?mode=ro&immutable=1', uri=True); {query}"
+        ) == [(42,)]
 
     writer = at.process()
     writer("import numpy as np; own = np.load('rows.npy', mmap_mode='r+'); own[0, 0] = 7")
