@@ -26,7 +26,9 @@ class Reader:
     def lap(self, call: str) -> Lap:
         """`call` is one of job_work.py, which takes the root first."""
         name, _, arguments = call.partition("(")
-        return Lap(*self.python(f"astuple(job_work.{name}({str(self.root)!r}, {arguments})"))
+        answer = self.python(f"astuple(job_work.{name}({str(self.root)!r}, {arguments})")
+        assert isinstance(answer, tuple), f"{name} in {self.root} failed with {answer}"
+        return Lap(*answer)
 
     def cache_files(self) -> list[Path]:
         return [path for path in self.cache.rglob("*") if path.is_file()] if self.cache else []

@@ -10,7 +10,7 @@ from typing import Any
 
 from cachefs.control import client
 from cachefs.system import mounts
-from rig.mounts import wait_until
+from rig.mounts import is_running, wait_until
 
 # Runs each piece of code that it is sent, and answers with the value of its last expression.
 _INTERPRETER = """
@@ -108,6 +108,10 @@ class Running(contextlib.ExitStack):
         lines = self.log.read_text().splitlines() if self.log.exists() else []
         return [line for line in lines if " INFO " not in line]
 
+    def await_unmount(self) -> None:
+        """After the end of the last job that shares the mount."""
+        wait_until(lambda: not is_running(self._daemon), "the job's daemon to end")
+
     def _end(self) -> None:
+        self._daemon = self.status()["pid"]
         self._job.communicate(timeout=120)
-        wait_until(lambda: self.mount not in mounts.table(), "the job's mount to go")

@@ -44,6 +44,7 @@ def running(source, home, nobody, *flags, expect="^$"):
     with Running(source, home, *flags, **nobody) as job:
         yield job
         assert [line for line in job.warnings() if not re.search(expect, line)] == []
+    job.await_unmount()
 
 
 @pytest.fixture(scope="module")
