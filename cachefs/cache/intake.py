@@ -35,12 +35,19 @@ class Intake:
 
     async def take_in(self, newcomers: list[Newcomer]) -> None:
         """The caller closes the entries that exist afterwards, and are not gone."""
+        await self.store(await self.admit(newcomers))
+
+    async def admit(self, newcomers: list[Newcomer]) -> list[Newcomer]:
+        """Returns those that have got room, and must be stored or removed. No bytes are needed."""
         if not self._space.spread and self._space.quota.fits(_room_for(newcomers)):
             admitted = [each for each in newcomers if await self._admit(each, each.claim)]
         else:
             admitted = await self._admit_by_eviction(newcomers)
         if refused := [n.entry for n in newcomers if n.was_opened and n.entry.was_refused]:
             self._catalog.remember(refused)
+        return admitted
+
+    async def store(self, admitted: list[Newcomer]) -> None:
         try:
             if missing := await self._store(admitted):
                 ids = [each.entry.id for each in missing]

@@ -11,7 +11,7 @@ OFFERED, HASHED, IMMUTABLE = 1, 2, 4
 # What libraries note on it.
 LENT, WRITTEN, MIRRORED, REMOVED, REWRITTEN = 1, 4, 8, 16, 32
 # What the daemon says of all of them.
-MISSES_USE_MOUNT, HAS_IMMUTABLE = 1, 2
+MISSES_USE_MOUNT, HAS_IMMUTABLE, TAKES_BYTES = 1, 2, 4
 
 PLACE_BITS = 32  # the offset of a loan's lock is the table's tag, and then its record's place
 _TAG_BITS = 29

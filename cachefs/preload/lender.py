@@ -13,18 +13,19 @@ from cachefs.errors import CACHE_DISK_FAULTS, UserError, explain, tolerate
 from cachefs.inodes.patterns import Patterns
 from cachefs.journal import FdStore
 from cachefs.logs import chore
-from cachefs.model import Spawn
-from cachefs.native.table import HAS_IMMUTABLE, MISSES_USE_MOUNT, Hint
+from cachefs.model import Attrs, Spawn
+from cachefs.native.table import HAS_IMMUTABLE, MISSES_USE_MOUNT, TAKES_BYTES, Hint
 from cachefs.preload import table_file
-from cachefs.preload.misses import Misses
+from cachefs.preload.misses import Miss, Misses
 from cachefs.preload.writers import Writers
 from cachefs.vfs.vfs import Vfs
 
 _HELD = "table 1"
 # The library diverts nothing once the daemon has been silent for this long.
 _DEADLINE_SECONDS = 5.0
-_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.02, 0.1
+_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.02, 0.05
 _BUSY_SECONDS = 1.0
+_UPKEEP_SECONDS = 0.1
 _LOAD_WAIT_SECONDS = 0.1
 _ROWS_A_PAGE = 512
 _PATHS_SHOWN = 10
@@ -126,6 +127,7 @@ class Lender:
         config = self._config
         terms = HAS_IMMUTABLE * bool(config.immutable)
         terms |= MISSES_USE_MOUNT * bool(config.peers or not self._loaded.is_set())
+        terms |= TAKES_BYTES * (self._misses.expects_room and not config.peers)
         seconds = 0 if self._cache.disk.hangs else _DEADLINE_SECONDS
         ahead = round(self._vfs.source.clocks.ahead(0))
         self._table.renew(seconds, config.delegation_seconds, terms, ahead)
@@ -141,7 +143,7 @@ class Lender:
 
     def _take_hints(self) -> bool:
         catalog, key_of, opened = self._cache.catalog, self._key_of, []
-        for kind, path, version in (hints := self._table.take_hints()):
+        for kind, path, fields, data in (hints := self._table.take_hints()):
             if kind == Hint.MOVED:
                 old, new = path.split(b"\0")
                 catalog.move(key_of(old), key_of(new), catalog.next_id)
@@ -153,7 +155,7 @@ class Lender:
                 self._read_past[path] = time.monotonic()
                 opened.append(path)
             else:
-                self._misses.add(path, version, needs_fetch=kind == Hint.WANTED)
+                self._misses.add(Miss(path, Attrs(*fields), data, kind == Hint.WANTED))
                 opened.append(path)
         self._cache.space.evictor.awaited.note_opens(map(key_of, opened), catalog.clock())
         return bool(hints)
@@ -164,7 +166,7 @@ class Lender:
             await self._offer_under(self._key_of(b""))
         self._loaded.set()
         while True:
-            await trio.sleep(_IDLE_POLL_SECONDS)
+            await trio.sleep(_UPKEEP_SECONDS)
             with chore("keeping the shared table up"):
                 if records.backlog or self._table.mirrored:
                     await records.call(self._end_mirrors)

@@ -1,50 +1,86 @@
-"""Caching what a job has opened without waiting for the cache."""
+"""Caching what a job has opened without waiting for the cache.
+
+A small file needs no node: its hint has its attributes, and mostly its bytes. It gets room first,
+so a full cache costs the source nothing. Any other file is fetched as by `cachefs warm`.
+"""
 
 import functools
 import itertools
+from typing import NamedTuple
 
 import trio
 
 from cachefs.admin.warm import Warmer
 from cachefs.cache.entry import stored_attrs
+from cachefs.cache.eviction import Claim
+from cachefs.cache.intake import Newcomer
 from cachefs.logs import chore
-from cachefs.model import CHUNK
+from cachefs.model import CHUNK, NEVER, USE_GAP_SECONDS, Attrs
+from cachefs.native import small_files
 from cachefs.vfs.vfs import Vfs
-
-Version = tuple[int, ...]  # as `Attrs.version`
 
 # The others come again with the next epoch.
 _MOST_WAITING = 100_000
-_PATHS_A_BATCH = 128
-_WORKERS = 4
+_MOST_BYTES = 128 << 20
+_FILES_A_BATCH = 64
+_WORKERS = 8
+_REPEATS_WITHIN = 16  # opens: a reader that reopens a file for each record makes one use of it
+
+
+class Miss(NamedTuple):
+    path: bytes  # in the source
+    attrs: Attrs  # as the job saw them, with the kernel's device number
+    data: bytes | None
+    needs_fetch: bool  # or else the mount has the job's handle, and fetches for it
+    is_repeat: bool = False
 
 
 class Misses:
-    """Owns the files that wait for a fetch or a hash check, by their paths in the source."""
+    """Owns the files that wait for a fetch or a hash check."""
 
     def __init__(self, vfs: Vfs) -> None:
-        self._records, self._catalog = vfs.cache.records, vfs.cache.catalog
-        self._key_of, self._awaited = vfs.inodes.paths.key_of, vfs.cache.space.evictor.awaited
-        self._prefetcher, self._warmer = vfs.prefetcher, Warmer(vfs)
-        self._waiting: dict[bytes, tuple[Version, bool]] = {}  # and whether to fetch it
-        self._large: dict[bytes, None] = {}  # the first is being loaded
-        self._batches = 0
-        self._arrived, self._large_arrived = trio.Event(), trio.Event()
+        cache, self._source, self._intake = vfs.cache, vfs.source, vfs.small.intake
+        self._records, self._catalog, self._space = cache.records, cache.catalog, cache.space
+        self._key_of, self._bypass = vfs.inodes.paths.key_of, vfs.inodes.bypass
+        self._revalidator, self._traffic = vfs.files.revalidator, vfs.transfers.traffic
+        self._warmer = Warmer(vfs)
+        self._waiting: dict[bytes, Miss] = {}
+        self._under_way: set[bytes] = set()
+        self._to_warm: dict[bytes, None] = {}  # the first are being fetched
+        self._latest: dict[bytes, float] = {}
+        self._bytes, self._were_admitted = 0, False
+        self._arrived, self._warm_arrived = trio.Event(), trio.Event()
 
     @property
     def is_idle(self) -> bool:
         """A large file takes too long to be waited for."""
-        return not (self._waiting or self._batches)
+        return not (self._waiting or self._under_way)
 
-    def add(self, path: bytes, version: Version, needs_fetch: bool) -> None:
-        """Without `needs_fetch`, the mount has the job's handle, and fetches for it."""
-        if len(self._waiting) < _MOST_WAITING:
-            self._waiting[path] = version, needs_fetch
-            self._arrived.set()
+    @property
+    def expects_room(self) -> bool:
+        """Whether the next small file is likely to be stored."""
+        has_room = self._were_admitted or self._space.quota.fits(CHUNK)
+        return has_room and self._bytes < _MOST_BYTES and not self._space.problem
+
+    def add(self, miss: Miss) -> None:
+        now, path = trio.current_time(), miss.path
+        is_repeat = now - self._latest.pop(path, NEVER) < USE_GAP_SECONDS
+        self._latest[path] = now
+        if len(self._latest) > _REPEATS_WITHIN:
+            del self._latest[next(iter(self._latest))]
+        if path in self._under_way or self._bypass.match(path):
+            return
+        if known := self._waiting.get(path):
+            self._bytes -= len(known.data or b"")
+        elif len(self._waiting) >= _MOST_WAITING:
+            return
+        self._waiting[path] = miss._replace(is_repeat=is_repeat)
+        self._bytes += len(miss.data or b"")
+        self._arrived.set()
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._load_large)
+            nursery.start_soon(self._warm)
             for _ in range(_WORKERS):
                 nursery.start_soon(self._work)
 
@@ -54,46 +90,88 @@ class Misses:
                 if self._arrived.is_set():
                     self._arrived = trio.Event()
                 await self._arrived.wait()
-            paths = list(itertools.islice(self._waiting, _PATHS_A_BATCH))
-            batch = {path: self._waiting.pop(path) for path in paths}
-            self._batches += 1
+            paths = list(itertools.islice(self._waiting, _FILES_A_BATCH))
+            batch = list(map(self._waiting.pop, paths))
+            self._under_way.update(paths)
             with chore("a fetch behind a job"):
                 await self._load(batch)
-            self._batches -= 1
+            self._under_way.difference_update(paths)
+            self._bytes -= sum(len(miss.data or b"") for miss in batch)
             await trio.lowlevel.checkpoint()
 
-    async def _load(self, batch: dict[bytes, tuple[Version, bool]]) -> None:
-        small = []
-        for path in await self._records.call(functools.partial(self._offer_stored, batch)):
-            if self._key_of(path) in self._awaited:  # an announced order is fetching it
+    async def _load(self, batch: list[Miss]) -> None:
+        small, number = [], self._source.devices.number
+        for miss in await self._records.call(functools.partial(self._offer_stored, batch)):
+            if self._key_of(miss.path) in self._space.evictor.awaited:  # its order is fetching it
                 continue
-            if batch[path][0][1] <= CHUNK:
-                small.append(path)
-            elif len(self._large) < _MOST_WAITING:
-                self._large[path] = None
-                self._large_arrived.set()
+            attrs = miss.attrs._replace(dev=number(miss.attrs.dev))
+            if attrs.size <= CHUNK and miss.needs_fetch and not self._revalidator.is_recent(attrs):
+                small.append(miss._replace(attrs=attrs))
+            elif len(self._to_warm) < _MOST_WAITING:
+                self._to_warm[miss.path] = None
+                self._warm_arrived.set()
         if small:
-            await self._warmer.warm(small, None, {})
-            await self._records.call(lambda: None)  # which saves their rows
+            await self._take_in(small)
+            await self._records.call(lambda: None)  # which saves their rows, and so offers them
 
-    def _offer_stored(self, batch: dict[bytes, tuple[Version, bool]]) -> list[bytes]:
-        """Blocks. Returns the paths that need a fetch, or hashes that no reader can wait for."""
+    def _offer_stored(self, batch: list[Miss]) -> list[Miss]:
+        """Blocks. Returns those that need a fetch, or hashes that no reader can wait for."""
         records, unready = self._records, []
-        rows = records.ledger.by_paths(list(map(self._key_of, batch)))
-        for path, (version, needs_fetch) in batch.items():
-            row = rows.get(self._key_of(path))
-            if row and (attrs := stored_attrs(row)) and attrs.version == version:
-                if not records.loans.offer_anew(row) and (needs_fetch or row.held == row.size):
-                    unready.append(path)
-            elif needs_fetch:
-                unready.append(path)
+        rows = records.ledger.by_paths([self._key_of(miss.path) for miss in batch])
+        for miss in batch:
+            row = rows.get(self._key_of(miss.path))
+            if row and (attrs := stored_attrs(row)) and attrs.version == miss.attrs.version:
+                is_offered = records.loans.offer_anew(row)
+                if not is_offered and (miss.needs_fetch or row.held == row.size):
+                    unready.append(miss)
+            elif miss.needs_fetch:
+                unready.append(miss)
         return unready
 
-    async def _load_large(self) -> None:
+    async def _take_in(self, misses: list[Miss]) -> None:
+        catalog, newcomers = self._catalog, list(map(self._introduce, misses))
+        of_file = {each.entry.id: miss for each, miss in zip(newcomers, misses, strict=True)}
+        admitted = await self._intake.admit(newcomers)
+        self._were_admitted = 2 * len(admitted) > len(newcomers)
+        self._traffic.count_roomless_reads(sum(each.entry.was_refused for each in newcomers))
+        with chore("a fetch behind a job"):
+            await self._fill([(each, of_file[each.entry.id]) for each in admitted])
+        arrived = []
+        for each in admitted:
+            if small_files.state_of(each.body) == small_files.ARRIVED:
+                arrived.append(each)
+            else:
+                catalog.remove(each.entry)
+        await self._intake.store(arrived)
+        catalog.close(*(each.entry for each in arrived))
+
+    def _introduce(self, miss: Miss) -> Newcomer:
+        attrs = miss.attrs
+        file = self._catalog.ids.take(1, attrs.size)[0]
+        entry = self._catalog.draft(file, self._key_of(miss.path), attrs)
+        body = self._source.small.body(miss.path, attrs, attrs.size, file=file)
+        claim = Claim.OPEN if miss.is_repeat else Claim.MODEST
+        return Newcomer(entry, claim, body, was_opened=True, is_same_use=miss.is_repeat)
+
+    async def _fill(self, admitted: list[tuple[Newcomer, Miss]]) -> None:
+        """Stamps that come after the job's read show any change that it may have met."""
+        source, devices = self._source, self._source.devices
+        if brought := [(each, miss) for each, miss in admitted if miss.data]:
+            sync = not all(devices.reads_bring_stamps(miss.attrs.dev) for _, miss in brought)
+            found = await source.stat_paths(None, [miss.path for _, miss in brought], sync)
+            for (each, miss), now in zip(brought, found, strict=True):
+                is_same = now is not None and now.version == miss.attrs.version
+                small_files.fill(each.body, miss.data if is_same else None)
+        if rest := [each for each, miss in admitted if not miss.data]:
+            size = sum(each.entry.attrs.size for each in rest)
+            await source.small.read(None, [each.body for each in rest], size)
+
+    async def _warm(self) -> None:
         while True:
-            await self._large_arrived.wait()
-            self._large_arrived = trio.Event()
-            while path := next(iter(self._large), b""):
+            await self._warm_arrived.wait()
+            self._warm_arrived = trio.Event()
+            while paths := list(itertools.islice(self._to_warm, _FILES_A_BATCH)):
                 with chore("a fetch behind a job"):
-                    await self._warmer.warm([path], None, {})
-                del self._large[path]
+                    await self._warmer.warm(paths, None, {})
+                for path in paths:
+                    del self._to_warm[path]

@@ -45,12 +45,12 @@ def stat_place(paths: Paths, place: Place, sync: bool = False) -> Attrs:
         return paths.stat(fd, sync=sync)
 
 
-def stat_paths(paths: Paths, wanted: list[bytes]) -> list[Attrs | None]:
+def stat_paths(paths: Paths, wanted: list[bytes], sync: bool = False) -> list[Attrs | None]:
     """A hint of what is at each path from the root: this may follow a symlink on the way."""
     found: list[Attrs | None] = [None] * len(wanted)
     for index, path in enumerate(wanted):
         with tolerate(GONE | REFUSED | {errno.ENAMETOOLONG}):
-            found[index] = paths.stat(paths.root, path)
+            found[index] = paths.stat(paths.root, path, sync)
     return found
 
 

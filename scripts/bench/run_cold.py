@@ -118,7 +118,4 @@ def measure(stage: Stage) -> Iterator[Result]:
         for part in warm_opens, first_epochs, writes:
             yield from part(stage, latency)
     yield from imports(stage)
-    yield (
-        "The link has no cap on bandwidth. The stand-in drops a file's pages at each open, so the "
-        "fetch behind a job reads a second copy where an NFS client would still have the first."
-    )
+    yield "The link has no cap on bandwidth."

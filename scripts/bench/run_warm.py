@@ -82,7 +82,9 @@ def _lined_up(stage: Stage, labels: tuple[str, ...]) -> Iterator[dict[str, Reade
                 readers[label] = stack.enter_context(job)
             elif path := stack.enter_context(stage.rclone()):
                 stack.enter_context(stage.fast_link())
-                readers[label] = stack.enter_context(in_a_job.uncached(stage, path, user=0, group=0))
+                readers[label] = stack.enter_context(
+                    in_a_job.uncached(stage, path, user=0, group=0)
+                )
                 readers[label].cache = stage.folder / "rclone-cache"
         yield readers
 

@@ -1,8 +1,10 @@
 """Which file a job's descriptor really is, and that the job cannot tell."""
 
 import fcntl
+import hashlib
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from preloadkit import LARGE, SMALL, content
@@ -88,6 +90,42 @@ def test_a_cold_file_is_fetched_and_then_lent_at_the_cost_of_one_open(at):
 
     (at.real / "small").write_bytes(content(SMALL, 1))
     assert at("open('small', 'rb').read()") == content(SMALL, 1)
+
+
+def test_the_source_sends_a_small_file_once_whether_it_fits_or_not(start):
+    at = start("--cache-size", "8M")
+    at.put({f"{part}/{n}": content(SMALL, n) for part in ("fits", "over") for n in range(40)})
+    read = "[md5(open(f'{}/{{n}}', 'rb').read()) for n in range(40)]".format
+    truth = [hashlib.md5(content(SMALL, n)).hexdigest() for n in range(40)]
+
+    def sent_for(part):
+        before = at.nas.counters().read_bytes
+        assert at(read(part)) == truth
+        at.job.ask("settle", seconds=30)
+        return (at.nas.counters().read_bytes - before) / SMALL
+
+    assert (sent_for("fits"), sent_for("fits"), sent_for("over")) == (40, 0, 40)
+    status = at.job.status()
+    assert 0 < status["roomless_reads"] == sent_for("over") < 40
+    assert status["source_bytes"] == 0
+
+
+def test_bytes_that_a_job_read_while_the_file_changed_are_not_stored(at):
+    at.put({"file": content(SMALL)})
+    at("pass")
+    at.nas.hang("read", f"/{at.seen.name}/file")
+    faults = at.nas.counters().faults
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(at, "opened('file')")
+        try:
+            wait_until(lambda: at.nas.counters().faults > faults, "the job's read")
+            with open(at.real / "file", "r+b") as file:
+                file.write(b"new")
+        finally:
+            at.nas.heal()
+        assert reading.result() == "source"
+    at.job.ask("settle", seconds=30)
+    assert at.job.ask("flush", at.seen)["freed_files"] == 0
 
 
 def test_each_kind_of_open_is_lent_and_each_kind_of_stat_shows_the_source(at):
@@ -269,7 +307,7 @@ def test_status_tells_what_was_read_past_the_cache(at):
     os.symlink("/etc/passwd", at.real / "outside")
     at.cache({"file": content(SMALL)})
     before = at.job.status()
-    at(f"open('file', 'rb').close(); open({str(at.seen / 'outside')!r}).close()")
+    at("open('file', 'rb').close(); open('outside').close()")
     at("writer = open('new', 'wb', 0); writer.write(b'123'); open('new').close()")
     after = at.job.status()
     moved = {name: after[name] - before[name] for name in after if "_open" in name}

@@ -28,7 +28,7 @@ static bool only_reads(int flags) { return !(flags & (O_ACCMODE | O_TRUNC | O_CR
     if (fd >= 0) return fd;                                                            \
     int64_t began = open_begins();                                                     \
     fd = NEXT_OR(name, arguments, SYS(openat, folder, path, flags, mode));             \
-    if (fd >= 0 && view_count) divert(fd, path, flags, began);                         \
+    if (fd >= 0 && view_count) divert(fd, folder, path, flags, began);                         \
     return fd
 
 #define TAKE_MODE                                                        \
@@ -79,7 +79,7 @@ static FILE *diverted(FILE *stream, const char *path, int flags, int64_t began) 
     if (!stream || !view_count || !path) return stream;
     int fd = fileno(stream);
     long offset = flags & O_APPEND ? SYS(lseek, fd, 0, SEEK_CUR) : 0;
-    divert(fd, path, flags, began);
+    divert(fd, AT_FDCWD, path, flags, began);
     if (offset > 0) SYS(lseek, fd, offset, SEEK_SET);
     return stream;
 }
@@ -115,7 +115,7 @@ HOOK_STREAMS(fopen64, freopen64)
 
 /* The descriptor is its caller's to keep, so readers must know that the file has a writer. */
 static int made(int fd, const char *path) {
-    if (fd >= 0 && view_count) divert(fd, path, O_RDWR | O_CREAT | O_EXCL, 0);
+    if (fd >= 0 && view_count) divert(fd, AT_FDCWD, path, O_RDWR | O_CREAT | O_EXCL, 0);
     return fd;
 }
 #define HOOK_TEMPORARY(name, arguments, ...) \

@@ -20,7 +20,7 @@
 struct opening {
     struct view *view;
     const char *relative;
-    int fd, flags;
+    int fd, folder, flags;
     int64_t began;
     struct stat found;
 };
@@ -205,7 +205,7 @@ static bool read_on_mount(const struct opening *opening, enum route route) {
     SCOPED int twin = open_twin(opening, route != WRITES_MOUNT);
     if (twin < 0 || claim_route(opening->view, opening->found.st_ino, READS_MOUNT) == WRITES_SOURCE) return false;
     if (!take_place_of(opening, twin)) return false;
-    post_hint(opening->view, OPENED_ON_MOUNT, opening->relative, NULL, &opening->found);
+    post_open(opening->view, OPENED_ON_MOUNT, opening->relative, &opening->found, -1);
     return true;
 }
 
@@ -214,7 +214,7 @@ static void count_left(const struct opening *opening, enum counter why) {
     header->counters[why]++;
     if (why == LEFT_WRITTEN) header->awaits_sweep = true;
     header->counters[DIRECT_BYTES] += opening->found.st_size;
-    if (why != LEFT_COLD) post_hint(opening->view, READ_PAST, opening->relative, NULL, &opening->found);
+    if (why != LEFT_COLD) post_hint(opening->view, READ_PAST, opening->relative, NULL);
 }
 
 static bool is_changing(const struct opening *opening) {
@@ -224,7 +224,7 @@ static bool is_changing(const struct opening *opening) {
 }
 
 static void place_miss(const struct opening *opening, enum outcome outcome) {
-    const struct view *view = opening->view;
+    struct view *view = opening->view;
     enum route route = route_of(view, opening->found.st_ino);
     if (route == WRITES_SOURCE) return count_left(opening, LEFT_WRITTEN);
     if (route != WRITES_MOUNT && is_changing(opening)) return count_left(opening, LEFT_CHANGING);
@@ -233,18 +233,20 @@ static void place_miss(const struct opening *opening, enum outcome outcome) {
     if (outcome == MUST_STAY || (uses_mount && is_program(opening->fd, opening->found.st_mode)))
         return count_left(opening, LEFT_OTHER);
     if (uses_mount && read_on_mount(opening, route)) return;
-    if (post_hint(view, WANTED, opening->relative, NULL, &opening->found)) return count_left(opening, LEFT_COLD);
+    int spooled = opening->flags & O_DIRECT ? -1 : opening->fd;
+    if (post_open(view, WANTED, opening->relative, &opening->found, spooled)) return count_left(opening, LEFT_COLD);
     if (uses_mount || !read_on_mount(opening, route)) count_left(opening, LEFT_OTHER);
 }
 
 /* Sets where the file really is. A symlink may have led out of the source, or into it. */
 static bool find_view(struct opening *opening, const char *path, char buffer[PATH_BYTES]) {
     const char *spelt;
-    struct view *named = view_of(path, &spelt);
     if (!path_of_descriptor(opening->fd, buffer)) return false;
     opening->view = view_of(buffer, &opening->relative);
-    if (named && !opening->view) post_hint(named, LEADS_OUTSIDE, spelt, NULL, &opening->found);
-    return opening->view;
+    if (opening->view) return true;
+    struct view *named = view_of_spelling(opening->folder, path, buffer, &spelt);
+    if (named && !strstr(spelt, "..")) post_hint(named, LEADS_OUTSIDE, spelt, NULL);
+    return false;
 }
 
 /* Only an open that went the way that its view says is the library's business. */
@@ -336,16 +338,16 @@ static void place_writer(struct opening *opening) {
     if (is_mirrored || opening->flags & O_EXCL) return;
     if (opening->flags & O_TRUNC) {
         struct finding found;
-        if (find_by_inode(view, identity.ino, is_lent, NULL, &found)) post_hint(view, DROPPED, opening->relative, NULL, NULL);
+        if (find_by_inode(view, identity.ino, is_lent, NULL, &found)) post_hint(view, DROPPED, opening->relative, NULL);
     } else if ((opening->flags & (O_ACCMODE | O_APPEND)) == O_RDWR && !SYS(fstat, opening->fd, &opening->found)) {
         if (opening->found.st_size) count_left(opening, LEFT_WRITTEN);
     }
 }
 
-void divert(int fd, const char *path, int flags, int64_t began) {
+void divert(int fd, int folder, const char *path, int flags, int64_t began) {
     if (flags & (O_PATH | O_DIRECTORY)) return;
     note_opened(fd);
-    struct opening opening = {.fd = fd, .flags = flags, .began = began};
+    struct opening opening = {.fd = fd, .folder = folder, .flags = flags, .began = began};
     if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC) place_writer(&opening);
     else if (!(flags & O_CREAT)) place_reader(&opening, path);
 }
@@ -397,8 +399,8 @@ void note_renamed(int folder, const char *path, int new_folder, const char *new_
     if (new_view) find_by_path(new_view, new, lose_name, &(unsigned){REMOVED}, &found);
     if (view) find_by_path(view, old, lose_name, &(unsigned){new_path ? 0 : REMOVED}, &found);
     if (!view || view->is_on_mount) return;
-    if (view == new_view && is_plain(old) && is_plain(new)) post_hint(view, MOVED, old, new, NULL);
-    else if (!new_path && find_by_path(view, old, is_any, NULL, &found)) post_hint(view, DROPPED, old, NULL, NULL);
+    if (view == new_view && is_plain(old) && is_plain(new)) post_hint(view, MOVED, old, new);
+    else if (!new_path && find_by_path(view, old, is_any, NULL, &found)) post_hint(view, DROPPED, old, NULL);
 }
 
 static bool doubt(const struct finding *found, const void *unused) {

@@ -5,7 +5,7 @@
 /* A descriptor of a file in an --immutable tree, without a call on the source; or else -1. */
 int open_immutable(int folder, const char *path, int flags);
 /* After libc has opened `path` as `fd`, which may then become another file's descriptor. */
-void divert(int fd, const char *path, int flags, int64_t began);
+void divert(int fd, int folder, const char *path, int flags, int64_t began);
 static inline int64_t open_begins(void) { return view_count ? clock_nanos(CLOCK_MONOTONIC) : 0; }
 
 /* After the job has removed a name, or given it to another file. `new_path` is for a rename. */

@@ -8,6 +8,7 @@
 #define FIRST_MAPPING_BITS 22
 #define MAPPING_BITS 63u
 #define LONGEST_CHAIN 4096 /* a chain that changes under its reader can form a loop */
+#define SPOOLED_FROM_STACK 16384
 #define TRIES 2000
 #define PAUSE_NANOS 100000
 
@@ -248,23 +249,63 @@ enum route claim_route(const struct view *view, uint64_t ino, enum route wanted)
     return WRITES_SOURCE;
 }
 
-bool post_hint(const struct view *view, enum hint_kind kind, const char *path, const char *second,
-               const struct stat *found) {
-    size_t first = strlen(path);
-    size_t length = second ? first + 1 + strlen(second) : first;
-    if (length >= sizeof view->header->hints->paths) return false;
+static void post(const struct view *view, const struct hint *hint) {
     uint64_t number = view->header->hints_posted++;
-    struct hint *hint = &view->header->hints[number % HINTS];
-    hint->ticket = 0;
+    struct hint *shared = &view->header->hints[number % HINTS];
+    size_t start = offsetof(struct hint, seen);
+    size_t end = offsetof(struct hint, paths) + hint->length;
+    shared->ticket = 0;
     atomic_thread_fence(memory_order_release);
-    hint->kind = kind;
-    hint->length = length;
-    hint->ino = found ? found->st_ino : 0;
-    hint->size = found ? found->st_size : 0;
-    hint->mtime = found ? nanos_of(found->st_mtim) : 0;
-    hint->ctime = found ? nanos_of(found->st_ctim) : 0;
-    memcpy(hint->paths, path, first + 1);
-    if (second) memcpy(hint->paths + first + 1, second, length - first);
-    hint->ticket = number + 1;
+    memcpy((char *)shared + start, (const char *)hint + start, end - start);
+    shared->ticket = number + 1;
+}
+
+static bool add_path(struct hint *hint, const char *path) {
+    size_t start = hint->length ? hint->length + 1 : 0;
+    size_t length = strlen(path);
+    if (start + length >= sizeof hint->paths) return false;
+    memcpy(hint->paths + start, path, length + 1);
+    hint->length = start + length;
+    return true;
+}
+
+bool post_hint(const struct view *view, enum hint_kind kind, const char *path, const char *second) {
+    struct hint hint = {.kind = kind};
+    if (!add_path(&hint, path) || (second && !add_path(&hint, second))) return false;
+    post(view, &hint);
+    return true;
+}
+
+/* The program's own reads then find the client's pages. The hash is taken in private memory,
+ * because a process that was held up may still be writing to this part of the ring. */
+static struct spooled spool_file(struct view *view, int fd, size_t size) {
+    struct header *header = view->header;
+    struct spooled bytes = {0};
+    struct spool *spool = header->terms & TAKES_BYTES ? block_at(view, header->spool, sizeof *spool) : NULL;
+    if (!spool || fd < 0 || size > TABLE_CHUNK) return bytes;
+    char on_stack[SPOOLED_FROM_STACK];
+    int how = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
+    long own = size > sizeof on_stack ? SYS(mmap, 0, size, PROT_READ | PROT_WRITE, how, -1, 0) : (long)on_stack;
+    if (own < 0) return bytes;
+    if (SYS(pread64, fd, own, size, 0) == (long)size) {
+        bytes.hash = XXH3_64bits((char *)own, size);
+        bytes.offset = atomic_fetch_add(&header->spooled, size) % SPOOL_BYTES;
+        bytes.length = size;
+        memcpy(spool->bytes + bytes.offset, (char *)own, size);
+    }
+    if (size > sizeof on_stack) SYS(munmap, own, size);
+    return bytes;
+}
+
+bool post_open(struct view *view, enum hint_kind kind, const char *path, const struct stat *found, int fd) {
+    struct hint hint = {.kind = kind};
+    if (!add_path(&hint, path)) return false;
+    hint.seen = (struct sighting){
+        .ino = found->st_ino, .size = found->st_size, .device = found->st_dev, .blocks = found->st_blocks,
+        .mtime = nanos_of(found->st_mtim), .ctime = nanos_of(found->st_ctim), .atime = nanos_of(found->st_atim),
+        .mode = found->st_mode, .nlink = found->st_nlink, .uid = found->st_uid, .gid = found->st_gid,
+    };
+    hint.bytes = spool_file(view, fd, found->st_size);
+    post(view, &hint);
     return true;
 }

@@ -49,5 +49,7 @@ enum route route_of(const struct view *, uint64_t ino);
 /* Returns the route that holds now: `wanted`, unless a writer has another already. */
 enum route claim_route(const struct view *, uint64_t ino, enum route wanted);
 
-/* Returns false if the paths are too long for a hint. */
-bool post_hint(const struct view *, enum hint_kind, const char *, const char *second, const struct stat *);
+/* Each returns false if the paths are too long for a hint. */
+bool post_hint(const struct view *, enum hint_kind, const char *path, const char *second);
+/* Of a file that was opened. With a descriptor, its bytes go along if the daemon takes them. */
+bool post_open(struct view *, enum hint_kind, const char *path, const struct stat *, int fd);

@@ -66,6 +66,7 @@ METHOD(renew) {
     unsigned terms;
     int clock_ahead;
     PARSE("ddIi", &seconds, &ttl, &terms, &clock_ahead);
+    if (terms & TAKES_BYTES) writer_add_spool(&writer);
     struct header *header = writer.header;
     header->terms = terms;
     header->ttl = ttl * TICKS_A_SECOND < INT32_MAX ? ttl * TICKS_A_SECOND : INT32_MAX;
@@ -162,6 +163,26 @@ METHOD(take_uses) {
     return uses;
 }
 
+/* None if later files have overwritten them. */
+static PyObject *spooled_bytes(struct spooled bytes) {
+    place spool = writer.header->spool;
+    if (!bytes.length || !spool || bytes.offset >= SPOOL_BYTES || bytes.length > TABLE_CHUNK) Py_RETURN_NONE;
+    const char *shared = ((struct spool *)writer_at(&writer, spool))->bytes + bytes.offset;
+    PyObject *copy = PyBytes_FromStringAndSize(shared, bytes.length);
+    if (!copy || XXH3_64bits(PyBytes_AS_STRING(copy), bytes.length) == bytes.hash) return copy;
+    Py_DECREF(copy);
+    Py_RETURN_NONE;
+}
+
+/* The attributes are in the order of `Attrs` in model.py, with the kernel's device number. */
+static PyObject *describe(const struct hint *hint) {
+    const struct sighting *seen = &hint->seen;
+    return Py_BuildValue("iy#(KKLLKIIIIiKLi)N", hint->kind, hint->paths, (Py_ssize_t)hint->length,
+                         seen->ino, seen->size, seen->mtime, seen->ctime, seen->device, seen->mode,
+                         seen->nlink, seen->uid, seen->gid, 0, seen->blocks, seen->atime, 0,
+                         spooled_bytes(hint->bytes));
+}
+
 /* A hint that is still incomplete at the next call is that of a process that was killed. */
 METHOD(take_hints) {
     PARSE("");
@@ -180,9 +201,7 @@ METHOD(take_hints) {
         atomic_thread_fence(memory_order_acquire);
         if (ticket != writer.hints_taken + 1 || shared->ticket != ticket) continue;
         if (hint.length > sizeof hint.paths) continue;
-        PyObject *item = Py_BuildValue("iy#(KKLL)", hint.kind, hint.paths, (Py_ssize_t)hint.length,
-                                       hint.ino, hint.size, hint.mtime, hint.ctime);
-        if (!append(hints, item)) Py_CLEAR(hints);
+        if (!append(hints, describe(&hint))) Py_CLEAR(hints);
     }
     return hints;
 }

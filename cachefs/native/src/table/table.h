@@ -54,7 +54,7 @@ struct facts {
     uint16_t mode, state;
 };
 
-enum block_kind { FREE_BLOCK, RECORD_BLOCK, PATH_BLOCK, BUCKETS_BLOCK };
+enum block_kind { FREE_BLOCK, RECORD_BLOCK, PATH_BLOCK, FIXED_BLOCK };
 struct block { uint32_t kind : 2, units : 30; };
 
 /* Each record is in three hash chains. Only the daemon follows the last. */
@@ -89,11 +89,20 @@ enum hint_kind { WANTED, OPENED_ON_MOUNT, READ_PAST, LEADS_OUTSIDE, MOVED, DROPP
 #define HINTS 2048
 struct hint {
     _Atomic uint64_t ticket; /* one more than its number, once it is complete */
-    uint64_t ino, size;
-    int64_t mtime, ctime;
+    struct sighting {
+        uint64_t ino, size, device, blocks;
+        int64_t mtime, ctime, atime;
+        uint32_t mode, nlink, uid, gid;
+    } seen;
+    struct spooled { uint64_t hash; uint32_t offset, length; } bytes;
     uint16_t kind, length;
-    char paths[468]; /* MOVED has two, with a NUL between them */
+    char paths[412]; /* MOVED has two, with a NUL between them */
 };
+
+/* The bytes of a small file that a job reads from the source go round a ring, so that the source
+ * need not send them again. Nobody waits for room in it: their hash tells if they are still there. */
+#define SPOOL_BYTES (32 << 20)
+struct spool { struct block block; uint32_t unused; char bytes[SPOOL_BYTES + TABLE_CHUNK]; };
 
 /* In the order of `Counts` in native/table.py. */
 enum counter {
@@ -104,6 +113,7 @@ enum counter {
 /* The header's `terms`, as in native/table.py. */
 #define MISSES_USE_MOUNT 1 /* small ones too: a peer or the ledger may have them */
 #define HAS_IMMUTABLE 2
+#define TAKES_BYTES 4 /* a small miss is likely to be stored */
 
 struct header {
     /* The daemon sets these before any library comes. */
@@ -114,7 +124,7 @@ struct header {
     uint64_t source_device, mount_device;
     char source[PATH_BYTES], source_as_typed[PATH_BYTES], mountpoint[PATH_BYTES], data[PATH_BYTES];
     /* The daemon writes these. */
-    _Atomic place end, buckets;
+    _Atomic place end, buckets, spool;
     _Atomic uint32_t shape; /* odd while a record leaves a chain */
     _Atomic uint32_t terms, ttl;
     _Atomic uint32_t deadline;    /* past this tick, nothing is diverted */
@@ -126,7 +136,7 @@ struct header {
     _Atomic uint32_t block_size;
     _Atomic uint64_t cache_devices[MOST_DISKS];
     _Alignas(64) _Atomic uint64_t counters[COUNTERS];
-    _Alignas(64) _Atomic uint64_t hints_posted;
+    _Alignas(64) _Atomic uint64_t hints_posted, spooled;
     _Atomic uint64_t loans;
     _Alignas(64) _Atomic uint64_t marks[MARK_LINES][MARK_WAYS];
     struct hint hints[HINTS];

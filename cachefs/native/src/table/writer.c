@@ -47,7 +47,7 @@ static size_t path_units(const char *path) {
 
 /* Returns 0 if there is no room. Any pointer into the table is void afterwards. */
 static place allocate(struct writer *writer, enum block_kind kind, size_t units) {
-    place at = kind == BUCKETS_BLOCK ? 0 : *free_list(writer, kind == RECORD_BLOCK, units);
+    place at = kind == FIXED_BLOCK ? 0 : *free_list(writer, kind == RECORD_BLOCK, units);
     if (at) {
         struct free_block *block = writer_at(writer, at);
         *free_list(writer, kind == RECORD_BLOCK, units) = block->next;
@@ -125,13 +125,19 @@ static void link_all(struct writer *writer) {
 /* With no room for them, the chains only grow longer. */
 static void add_buckets(struct writer *writer, size_t count) {
     size_t size = sizeof(struct buckets) + count * CHAINS * sizeof(place);
-    place at = allocate(writer, BUCKETS_BLOCK, units_for(size));
+    place at = allocate(writer, FIXED_BLOCK, units_for(size));
     if (!at) return;
     ((struct buckets *)writer_at(writer, at))->mask = count - 1;
     writer->header->shape++;
     writer->header->buckets = at;
     link_all(writer);
     writer->header->shape++;
+}
+
+void writer_add_spool(struct writer *writer) {
+    if (writer->header->spool) return;
+    place at = allocate(writer, FIXED_BLOCK, units_for(sizeof(struct spool)));
+    writer->header->spool = at;
 }
 
 int writer_create(struct writer *writer, int fd) {

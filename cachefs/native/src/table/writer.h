@@ -22,6 +22,8 @@ static inline void *writer_at(const struct writer *writer, place at) {
 int writer_create(struct writer *, int fd);
 int writer_take_over(struct writer *, int fd);
 int writer_offer(struct writer *, struct facts, const char *path);
+/* With no room for it, there is none. */
+void writer_add_spool(struct writer *);
 
 struct record *writer_find(const struct writer *, uint64_t file);
 void writer_set_state(struct record *, unsigned state);
