@@ -93,7 +93,7 @@ def test_a_cold_file_is_fetched_and_then_lent_at_the_cost_of_one_open(at):
 
 
 def test_the_source_sends_a_small_file_once_whether_it_fits_or_not(start):
-    at = start("--cache-size", "8M")
+    at = start("--cache-size", "6M")
     at.put({f"{part}/{n}": content(SMALL, n) for part in ("fits", "over") for n in range(40)})
     read = "[md5(open(f'{}/{{n}}', 'rb').read()) for n in range(40)]".format
     truth = [hashlib.md5(content(SMALL, n)).hexdigest() for n in range(40)]

@@ -11,26 +11,29 @@
 static int described(int result, int fd, struct stat *out) {
     struct loan loan;
     if (result || !may_be_loan(out->st_dev)) return result;
-    if (!find_loan_as(fd, (struct identity){out->st_dev, out->st_ino, out->st_mode}, &loan)) return 0;
+    if (!find_loan_as(fd, (struct identity){out->st_dev, out->st_ino, out->st_mode}, &loan))
+        return 0;
     return with_errno(describe(&loan, out));
 }
 
-static bool names_descriptor(const char *path, int flags) { return flags & AT_EMPTY_PATH && (!path || !*path); }
+static bool names_descriptor(const char *path, int flags) {
+    return flags & AT_EMPTY_PATH && (!path || !*path);
+}
 
 /* `path` is then the real file's. If that is gone, the loan itself answers. */
-#define FOLLOW_NAME(flags)                                                                 \
-    const char *given = path;                                                              \
-    LEAD_BACK(path);                                                                       \
+#define FOLLOW_NAME(flags)    \
+    const char *given = path; \
+    LEAD_BACK(path);          \
     if (path != given && (!*path || (flags) & AT_SYMLINK_NOFOLLOW)) path = given
 
 #define FSTAT(name, arguments) \
     catch_up();                \
     return described(NEXT_OR(name, arguments, SYS(fstat, fd, out)), fd, out)
 
-#define FSTATAT(name, arguments)                                                       \
-    FOLLOW_NAME(flags);                                                                \
-    catch_up();                                                                        \
-    int result = NEXT_OR(name, arguments, SYS(newfstatat, fd, path, out, flags));      \
+#define FSTATAT(name, arguments)                                                  \
+    FOLLOW_NAME(flags);                                                           \
+    catch_up();                                                                   \
+    int result = NEXT_OR(name, arguments, SYS(newfstatat, fd, path, out, flags)); \
     return !result && names_descriptor(path, flags) ? described(result, fd, out) : result
 
 #define STAT(name, arguments) \
@@ -38,20 +41,21 @@ static bool names_descriptor(const char *path, int flags) { return flags & AT_EM
     return NEXT_OR(name, arguments, SYS(newfstatat, AT_FDCWD, path, out, 0))
 
 /* Programs that were built before glibc 2.33 call those with a version. */
-#define HOOK_STATS(bits)                                                                                  \
-    HOOK(int, fstat##bits, int fd, struct stat *out) { FSTAT(fstat##bits, (fd, out)); }                   \
-    HOOK(int, __fxstat##bits, int version, int fd, struct stat *out) {                                    \
-        FSTAT(__fxstat##bits, (version, fd, out));                                                        \
-    }                                                                                                     \
-    HOOK(int, fstatat##bits, int fd, const char *path, struct stat *out, int flags) {                     \
-        FSTATAT(fstatat##bits, (fd, path, out, flags));                                                   \
-    }                                                                                                     \
-    HOOK(int, __fxstatat##bits, int version, int fd, const char *path, struct stat *out, int flags) {     \
-        FSTATAT(__fxstatat##bits, (version, fd, path, out, flags));                                       \
-    }                                                                                                     \
-    HOOK(int, stat##bits, const char *path, struct stat *out) { STAT(stat##bits, (path, out)); }          \
-    HOOK(int, __xstat##bits, int version, const char *path, struct stat *out) {                           \
-        STAT(__xstat##bits, (version, path, out));                                                        \
+#define HOOK_STATS(bits)                                                                         \
+    HOOK(int, fstat##bits, int fd, struct stat *out) { FSTAT(fstat##bits, (fd, out)); }          \
+    HOOK(int, __fxstat##bits, int version, int fd, struct stat *out) {                           \
+        FSTAT(__fxstat##bits, (version, fd, out));                                               \
+    }                                                                                            \
+    HOOK(int, fstatat##bits, int fd, const char *path, struct stat *out, int flags) {            \
+        FSTATAT(fstatat##bits, (fd, path, out, flags));                                          \
+    }                                                                                            \
+    HOOK(int, __fxstatat##bits, int version, int fd, const char *path, struct stat *out,         \
+         int flags) {                                                                            \
+        FSTATAT(__fxstatat##bits, (version, fd, path, out, flags));                              \
+    }                                                                                            \
+    HOOK(int, stat##bits, const char *path, struct stat *out) { STAT(stat##bits, (path, out)); } \
+    HOOK(int, __xstat##bits, int version, const char *path, struct stat *out) {                  \
+        STAT(__xstat##bits, (version, path, out));                                               \
     }
 HOOK_STATS()
 HOOK_STATS(64)
@@ -64,17 +68,26 @@ static int described_in_full(int result, int fd, struct statx *out) {
     struct loan loan;
     struct stat found;
     if (result) return result;
-    struct identity identity = {makedev(out->stx_dev_major, out->stx_dev_minor), out->stx_ino, out->stx_mode};
+    struct identity identity = {makedev(out->stx_dev_major, out->stx_dev_minor), out->stx_ino,
+                                out->stx_mode};
     if (!find_loan_as(fd, identity, &loan)) return 0;
     int error = SYS(fstat, fd, &found);
     if (error || (error = describe(&loan, &found))) return with_errno(error);
     *out = (struct statx){
-        .stx_mask = STATX_BASIC_STATS, .stx_blksize = found.st_blksize, .stx_nlink = found.st_nlink,
-        .stx_uid = found.st_uid, .stx_gid = found.st_gid, .stx_mode = found.st_mode,
-        .stx_ino = found.st_ino, .stx_size = found.st_size, .stx_blocks = found.st_blocks,
-        .stx_atime = timestamp(found.st_atim), .stx_ctime = timestamp(found.st_ctim),
+        .stx_mask = STATX_BASIC_STATS,
+        .stx_blksize = found.st_blksize,
+        .stx_nlink = found.st_nlink,
+        .stx_uid = found.st_uid,
+        .stx_gid = found.st_gid,
+        .stx_mode = found.st_mode,
+        .stx_ino = found.st_ino,
+        .stx_size = found.st_size,
+        .stx_blocks = found.st_blocks,
+        .stx_atime = timestamp(found.st_atim),
+        .stx_ctime = timestamp(found.st_ctim),
         .stx_mtime = timestamp(found.st_mtim),
-        .stx_dev_major = major(found.st_dev), .stx_dev_minor = minor(found.st_dev),
+        .stx_dev_major = major(found.st_dev),
+        .stx_dev_minor = minor(found.st_dev),
     };
     return 0;
 }
@@ -82,7 +95,8 @@ static int described_in_full(int result, int fd, struct statx *out) {
 HOOK(int, statx, int fd, const char *path, int flags, unsigned mask, struct statx *out) {
     FOLLOW_NAME(flags);
     catch_up();
-    int result = NEXT_OR(statx, (fd, path, flags, mask, out), SYS(statx, fd, path, flags, mask, out));
+    int result =
+        NEXT_OR(statx, (fd, path, flags, mask, out), SYS(statx, fd, path, flags, mask, out));
     return !result && names_descriptor(path, flags) ? described_in_full(result, fd, out) : result;
 }
 
@@ -100,8 +114,10 @@ HOOK(long, syscall, long number, ...) {
                           system_call(number, a[0], a[1], a[2], a[3], a[4], a[5]));
     if (result) return result;
     if (number == SYS_fstat) return described(0, a[0], (struct stat *)a[1]);
-    if (number == SYS_newfstatat && names_descriptor((char *)a[1], a[3])) return described(0, a[0], (struct stat *)a[2]);
-    if (number == SYS_statx && names_descriptor((char *)a[1], a[2])) return described_in_full(0, a[0], (struct statx *)a[4]);
+    if (number == SYS_newfstatat && names_descriptor((char *)a[1], a[3]))
+        return described(0, a[0], (struct stat *)a[2]);
+    if (number == SYS_statx && names_descriptor((char *)a[1], a[2]))
+        return described_in_full(0, a[0], (struct statx *)a[4]);
     return 0;
 }
 #endif
@@ -119,9 +135,9 @@ static int changed(int result, int folder, const char *path) {
     return result;
 }
 
-#define BY_PATH_IF_LENT(fd, system_call)             \
-    char real[PATH_BYTES];                           \
-    int is_lent = path_in_place_of(fd, real);        \
+#define BY_PATH_IF_LENT(fd, system_call)      \
+    char real[PATH_BYTES];                    \
+    int is_lent = path_in_place_of(fd, real); \
     if (is_lent) return is_lent < 0 ? with_errno(is_lent) : (system_call)
 
 #define CHANGE(system_call) changed(with_errno(system_call), AT_FDCWD, real)
@@ -147,13 +163,15 @@ HOOK(int, futimes, int fd, const struct timeval *times) {
 }
 
 HOOK(int, fchownat, int folder, const char *path, uid_t uid, gid_t gid, int flags) {
-    BY_PATH_IF_LENT(names_descriptor(path, flags) ? folder : -1, CHANGE(SYS(fchownat, AT_FDCWD, real, uid, gid, 0)));
+    BY_PATH_IF_LENT(names_descriptor(path, flags) ? folder : -1,
+                    CHANGE(SYS(fchownat, AT_FDCWD, real, uid, gid, 0)));
     LEAD_BACK(path);
     return NEXT(fchownat)(folder, path, uid, gid, flags);
 }
 
 HOOK(int, utimensat, int folder, const char *path, const struct timespec *times, int flags) {
-    BY_PATH_IF_LENT(names_descriptor(path, flags) ? folder : -1, CHANGE(SYS(utimensat, AT_FDCWD, real, times, 0)));
+    BY_PATH_IF_LENT(names_descriptor(path, flags) ? folder : -1,
+                    CHANGE(SYS(utimensat, AT_FDCWD, real, times, 0)));
     LEAD_BACK(path);
     return NEXT(utimensat)(folder, path, times, flags);
 }
@@ -193,16 +211,17 @@ static const char *folder_of_loan(int fd, char path[PATH_BYTES]) {
     struct loan loan;
     if (!find_loan(fd, &loan)) return NULL;
     const struct view *view = loan.found.view;
-    bool is_on_root = !loan.is_cache_file || loan.found.record->device == view->header->source_device;
+    bool is_on_root =
+        !loan.is_cache_file || loan.found.record->device == view->header->source_device;
     if (is_on_root || view->is_on_mount || !path_of_record(&loan.found, path)) return view->root;
     *strrchr(path, '/') = 0;
     return path;
 }
 
-#define HOOK_SPACE(name, by_path, type)                        \
-    HOOK(int, name, int fd, type *out) {                       \
-        char path[PATH_BYTES];                                 \
-        const char *folder = folder_of_loan(fd, path);         \
+#define HOOK_SPACE(name, by_path, type)                             \
+    HOOK(int, name, int fd, type *out) {                            \
+        char path[PATH_BYTES];                                      \
+        const char *folder = folder_of_loan(fd, path);              \
         return folder ? by_path(folder, out) : NEXT(name)(fd, out); \
     }
 HOOK_SPACE(fstatfs, statfs, struct statfs)
@@ -212,7 +231,8 @@ HOOK_SPACE(fstatvfs64, statvfs, struct statvfs)
 
 /* /dev/stdin is a link to a link, and stays one. */
 static ssize_t link_text(ssize_t length, const char *path, char *text, size_t size) {
-    if (length <= 0 || *text != '/' || !may_name_a_loan(path) || !strstr(path, "/fd/")) return length;
+    if (length <= 0 || *text != '/' || !may_name_a_loan(path) || !strstr(path, "/fd/"))
+        return length;
     char real[PATH_BYTES];
     if (!find_loan_behind(path, real) || !*real) return length;
     length = strnlen(real, size);
@@ -221,7 +241,9 @@ static ssize_t link_text(ssize_t length, const char *path, char *text, size_t si
 }
 
 HOOK(ssize_t, readlink, const char *path, char *text, size_t size) {
-    return link_text(NEXT_OR(readlink, (path, text, size), SYS(readlinkat, AT_FDCWD, path, text, size)), path, text, size);
+    return link_text(
+        NEXT_OR(readlink, (path, text, size), SYS(readlinkat, AT_FDCWD, path, text, size)), path,
+        text, size);
 }
 
 HOOK(ssize_t, readlinkat, int folder, const char *path, char *text, size_t size) {

@@ -10,7 +10,8 @@ _Atomic bool hooks_are_ready;
 
 __attribute__((constructor)) static void start(void) {
     int before = errno;
-    for (struct next *next = __start_next_functions; next < __stop_next_functions; next++) next_function(next);
+    for (struct next *next = __start_next_functions; next < __stop_next_functions; next++)
+        next_function(next);
     dlerror(); /* of the functions that this libc lacks */
     hooks_are_ready = true;
     views_attach();
@@ -20,46 +21,46 @@ __attribute__((constructor)) static void start(void) {
 static bool only_reads(int flags) { return !(flags & (O_ACCMODE | O_TRUNC | O_CREAT)); }
 
 /* A file that has lost its last name is still read through /proc/self/fd. */
-#define OPEN(name, folder, arguments)                                                  \
-    const char *given = path;                                                          \
-    LEAD_BACK(path);                                                                   \
+#define OPEN(name, folder, arguments)                                                         \
+    const char *given = path;                                                                 \
+    LEAD_BACK(path);                                                                          \
     if (path != given && (flags & O_NOFOLLOW || (!*path && only_reads(flags)))) path = given; \
-    int fd = view_count && path ? open_immutable(folder, path, flags) : -1;            \
-    if (fd >= 0) return fd;                                                            \
-    int64_t began = open_begins();                                                     \
-    fd = NEXT_OR(name, arguments, SYS(openat, folder, path, flags, mode));             \
-    if (fd >= 0 && view_count) divert(fd, folder, path, flags, began);                         \
+    int fd = view_count && path ? open_immutable(folder, path, flags) : -1;                   \
+    if (fd >= 0) return fd;                                                                   \
+    int64_t began = open_begins();                                                            \
+    fd = NEXT_OR(name, arguments, SYS(openat, folder, path, flags, mode));                    \
+    if (fd >= 0 && view_count) divert(fd, folder, path, flags, began);                        \
     return fd
 
-#define TAKE_MODE                                                        \
-    mode_t mode = 0;                                                     \
-    if (flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE) {           \
-        va_list rest;                                                    \
-        va_start(rest, flags);                                           \
-        mode = va_arg(rest, mode_t);                                     \
-        va_end(rest);                                                    \
+#define TAKE_MODE                                              \
+    mode_t mode = 0;                                           \
+    if (flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE) { \
+        va_list rest;                                          \
+        va_start(rest, flags);                                 \
+        mode = va_arg(rest, mode_t);                           \
+        va_end(rest);                                          \
     }
 
-#define HOOK_OPENS(open, openat, creat)                                                  \
-    HOOK(int, open, const char *path, int flags, ...) {                                  \
-        TAKE_MODE                                                                        \
-        OPEN(open, AT_FDCWD, (path, flags, mode));                                       \
-    }                                                                                    \
-    HOOK(int, openat, int folder, const char *path, int flags, ...) {                    \
-        TAKE_MODE                                                                        \
-        OPEN(openat, folder, (folder, path, flags, mode));                               \
-    }                                                                                    \
-    HOOK(int, __##open##_2, const char *path, int flags) {                               \
-        mode_t mode = 0;                                                                 \
-        OPEN(__##open##_2, AT_FDCWD, (path, flags));                                     \
-    }                                                                                    \
-    HOOK(int, __##openat##_2, int folder, const char *path, int flags) {                 \
-        mode_t mode = 0;                                                                 \
-        OPEN(__##openat##_2, folder, (folder, path, flags));                             \
-    }                                                                                    \
-    HOOK(int, creat, const char *path, mode_t mode) {                                    \
-        int flags = O_WRONLY | O_CREAT | O_TRUNC;                                        \
-        OPEN(creat, AT_FDCWD, (path, mode));                                             \
+#define HOOK_OPENS(open, openat, creat)                                  \
+    HOOK(int, open, const char *path, int flags, ...) {                  \
+        TAKE_MODE                                                        \
+        OPEN(open, AT_FDCWD, (path, flags, mode));                       \
+    }                                                                    \
+    HOOK(int, openat, int folder, const char *path, int flags, ...) {    \
+        TAKE_MODE                                                        \
+        OPEN(openat, folder, (folder, path, flags, mode));               \
+    }                                                                    \
+    HOOK(int, __##open##_2, const char *path, int flags) {               \
+        mode_t mode = 0;                                                 \
+        OPEN(__##open##_2, AT_FDCWD, (path, flags));                     \
+    }                                                                    \
+    HOOK(int, __##openat##_2, int folder, const char *path, int flags) { \
+        mode_t mode = 0;                                                 \
+        OPEN(__##openat##_2, folder, (folder, path, flags));             \
+    }                                                                    \
+    HOOK(int, creat, const char *path, mode_t mode) {                    \
+        int flags = O_WRONLY | O_CREAT | O_TRUNC;                        \
+        OPEN(creat, AT_FDCWD, (path, mode));                             \
     }
 HOOK_OPENS(open, openat, creat)
 HOOK_OPENS(open64, openat64, creat64)
@@ -85,30 +86,32 @@ static FILE *diverted(FILE *stream, const char *path, int flags, int64_t began) 
 }
 
 static FILE *immutable_stream(const char *path, const char *mode) {
-    int fd = view_count && path && !strchr(mode, ',') ? open_immutable(AT_FDCWD, path, flags_of(mode)) : -1;
+    int fd = view_count && path && !strchr(mode, ',')
+                 ? open_immutable(AT_FDCWD, path, flags_of(mode))
+                 : -1;
     FILE *stream = fd < 0 ? NULL : fdopen(fd, mode);
     if (!stream) close_file(&fd);
     return stream;
 }
 
-#define HOOK_STREAMS(fopen, freopen)                                                    \
-    HOOK(FILE *, fopen, const char *path, const char *mode) {                           \
-        const char *given = path;                                                       \
-        LEAD_BACK(path);                                                                \
-        if (path != given && !*path && only_reads(flags_of(mode))) path = given;        \
-        FILE *stream = immutable_stream(path, mode);                                    \
-        if (stream) return stream; \
-        int64_t began = open_begins(); \
-        return diverted(NEXT(fopen)(path, mode), path, flags_of(mode), began); \
-    }                                                                                   \
-    HOOK(FILE *, freopen, const char *path, const char *mode, FILE *stream) {           \
-        struct loan loan; /* with no path, libc opens /proc/self/fd */                  \
-        int error = !path && find_loan(fileno(stream), &loan) ? put_back(&loan) : 0;    \
-        if (error && !only_reads(flags_of(mode))) path = "";                            \
-        LEAD_BACK(path);                                                                \
-        int64_t began = open_begins(); \
-        stream = NEXT(freopen)(path, mode, stream); \
-        return diverted(stream, path ? path : "", flags_of(mode), began); \
+#define HOOK_STREAMS(fopen, freopen)                                                 \
+    HOOK(FILE *, fopen, const char *path, const char *mode) {                        \
+        const char *given = path;                                                    \
+        LEAD_BACK(path);                                                             \
+        if (path != given && !*path && only_reads(flags_of(mode))) path = given;     \
+        FILE *stream = immutable_stream(path, mode);                                 \
+        if (stream) return stream;                                                   \
+        int64_t began = open_begins();                                               \
+        return diverted(NEXT(fopen)(path, mode), path, flags_of(mode), began);       \
+    }                                                                                \
+    HOOK(FILE *, freopen, const char *path, const char *mode, FILE *stream) {        \
+        struct loan loan; /* with no path, libc opens /proc/self/fd */               \
+        int error = !path && find_loan(fileno(stream), &loan) ? put_back(&loan) : 0; \
+        if (error && !only_reads(flags_of(mode))) path = "";                         \
+        LEAD_BACK(path);                                                             \
+        int64_t began = open_begins();                                               \
+        stream = NEXT(freopen)(path, mode, stream);                                  \
+        return diverted(stream, path ? path : "", flags_of(mode), began);            \
     }
 HOOK_STREAMS(fopen, freopen)
 HOOK_STREAMS(fopen64, freopen64)
@@ -155,17 +158,19 @@ HOOK(int, linkat, int folder, const char *path, int new_folder, const char *new,
     struct loan loan;
     char real[PATH_BYTES];
     if (view_count && flags & AT_EMPTY_PATH && path && !*path && find_loan(folder, &loan))
-        return real_path(&loan, real) ? with_errno(-ENOENT) : NEXT(linkat)(AT_FDCWD, real, new_folder, new, 0);
-    if (flags & AT_SYMLINK_FOLLOW && may_name_a_loan(path) && find_loan_behind(path, real)) path = real;
+        return real_path(&loan, real) ? with_errno(-ENOENT)
+                                      : NEXT(linkat)(AT_FDCWD, real, new_folder, new, 0);
+    if (flags & AT_SYMLINK_FOLLOW && may_name_a_loan(path) && find_loan_behind(path, real))
+        path = real;
     return NEXT(linkat)(folder, path, new_folder, new, flags);
 }
 
-#define HOOK_TRUNCATE(name)                                              \
-    HOOK(int, name, const char *path, off_t size) {                      \
-        LEAD_BACK(path);                                                 \
-        int result = NEXT(name)(path, size);                             \
-        if (!result && view_count) note_changed(AT_FDCWD, path, true);   \
-        return result;                                                   \
+#define HOOK_TRUNCATE(name)                                            \
+    HOOK(int, name, const char *path, off_t size) {                    \
+        LEAD_BACK(path);                                               \
+        int result = NEXT(name)(path, size);                           \
+        if (!result && view_count) note_changed(AT_FDCWD, path, true); \
+        return result;                                                 \
     }
 HOOK_TRUNCATE(truncate)
 HOOK_TRUNCATE(truncate64)

@@ -7,11 +7,11 @@
 
 #include "locks.h"
 
-#define READ(call)                                             \
-    catch_up();                                                \
-    ssize_t length = call;                                     \
-    if (length > 0) note_progress(fd);                         \
-    int verdict = length || !size ? 0 : follow_at_end(fd);     \
+#define READ(call)                                         \
+    catch_up();                                            \
+    ssize_t length = call;                                 \
+    if (length > 0) note_progress(fd);                     \
+    int verdict = length || !size ? 0 : follow_at_end(fd); \
     return verdict > 0 ? call : verdict ? with_errno(verdict) : length
 
 HOOK(ssize_t, read, int fd, void *buffer, size_t size) {
@@ -22,16 +22,21 @@ HOOK(ssize_t, read, int fd, void *buffer, size_t size) {
     HOOK(ssize_t, name, __VA_ARGS__) { READ(NEXT(name) arguments); }
 HOOK_READ(__read_chk, (fd, buffer, size, room), int fd, void *buffer, size_t size, size_t room)
 HOOK_READ(readv, (fd, parts, size), int fd, const struct iovec *parts, int size)
-HOOK_READ(splice, (fd, at, out, out_at, size, flags), int fd, off_t *at, int out, off_t *out_at, size_t size, unsigned flags)
-#define HOOK_READS_AT(pread, preadv, sendfile)                                                       \
-    HOOK_READ(pread, (fd, buffer, size, at), int fd, void *buffer, size_t size, off_t at)            \
-    HOOK_READ(__##pread##_chk, (fd, buffer, size, at, room), int fd, void *buffer, size_t size, off_t at, size_t room) \
-    HOOK_READ(preadv, (fd, parts, size, at), int fd, const struct iovec *parts, int size, off_t at)  \
+HOOK_READ(splice, (fd, at, out, out_at, size, flags), int fd, off_t *at, int out, off_t *out_at,
+          size_t size, unsigned flags)
+#define HOOK_READS_AT(pread, preadv, sendfile)                                                  \
+    HOOK_READ(pread, (fd, buffer, size, at), int fd, void *buffer, size_t size, off_t at)       \
+    HOOK_READ(__##pread##_chk, (fd, buffer, size, at, room), int fd, void *buffer, size_t size, \
+              off_t at, size_t room)                                                            \
+    HOOK_READ(preadv, (fd, parts, size, at), int fd, const struct iovec *parts, int size,       \
+              off_t at)                                                                         \
     HOOK_READ(sendfile, (out, fd, at, size), int out, int fd, off_t *at, size_t size)
 HOOK_READS_AT(pread, preadv, sendfile)
 HOOK_READS_AT(pread64, preadv64, sendfile64)
-HOOK_READ(preadv2, (fd, parts, size, at, flags), int fd, const struct iovec *parts, int size, off_t at, int flags)
-HOOK_READ(preadv64v2, (fd, parts, size, at, flags), int fd, const struct iovec *parts, int size, off_t at, int flags)
+HOOK_READ(preadv2, (fd, parts, size, at, flags), int fd, const struct iovec *parts, int size,
+          off_t at, int flags)
+HOOK_READ(preadv64v2, (fd, parts, size, at, flags), int fd, const struct iovec *parts, int size,
+          off_t at, int flags)
 
 /* Within the source it must not fail as one between two file systems does. */
 static bool goes_back_to_copy(int fd, int out) {
@@ -39,23 +44,27 @@ static bool goes_back_to_copy(int fd, int out) {
     struct identity target;
     if (errno != EXDEV || !find_loan(fd, &loan) || !identify(out, &target)) return false;
     const struct view *view = loan.found.view;
-    if (target.device != (view->is_on_mount ? view->header->mount_device : view->header->source_device)) return false;
+    if (target.device !=
+        (view->is_on_mount ? view->header->mount_device : view->header->source_device))
+        return false;
     put_back_all(loan.ino);
     return true;
 }
 
-HOOK(ssize_t, copy_file_range, int fd, off_t *at, int out, off_t *out_at, size_t size, unsigned flags) {
+HOOK(ssize_t, copy_file_range, int fd, off_t *at, int out, off_t *out_at, size_t size,
+     unsigned flags) {
     catch_up();
     ssize_t length = NEXT(copy_file_range)(fd, at, out, out_at, size, flags);
-    bool is_due_again = length < 0 ? goes_back_to_copy(fd, out) : !length && size && follow_at_end(fd) > 0;
+    bool is_due_again =
+        length < 0 ? goes_back_to_copy(fd, out) : !length && size && follow_at_end(fd) > 0;
     return is_due_again ? NEXT(copy_file_range)(fd, at, out, out_at, size, flags) : length;
 }
 
-#define HOOK_SEEK(name)                                       \
-    HOOK(off_t, name, int fd, off_t offset, int whence) {     \
-        catch_up();                                           \
-        if (whence == SEEK_END) follow_at_end(fd);            \
-        return NEXT(name)(fd, offset, whence);                \
+#define HOOK_SEEK(name)                                   \
+    HOOK(off_t, name, int fd, off_t offset, int whence) { \
+        catch_up();                                       \
+        if (whence == SEEK_END) follow_at_end(fd);        \
+        return NEXT(name)(fd, offset, whence);            \
     }
 HOOK_SEEK(lseek)
 HOOK_SEEK(lseek64)
@@ -90,10 +99,10 @@ HOOK(void, rewind, FILE *stream) {
     NEXT(rewind)(stream);
 }
 
-#define HOOK_STREAM_SEEK(name)                                   \
-    HOOK(int, name, FILE *stream, off_t offset, int whence) {    \
-        follow_stream(stream, whence == SEEK_END);               \
-        return NEXT(name)(stream, offset, whence);               \
+#define HOOK_STREAM_SEEK(name)                                \
+    HOOK(int, name, FILE *stream, off_t offset, int whence) { \
+        follow_stream(stream, whence == SEEK_END);            \
+        return NEXT(name)(stream, offset, whence);            \
     }
 HOOK_STREAM_SEEK(fseek)
 HOOK_STREAM_SEEK(fseeko)
@@ -104,10 +113,12 @@ HOOK_STREAM_SEEK(fseeko64)
         catch_up();                                  \
         return NEXT(name) arguments;                 \
     }
-HOOK_STREAM_READ(size_t, fread, (buffer, size, count, stream), void *buffer, size_t size, size_t count, FILE *stream)
+HOOK_STREAM_READ(size_t, fread, (buffer, size, count, stream), void *buffer, size_t size,
+                 size_t count, FILE *stream)
 HOOK_STREAM_READ(char *, fgets, (line, size, stream), char *line, int size, FILE *stream)
 HOOK_STREAM_READ(ssize_t, getline, (line, size, stream), char **line, size_t *size, FILE *stream)
-HOOK_STREAM_READ(ssize_t, __getdelim, (line, size, end, stream), char **line, size_t *size, int end, FILE *stream)
+HOOK_STREAM_READ(ssize_t, __getdelim, (line, size, end, stream), char **line, size_t *size, int end,
+                 FILE *stream)
 
 /* Its caller will look once for each event, and not again after the TTL. */
 HOOK(int, inotify_add_watch, int fd, const char *path, uint32_t mask) {
@@ -124,24 +135,26 @@ HOOK(int, flock, int fd, int operation) {
 }
 
 static bool is_about_locks(int command) {
-    return command == F_GETLK || command == F_SETLK || command == F_SETLKW || command == F_SETLEASE ||
-           command == F_OFD_GETLK || command == F_OFD_SETLK || command == F_OFD_SETLKW;
+    return command == F_GETLK || command == F_SETLK || command == F_SETLKW ||
+           command == F_SETLEASE || command == F_OFD_GETLK || command == F_OFD_SETLK ||
+           command == F_OFD_SETLKW;
 }
 
 enum { FCNTL = SYS_fcntl };
-#define HOOK_RANGE_LOCKS(fcntl, lockf)                                                             \
-    HOOK(int, fcntl, int fd, int command, ...) {                                                   \
-        va_list rest;                                                                              \
-        va_start(rest, command);                                                                   \
-        void *argument = va_arg(rest, void *);                                                     \
-        va_end(rest);                                                                              \
-        int error = is_about_locks(command) ? before_range_lock(fd) : 0;                           \
-        if (error) return with_errno(error);                                                       \
-        return NEXT_OR(fcntl, (fd, command, argument), SYS_WITH(FCNTL, fd, command, argument, 0, 0, 0)); \
-    }                                                                                              \
-    HOOK(int, lockf, int fd, int command, off_t length) {                                          \
-        int error = before_range_lock(fd);                                                         \
-        return error ? with_errno(error) : NEXT(lockf)(fd, command, length);                       \
+#define HOOK_RANGE_LOCKS(fcntl, lockf)                                       \
+    HOOK(int, fcntl, int fd, int command, ...) {                             \
+        va_list rest;                                                        \
+        va_start(rest, command);                                             \
+        void *argument = va_arg(rest, void *);                               \
+        va_end(rest);                                                        \
+        int error = is_about_locks(command) ? before_range_lock(fd) : 0;     \
+        if (error) return with_errno(error);                                 \
+        return NEXT_OR(fcntl, (fd, command, argument),                       \
+                       SYS_WITH(FCNTL, fd, command, argument, 0, 0, 0));     \
+    }                                                                        \
+    HOOK(int, lockf, int fd, int command, off_t length) {                    \
+        int error = before_range_lock(fd);                                   \
+        return error ? with_errno(error) : NEXT(lockf)(fd, command, length); \
     }
 HOOK_RANGE_LOCKS(fcntl, lockf)
 HOOK_RANGE_LOCKS(fcntl64, lockf64)

@@ -11,7 +11,10 @@ __asm__(".symver dlsym,dlsym@GLIBC_2.2.5\n.symver dlerror,dlerror@GLIBC_2.2.5");
 __asm__(".symver dlsym,dlsym@GLIBC_2.17\n.symver dlerror,dlerror@GLIBC_2.17");
 #endif
 
-struct next { const char *name; void *_Atomic function; };
+struct next {
+    const char *name;
+    void *_Atomic function;
+};
 
 /* Set once the constructor has found all of them. Another library's constructor may come first. */
 extern _Atomic bool hooks_are_ready;
@@ -22,9 +25,10 @@ static inline void *next_function(struct next *next) {
 }
 
 /* The name is given to the assembler, since libc's headers rename and inline these functions. */
-#define HOOK(type, name, ...)                                                                  \
-    __attribute__((section("next_functions"), used, aligned(16))) static struct next next_##name = {#name, NULL}; \
-    __attribute__((visibility("default"))) type hook_##name(__VA_ARGS__) __asm__(#name);       \
+#define HOOK(type, name, ...)                                                            \
+    __attribute__((section("next_functions"), used,                                      \
+                   aligned(16))) static struct next next_##name = {#name, NULL};         \
+    __attribute__((visibility("default"))) type hook_##name(__VA_ARGS__) __asm__(#name); \
     type hook_##name(__VA_ARGS__)
 
 #define NEXT(name) ((__typeof__(&hook_##name))next_function(&next_##name))
@@ -38,6 +42,6 @@ static inline bool may_name_a_loan(const char *path) {
 }
 
 /* In the rest of the block, `path` is the real file's if it was a name of a loan. */
-#define LEAD_BACK(path)                                                  \
-    char real_##path[may_name_a_loan(path) ? PATH_BYTES : 1];            \
+#define LEAD_BACK(path)                                       \
+    char real_##path[may_name_a_loan(path) ? PATH_BYTES : 1]; \
     if (sizeof real_##path > 1 && find_loan_behind(path, real_##path)) path = real_##path

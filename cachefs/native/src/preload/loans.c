@@ -17,9 +17,12 @@
 #define MOVE_PAUSE_NANOS 10000000
 #define KEPT_FLAGS (O_NONBLOCK | O_DIRECT)
 
-/* Guesses, which any thread writes. By cache file: the record. By number: ticks of the first view. */
+/* Guesses, which any thread writes. By cache file: the record. By number: ticks of the first view.
+ */
 static _Atomic place places[REMEMBERED];
-static struct { _Atomic uint32_t opened, at_end; } times[TIMED_DESCRIPTORS];
+static struct {
+    _Atomic uint32_t opened, at_end;
+} times[TIMED_DESCRIPTORS];
 #define TIMES(fd) times[(unsigned)(fd) % TIMED_DESCRIPTORS]
 
 static bool is_cache_device(const struct header *header, uint64_t device) {
@@ -74,7 +77,8 @@ static bool find_record(struct view *view, int fd, uint64_t cache_ino, struct fi
     bool is_guessed = can_guess(view) && is_record_of(view, *guess, cache_ino, found);
     /* If a cleaner has deleted the cache file, another may have got its number since. */
     if (is_guessed && ticks_now(view->header) - found->record->checked < POLL_TICKS) return true;
-    struct flock lock = {.l_type = F_WRLCK, .l_start = lock_offset(view->header, 0), .l_len = 1ll << 32};
+    struct flock lock = {
+        .l_type = F_WRLCK, .l_start = lock_offset(view->header, 0), .l_len = 1ll << 32};
     if (SYS(fcntl, fd, F_GETLK, &lock) || lock.l_type != F_RDLCK || lock.l_len != 1) return false;
     *guess = (place)lock.l_start;
     return is_record_of(view, (place)lock.l_start, cache_ino, found);
@@ -85,7 +89,8 @@ bool find_loan_as(int fd, struct identity identity, struct loan *loan) {
     EACH_VIEW(view) {
         *loan = (struct loan){.found.view = view, .fd = fd, .ino = identity.ino};
         if (is_beside_source(view, identity.device)) return SYS(fcntl, fd, F_GETSIG) == ON_MOUNT;
-        if (!is_cache_device(view->header, identity.device) || (identity.mode & 0777) != 0600) continue;
+        if (!is_cache_device(view->header, identity.device) || (identity.mode & 0777) != 0600)
+            continue;
         if (!find_record(view, fd, identity.ino, &loan->found)) continue;
         loan->ino = loan->found.facts.ino;
         loan->is_cache_file = true;
@@ -105,7 +110,8 @@ static int descriptor_named(const char *name) {
     add_number(own + strlen(own), SYS(getpid, 0), 10);
     const char *rest = NULL;
     const char *folders[] = {"/dev", "/proc/self", "/proc/thread-self", own};
-    for (size_t n = 0; n < sizeof folders / sizeof *folders && !rest; n++) rest = below(folders[n], name);
+    for (size_t n = 0; n < sizeof folders / sizeof *folders && !rest; n++)
+        rest = below(folders[n], name);
     if (rest && !strcmp(rest, "stdin")) return 0;
     if (!rest || !(rest = below("fd", rest)) || !*rest || strlen(rest) > 9) return -1;
     int fd = 0;
@@ -128,7 +134,8 @@ bool find_loan_behind(const char *name, char path[PATH_BYTES]) {
 }
 
 static bool is_at(const struct loan *loan, const char *path, struct stat *found) {
-    return !SYS(newfstatat, AT_FDCWD, path, found, AT_SYMLINK_NOFOLLOW) && found->st_ino == loan->ino;
+    return !SYS(newfstatat, AT_FDCWD, path, found, AT_SYMLINK_NOFOLLOW) &&
+           found->st_ino == loan->ino;
 }
 
 /* A log that was rotated has another name in its folder. */
@@ -138,7 +145,8 @@ static bool find_beside(const struct loan *loan, char path[PATH_BYTES], struct s
     SCOPED int folder = open_file(path, O_RDONLY | O_DIRECTORY);
     struct listing listing = {.fd = folder};
     for (const struct entry *entry; folder >= 0 && (entry = next_entry(&listing));)
-        if (entry->ino == loan->ino) return add_text(path, name, entry->name) && is_at(loan, path, found);
+        if (entry->ino == loan->ino)
+            return add_text(path, name, entry->name) && is_at(loan, path, found);
     return false;
 }
 
@@ -148,7 +156,8 @@ static int locate(const struct loan *loan, char path[PATH_BYTES], struct stat *f
         if (!path_of_record(&loan->found, path)) return -ESTALE;
     } else {
         char seen[PATH_BYTES];
-        const char *rest = path_of_descriptor(loan->fd, seen) ? below(view->header->mountpoint, seen) : NULL;
+        const char *rest =
+            path_of_descriptor(loan->fd, seen) ? below(view->header->mountpoint, seen) : NULL;
         char *end = add_text(path, add_text(path, path, view->root), "/");
         if (!rest || !add_text(path, end, rest)) return -ESTALE;
     }
@@ -180,7 +189,9 @@ static void replace(int fd, int by) {
     SYS(dup3, by, fd, SYS(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
 }
 
-struct twins { int original, by; };
+struct twins {
+    int original, by;
+};
 
 static void replace_twin(int fd, const void *wish) {
     const struct twins *twins = wish;
@@ -193,8 +204,10 @@ static int open_real(const struct loan *loan, const char *path) {
     int flags = O_RDONLY | (SYS(fcntl, loan->fd, F_GETFL) & KEPT_FLAGS);
     bool uses_mount = !view->is_on_mount && route_of(view, loan->ino) == WRITES_MOUNT;
     int fd = uses_mount ? open_on_mount(view, below(view->root, path), flags) : -1;
-    if (fd >= 0) SYS(fcntl, fd, F_SETSIG, ON_MOUNT);
-    else fd = open_file(path, flags | O_NOFOLLOW);
+    if (fd >= 0)
+        SYS(fcntl, fd, F_SETSIG, ON_MOUNT);
+    else
+        fd = open_file(path, flags | O_NOFOLLOW);
     struct identity identity;
     if (fd < 0 || (identify(fd, &identity) && identity.ino == loan->ino)) return fd;
     close_file(&fd);
@@ -264,8 +277,10 @@ static void put_back_if_of(int fd, const void *ino) {
     struct loan loan;
     char path[PATH_BYTES];
     if (!find_loan(fd, &loan) || loan.ino != *(const uint64_t *)ino) return;
-    if (!loan.is_cache_file) put_back(&loan);
-    else if (!real_path(&loan, path)) put_back_if_alike(&loan, path);
+    if (!loan.is_cache_file)
+        put_back(&loan);
+    else if (!real_path(&loan, path))
+        put_back_if_alike(&loan, path);
 }
 
 void put_back_all(uint64_t ino) { each_descriptor(put_back_if_of, &ino); }
@@ -293,7 +308,8 @@ bool is_held(const struct finding *found, const void *unused) {
     (void)unused;
     if (!(found->record->notes & LENT)) return false;
     SCOPED int fd = open_cache_file(found, O_NONBLOCK);
-    struct flock lock = {.l_type = F_WRLCK, .l_start = lock_offset(found->view->header, found->at), .l_len = 1};
+    struct flock lock = {
+        .l_type = F_WRLCK, .l_start = lock_offset(found->view->header, found->at), .l_len = 1};
     return fd < 0 || SYS(fcntl, fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK;
 }
 
@@ -377,10 +393,13 @@ int describe(const struct loan *loan, struct stat *out) {
     if (change < 0 && is_polling(loan->fd)) return change;
     if (change == PUT_BACK) {
         int error = SYS(fstat, loan->fd, out);
-        if (is_beside_source(loan->found.view, out->st_dev)) out->st_dev = loan->found.view->header->source_device;
+        if (is_beside_source(loan->found.view, out->st_dev))
+            out->st_dev = loan->found.view->header->source_device;
         return error;
     }
-    if (change == RESTAMPED) *out = found;
-    else describe_facts(&loan->found, out);
+    if (change == RESTAMPED)
+        *out = found;
+    else
+        describe_facts(&loan->found, out);
     return 0;
 }

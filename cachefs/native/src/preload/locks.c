@@ -42,7 +42,9 @@ int before_range_lock(int fd) {
     return error && was_removed(&loan) ? 0 : error;
 }
 
-struct attempt { int operation, *error; };
+struct attempt {
+    int operation, *error;
+};
 
 static bool is_refused(const struct finding *found, const void *wish) {
     const struct attempt *attempt = wish;
@@ -56,7 +58,8 @@ static bool is_refused(const struct finding *found, const void *wish) {
 static bool stays_here(const struct loan *loan, int kind) {
     enum route route = route_of(loan->found.view, loan->ino);
     if (kind == LOCK_UN) return true;
-    return kind == LOCK_SH && (route == NO_ROUTE || route == READS_MOUNT) && starts_as(loan->fd, "\211HDF\r\n\032\n");
+    return kind == LOCK_SH && (route == NO_ROUTE || route == READS_MOUNT) &&
+           starts_as(loan->fd, "\211HDF\r\n\032\n");
 }
 
 int before_flock(int fd, int operation) {
@@ -76,9 +79,11 @@ int before_flock(int fd, int operation) {
         if (!identify(fd, &identity)) return 0;
     }
     EACH_VIEW(view) {
-        bool is_of_source = identity.device == view->header->source_device || identity.device == view->header->mount_device;
+        bool is_of_source = identity.device == view->header->source_device ||
+                            identity.device == view->header->mount_device;
         if (kind == LOCK_EX && is_of_source && !error)
-            find_by_inode(view, identity.ino, is_refused, &(struct attempt){operation, &error}, &found);
+            find_by_inode(view, identity.ino, is_refused, &(struct attempt){operation, &error},
+                          &found);
     }
     return error;
 }

@@ -27,7 +27,8 @@ struct opening {
 
 /* A shell's `exec 9< FILE; flock 9` locks in another process, which cannot put the shell's back. */
 static bool is_for_a_shells_child(int flags) {
-    static const char *const shells[] = {"sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish"};
+    static const char *const shells[] = {"sh",  "bash", "dash", "ash",  "zsh",
+                                         "ksh", "mksh", "csh",  "tcsh", "fish"};
     const char *name = program_invocation_short_name;
     for (size_t n = 0; name && !(flags & O_CLOEXEC) && n < sizeof shells / sizeof *shells; n++)
         if (!strcmp(name + (*name == '-'), shells[n])) return true;
@@ -75,7 +76,8 @@ static bool borrow(const struct finding *found, int fd) {
     if (!(record->notes & LENT)) record->notes |= LENT;
     if (SYS(fcntl, fd, F_OFD_SETLK, &lock) || SYS(fstat, fd, &cached)) return false;
     atomic_thread_fence(memory_order_seq_cst);
-    if (record->sequence != found->sequence || has_writer(route_of(found->view, facts->ino))) return false;
+    if (record->sequence != found->sequence || has_writer(route_of(found->view, facts->ino)))
+        return false;
     /* The seal: see cache/seals.py. */
     if (nanos_of(cached.st_mtim) <= nanos_of(cached.st_ctim)) return false;
     if ((uint64_t)cached.st_size != facts->size || (cached.st_mode & 0777) != 0600) return false;
@@ -95,7 +97,8 @@ static void count_loan(const struct finding *found) {
 }
 
 static bool is_offered(const struct finding *found) {
-    return found->facts.state & OFFERED && !(found->record->notes & (WRITTEN | REMOVED | REWRITTEN));
+    return found->facts.state & OFFERED &&
+           !(found->record->notes & (WRITTEN | REMOVED | REWRITTEN));
 }
 
 /* A writer that came while the loan was being made has found nothing to put back. */
@@ -122,7 +125,8 @@ int open_immutable(int folder, const char *path, int flags) {
     const char *relative;
     struct finding found;
     struct view *view = view_of_spelling(folder, path, buffer, &relative);
-    if (!view || !view_is_usable(view) || !find_by_path(view, relative, is_vouched, NULL, &found)) return -1;
+    if (!view || !view_is_usable(view) || !find_by_path(view, relative, is_vouched, NULL, &found))
+        return -1;
     uint32_t alerts = view->header->alerts;
     int fd = has_range_lock(found.facts.ino) ? -1 : open_cache_file(&found, flags & O_NONBLOCK);
     if (fd < 0 || is_program(fd, found.facts.mode) || !borrow(&found, fd)) {
@@ -175,7 +179,8 @@ static enum outcome lend(const struct opening *opening, uint32_t epoch) {
     if (cached >= 0 && is_program(cached, found.facts.mode)) return MUST_STAY;
     if (cached < 0 || !borrow(&found, cached) || !take_place_of(opening, cached)) return UNUSABLE;
     found.record->checked = ticks_now(view->header);
-    if (found.facts.state & IMMUTABLE && has_path(&found, opening->relative)) found.record->vouched = epoch;
+    if (found.facts.state & IMMUTABLE && has_path(&found, opening->relative))
+        found.record->vouched = epoch;
     if (view->is_on_mount) return LENT_IT; /* the mount has counted the open */
     found.record->device = opening->found.st_dev;
     if (!view->header->block_size) view->header->block_size = opening->found.st_blksize;
@@ -203,7 +208,8 @@ static int open_twin(const struct opening *opening, bool must_match) {
 
 static bool read_on_mount(const struct opening *opening, enum route route) {
     SCOPED int twin = open_twin(opening, route != WRITES_MOUNT);
-    if (twin < 0 || claim_route(opening->view, opening->found.st_ino, READS_MOUNT) == WRITES_SOURCE) return false;
+    if (twin < 0 || claim_route(opening->view, opening->found.st_ino, READS_MOUNT) == WRITES_SOURCE)
+        return false;
     if (!take_place_of(opening, twin)) return false;
     post_open(opening->view, OPENED_ON_MOUNT, opening->relative, &opening->found, -1);
     return true;
@@ -218,7 +224,8 @@ static void count_left(const struct opening *opening, enum counter why) {
 }
 
 static bool is_changing(const struct opening *opening) {
-    int64_t now = clock_nanos(CLOCK_REALTIME_COARSE) + opening->view->header->clock_ahead * 1000000000ll;
+    int64_t now =
+        clock_nanos(CLOCK_REALTIME_COARSE) + opening->view->header->clock_ahead * 1000000000ll;
     int64_t age = now - nanos_of(opening->found.st_ctim);
     return age < SETTLE_SECONDS * 1000000000ll && age > -SETTLE_SECONDS * 1000000000ll;
 }
@@ -229,12 +236,14 @@ static void place_miss(const struct opening *opening, enum outcome outcome) {
     if (route == WRITES_SOURCE) return count_left(opening, LEFT_WRITTEN);
     if (route != WRITES_MOUNT && is_changing(opening)) return count_left(opening, LEFT_CHANGING);
     bool uses_mount = outcome == UNUSABLE || route == WRITES_MOUNT ||
-                      opening->found.st_size > TABLE_CHUNK || view->header->terms & MISSES_USE_MOUNT;
+                      opening->found.st_size > TABLE_CHUNK ||
+                      view->header->terms & MISSES_USE_MOUNT;
     if (outcome == MUST_STAY || (uses_mount && is_program(opening->fd, opening->found.st_mode)))
         return count_left(opening, LEFT_OTHER);
     if (uses_mount && read_on_mount(opening, route)) return;
     int spooled = opening->flags & O_DIRECT ? -1 : opening->fd;
-    if (post_open(view, WANTED, opening->relative, &opening->found, spooled)) return count_left(opening, LEFT_COLD);
+    if (post_open(view, WANTED, opening->relative, &opening->found, spooled))
+        return count_left(opening, LEFT_COLD);
     if (uses_mount || !read_on_mount(opening, route)) count_left(opening, LEFT_OTHER);
 }
 
@@ -264,8 +273,10 @@ static void place_reader(struct opening *opening, const char *path) {
     if (!is_spelt && !find_view(opening, path, buffer)) return;
     struct view *view = opening->view;
     uint32_t alerts = view->header->alerts, epoch = view->header->epoch;
-    if (SYS(fstat, opening->fd, &opening->found) || !S_ISREG(real->st_mode) || !real->st_size) return;
-    if (is_spelt && (real->st_nlink > 1 || !find_by_inode(view, real->st_ino, is_copy_of, opening, &found)))
+    if (SYS(fstat, opening->fd, &opening->found) || !S_ISREG(real->st_mode) || !real->st_size)
+        return;
+    if (is_spelt &&
+        (real->st_nlink > 1 || !find_by_inode(view, real->st_ino, is_copy_of, opening, &found)))
         if (!find_view(opening, path, buffer) || opening->view != view) return;
     if (!is_ours(opening, real->st_dev)) return;
     /* The close of the real descriptor would end the process's locks on the file. */
@@ -275,7 +286,10 @@ static void place_reader(struct opening *opening, const char *path) {
     recheck_alerts(view, alerts);
 }
 
-struct write { unsigned notes; bool *has_readers; };
+struct write {
+    unsigned notes;
+    bool *has_readers;
+};
 
 static bool tell_readers(const struct finding *found, const void *wish) {
     const struct write *write = wish;
@@ -305,11 +319,14 @@ static bool is_lent(const struct finding *found, const void *unused) {
 static bool needs_mirroring(struct opening *opening, uint64_t ino, enum route route) {
     struct finding found;
     if (opening->flags & (O_TRUNC | O_APPEND) || route == WRITES_SOURCE) return false;
-    if (route != READS_MOUNT && !find_by_inode(opening->view, ino, is_lent, NULL, &found)) return false;
-    if (SYS(fstat, opening->fd, &opening->found)) return false;
-    if (route != READS_MOUNT && !find_by_inode(opening->view, ino, is_held_as_it_is, &opening->found, &found))
+    if (route != READS_MOUNT && !find_by_inode(opening->view, ino, is_lent, NULL, &found))
         return false;
-    /* Its readers have locks, which have put them back; and in WAL mode those are on another file. */
+    if (SYS(fstat, opening->fd, &opening->found)) return false;
+    if (route != READS_MOUNT &&
+        !find_by_inode(opening->view, ino, is_held_as_it_is, &opening->found, &found))
+        return false;
+    /* Its readers have locks, which have put them back; and in WAL mode those are on another file.
+     */
     return !starts_as(opening->fd, "SQLite format 3");
 }
 
@@ -327,19 +344,24 @@ static void place_writer(struct opening *opening) {
     }
     opening->found = (struct stat){.st_dev = identity.device, .st_ino = identity.ino};
     bool may_divert = !has_range_lock(identity.ino) && view_is_usable(view);
-    bool wants_mount = may_divert && (before == WRITES_MOUNT || needs_mirroring(opening, identity.ino, before));
+    bool wants_mount =
+        may_divert && (before == WRITES_MOUNT || needs_mirroring(opening, identity.ino, before));
     SCOPED int twin = wants_mount ? open_twin(opening, before != WRITES_MOUNT) : -1;
     enum route route = claim_route(view, identity.ino, twin < 0 ? WRITES_SOURCE : WRITES_MOUNT);
     /* Another writer has just chosen the mount. */
-    SCOPED int late_twin = route == WRITES_MOUNT && !wants_mount && may_divert ? open_twin(opening, false) : -1;
+    SCOPED int late_twin =
+        route == WRITES_MOUNT && !wants_mount && may_divert ? open_twin(opening, false) : -1;
     bool is_mirrored = route == WRITES_MOUNT && (twin >= 0 || late_twin >= 0) &&
                        take_place_of(opening, twin < 0 ? late_twin : twin);
-    alert_readers(view, identity.ino, is_mirrored ? WRITTEN | MIRRORED : WRITTEN, before == READS_MOUNT);
+    alert_readers(view, identity.ino, is_mirrored ? WRITTEN | MIRRORED : WRITTEN,
+                  before == READS_MOUNT);
     if (is_mirrored || opening->flags & O_EXCL) return;
     if (opening->flags & O_TRUNC) {
         struct finding found;
-        if (find_by_inode(view, identity.ino, is_lent, NULL, &found)) post_hint(view, DROPPED, opening->relative, NULL);
-    } else if ((opening->flags & (O_ACCMODE | O_APPEND)) == O_RDWR && !SYS(fstat, opening->fd, &opening->found)) {
+        if (find_by_inode(view, identity.ino, is_lent, NULL, &found))
+            post_hint(view, DROPPED, opening->relative, NULL);
+    } else if ((opening->flags & (O_ACCMODE | O_APPEND)) == O_RDWR &&
+               !SYS(fstat, opening->fd, &opening->found)) {
         if (opening->found.st_size) count_left(opening, LEFT_WRITTEN);
     }
 }
@@ -348,8 +370,10 @@ void divert(int fd, int folder, const char *path, int flags, int64_t began) {
     if (flags & (O_PATH | O_DIRECTORY)) return;
     note_opened(fd);
     struct opening opening = {.fd = fd, .folder = folder, .flags = flags, .began = began};
-    if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC) place_writer(&opening);
-    else if (!(flags & O_CREAT)) place_reader(&opening, path);
+    if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC)
+        place_writer(&opening);
+    else if (!(flags & O_CREAT))
+        place_reader(&opening, path);
 }
 
 static bool lose_name(const struct finding *found, const void *notes) {
@@ -365,7 +389,8 @@ static bool is_any(const struct finding *found, const void *unused) {
 }
 
 static bool is_plain(const char *relative) {
-    return *relative != '.' && *relative != '/' && !strstr(relative, "/.") && !strstr(relative, "//");
+    return *relative != '.' && *relative != '/' && !strstr(relative, "/.") &&
+           !strstr(relative, "//");
 }
 
 /* A name under an odd spelling, or a folder's, may have been the way to any record. */
@@ -376,9 +401,11 @@ static void doubt_paths(void) {
 }
 
 /* Its folder with no symlinks, and its own name. Only --immutable needs that for sure. */
-static struct view *view_of_name(int folder, const char *path, char buffer[PATH_BYTES], const char **relative) {
+static struct view *view_of_name(int folder, const char *path, char buffer[PATH_BYTES],
+                                 const char **relative) {
     const char *slash = strrchr(path, '/');
-    if (!any_has_immutable() || !slash || !slash[1]) return view_of_spelling(folder, path, buffer, relative);
+    if (!any_has_immutable() || !slash || !slash[1])
+        return view_of_spelling(folder, path, buffer, relative);
     if (!add_text(buffer, buffer, path)) return NULL;
     buffer[slash - path + 1] = 0;
     SCOPED int parent = SYS(openat, folder, buffer, O_PATH | O_DIRECTORY | O_CLOEXEC);
@@ -394,13 +421,16 @@ void note_renamed(int folder, const char *path, int new_folder, const char *new_
     struct view *new_view = new_path ? view_of_name(new_folder, new_path, new_buffer, &new) : NULL;
     if (!view && !new_view) return;
     if (new_path && any_has_immutable())
-        if (!identify_at(new_folder, new_path, AT_SYMLINK_NOFOLLOW, &moved) || !S_ISREG(moved.mode)) doubt_paths();
+        if (!identify_at(new_folder, new_path, AT_SYMLINK_NOFOLLOW, &moved) || !S_ISREG(moved.mode))
+            doubt_paths();
     if (view == new_view && !strcmp(old, new)) return;
     if (new_view) find_by_path(new_view, new, lose_name, &(unsigned){REMOVED}, &found);
     if (view) find_by_path(view, old, lose_name, &(unsigned){new_path ? 0 : REMOVED}, &found);
     if (!view || view->is_on_mount) return;
-    if (view == new_view && is_plain(old) && is_plain(new)) post_hint(view, MOVED, old, new);
-    else if (!new_path && find_by_path(view, old, is_any, NULL, &found)) post_hint(view, DROPPED, old, NULL);
+    if (view == new_view && is_plain(old) && is_plain(new))
+        post_hint(view, MOVED, old, new);
+    else if (!new_path && find_by_path(view, old, is_any, NULL, &found))
+        post_hint(view, DROPPED, old, NULL);
 }
 
 static bool doubt(const struct finding *found, const void *unused) {
@@ -416,7 +446,8 @@ void note_changed(int folder, const char *path, bool has_new_bytes) {
     if (!identify_at(folder, path, *path ? 0 : AT_EMPTY_PATH, &identity)) return;
     EACH_VIEW(view) {
         find_by_inode(view, identity.ino, doubt, NULL, &found);
-        bool is_of_source = identity.device == view->header->source_device || identity.device == view->header->mount_device;
+        bool is_of_source = identity.device == view->header->source_device ||
+                            identity.device == view->header->mount_device;
         if (!has_new_bytes || !is_of_source) continue;
         enum route before = route_of(view, identity.ino);
         claim_route(view, identity.ino, view->is_on_mount ? WRITES_MOUNT : WRITES_SOURCE);

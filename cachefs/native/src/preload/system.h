@@ -33,7 +33,9 @@ static inline long system_call(long number, long a, long b, long c, long d, long
 #if defined(__x86_64__)
 #define HAS_OWN_SYSTEM_CALL
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
-    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+    __asm__ volatile("syscall"
+                     : "+a"(number)
+                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
                      : "rcx", "r11", "memory");
     return number;
 #elif defined(__aarch64__)
@@ -41,7 +43,9 @@ static inline long system_call(long number, long a, long b, long c, long d, long
     register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b;
     register long x2 __asm__("x2") = c, x3 __asm__("x3") = d, x4 __asm__("x4") = e;
     register long x5 __asm__("x5") = f;
-    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5)
+    __asm__ volatile("svc 0"
+                     : "+r"(x0)
+                     : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5)
                      : "memory");
     return x0;
 #else
@@ -78,13 +82,17 @@ static inline int64_t nanos_of(struct timespec time) {
 }
 
 /* What a descriptor is, without the trip to a server that fstat may cost. */
-struct identity { uint64_t device, ino; uint32_t mode; };
+struct identity {
+    uint64_t device, ino;
+    uint32_t mode;
+};
 
 static inline bool identify_at(int folder, const char *path, int flags, struct identity *found) {
     struct statx x;
     long error = SYS(statx, folder, path, flags | AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO, &x);
     if (!error)
-        *found = (struct identity){makedev(x.stx_dev_major, x.stx_dev_minor), x.stx_ino, x.stx_mode};
+        *found =
+            (struct identity){makedev(x.stx_dev_major, x.stx_dev_minor), x.stx_ino, x.stx_mode};
     if (error != -ENOSYS && error != -EPERM) return !error;
     struct stat old; /* some containers' filters know no statx */
     if (SYS(newfstatat, folder, path, &old, flags)) return false;
@@ -132,8 +140,18 @@ static inline bool path_of_descriptor(int fd, char path[PATH_BYTES]) {
 }
 
 /* Reads a folder's entries. */
-struct entry { uint64_t ino; int64_t offset; uint16_t length; uint8_t type; char name[]; };
-struct listing { int fd; long at, end; _Alignas(8) char buffer[2048]; };
+struct entry {
+    uint64_t ino;
+    int64_t offset;
+    uint16_t length;
+    uint8_t type;
+    char name[];
+};
+struct listing {
+    int fd;
+    long at, end;
+    _Alignas(8) char buffer[2048];
+};
 
 static inline const struct entry *next_entry(struct listing *listing) {
     if (listing->at >= listing->end) {

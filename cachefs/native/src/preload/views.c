@@ -33,7 +33,8 @@ static bool attach(struct view *view, const char *setting) {
     view->header = header;
     view->mapping = mapped | FIRST_MAPPING_BITS;
     view->is_on_mount = starts_with(setting, "mount");
-    bool is_at_point = !strcmp(header->mountpoint, view->top) || below(header->mountpoint, view->top);
+    bool is_at_point =
+        !strcmp(header->mountpoint, view->top) || below(header->mountpoint, view->top);
     view->root = is_at_point ? header->mountpoint : header->source;
     header->counters[PROCESSES]++;
     return true;
@@ -83,7 +84,8 @@ struct view *view_of_spelling(int folder, const char *path, char buffer[PATH_BYT
 /* Earlier mappings stay, since other threads may be reading through them. */
 static void *block_at(struct view *view, place at, size_t size) {
     size_t start = (size_t)at * UNIT;
-    if (start < sizeof(struct header) || start + size > (size_t)view->header->end * UNIT) return NULL;
+    if (start < sizeof(struct header) || start + size > (size_t)view->header->end * UNIT)
+        return NULL;
     uintptr_t mapping = view->mapping;
     unsigned bits = mapping & MAPPING_BITS;
     if ((start + size) >> bits) {
@@ -139,7 +141,12 @@ static bool find(struct view *view, enum chain chain, uint64_t hash, acceptor *a
     return false;
 }
 
-struct query { uint64_t ino; const char *path; acceptor *accept; const void *wish; };
+struct query {
+    uint64_t ino;
+    const char *path;
+    acceptor *accept;
+    const void *wish;
+};
 
 static bool answers(const struct finding *found, const void *wish) {
     const struct query *query = wish;
@@ -162,7 +169,8 @@ bool find_by_path(struct view *view, const char *relative, acceptor *accept, con
 static const char *text_of(const struct finding *found, size_t *room) {
     struct path *path = block_at(found->view, found->facts.path, sizeof *path);
     size_t size = path ? (size_t)path->block.units * UNIT : 0;
-    if (size <= sizeof *path || !(path = block_at(found->view, found->facts.path, size))) return NULL;
+    if (size <= sizeof *path || !(path = block_at(found->view, found->facts.path, size)))
+        return NULL;
     *room = size - sizeof *path;
     return path->text;
 }
@@ -209,7 +217,8 @@ int open_on_mount(const struct view *view, const char *relative, int flags) {
 
 static bool is_mark_of(uint64_t mark, uint64_t hash) { return mark && !((mark ^ hash) & MARK_KEY); }
 
-/* A writer that finds its line full leaves no mark, so a full line stands for a writer of any file. */
+/* A writer that finds its line full leaves no mark, so a full line stands for a writer of any file.
+ */
 enum route route_of(const struct view *view, uint64_t ino) {
     uint64_t hash = hash_number(ino);
     enum route otherwise = WRITES_SOURCE;
@@ -281,11 +290,13 @@ bool post_hint(const struct view *view, enum hint_kind kind, const char *path, c
 static struct spooled spool_file(struct view *view, int fd, size_t size) {
     struct header *header = view->header;
     struct spooled bytes = {0};
-    struct spool *spool = header->terms & TAKES_BYTES ? block_at(view, header->spool, sizeof *spool) : NULL;
+    struct spool *spool =
+        header->terms & TAKES_BYTES ? block_at(view, header->spool, sizeof *spool) : NULL;
     if (!spool || fd < 0 || size > TABLE_CHUNK) return bytes;
     char on_stack[SPOOLED_FROM_STACK];
     int how = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
-    long own = size > sizeof on_stack ? SYS(mmap, 0, size, PROT_READ | PROT_WRITE, how, -1, 0) : (long)on_stack;
+    long own = size > sizeof on_stack ? SYS(mmap, 0, size, PROT_READ | PROT_WRITE, how, -1, 0)
+                                      : (long)on_stack;
     if (own < 0) return bytes;
     if (SYS(pread64, fd, own, size, 0) == (long)size) {
         bytes.hash = XXH3_64bits((char *)own, size);
@@ -297,13 +308,22 @@ static struct spooled spool_file(struct view *view, int fd, size_t size) {
     return bytes;
 }
 
-bool post_open(struct view *view, enum hint_kind kind, const char *path, const struct stat *found, int fd) {
+bool post_open(struct view *view, enum hint_kind kind, const char *path, const struct stat *found,
+               int fd) {
     struct hint hint = {.kind = kind};
     if (!add_path(&hint, path)) return false;
     hint.seen = (struct sighting){
-        .ino = found->st_ino, .size = found->st_size, .device = found->st_dev, .blocks = found->st_blocks,
-        .mtime = nanos_of(found->st_mtim), .ctime = nanos_of(found->st_ctim), .atime = nanos_of(found->st_atim),
-        .mode = found->st_mode, .nlink = found->st_nlink, .uid = found->st_uid, .gid = found->st_gid,
+        .ino = found->st_ino,
+        .size = found->st_size,
+        .device = found->st_dev,
+        .blocks = found->st_blocks,
+        .mtime = nanos_of(found->st_mtim),
+        .ctime = nanos_of(found->st_ctim),
+        .atime = nanos_of(found->st_atim),
+        .mode = found->st_mode,
+        .nlink = found->st_nlink,
+        .uid = found->st_uid,
+        .gid = found->st_gid,
     };
     hint.bytes = spool_file(view, fd, found->st_size);
     post(view, &hint);

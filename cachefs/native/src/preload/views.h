@@ -9,8 +9,8 @@ struct view {
     struct header *header;
     _Atomic uintptr_t mapping; /* the widest so far, plus the logarithm of its size */
     _Atomic uint32_t alerts_seen;
-    bool is_on_mount; /* the job's paths lead to the mount, and not to the source itself */
-    const char *root; /* what the table's paths are relative to, for the job */
+    bool is_on_mount;     /* the job's paths lead to the mount, and not to the source itself */
+    const char *root;     /* what the table's paths are relative to, for the job */
     char top[PATH_BYTES]; /* the folder that the user named: `root`, or one below it */
 };
 extern struct view views[MOST_VIEWS];
@@ -32,7 +32,8 @@ bool view_is_usable(const struct view *);
 /* The view that has an absolute path, and that path from its root. NULL if there is none. */
 struct view *view_of(const char *path, const char **relative);
 /* The same for a path as a program spells it. It may lead anywhere, through symlinks. */
-struct view *view_of_spelling(int folder, const char *, char buffer[PATH_BYTES], const char **relative);
+struct view *view_of_spelling(int folder, const char *, char buffer[PATH_BYTES],
+                              const char **relative);
 
 bool read_record(struct view *, place, struct finding *);
 /* Returns the first record of an inode or a path that `accept` takes. */

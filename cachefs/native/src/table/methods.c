@@ -37,7 +37,8 @@ METHOD(create) {
     unsigned tag;
     unsigned long long source_device, mount_device;
     const char *paths[4];
-    PARSE("iIKKyyyy", &fd, &tag, &source_device, &mount_device, paths, paths + 1, paths + 2, paths + 3);
+    PARSE("iIKKyyyy", &fd, &tag, &source_device, &mount_device, paths, paths + 1, paths + 2,
+          paths + 3);
     for (int n = 0; n < 4; n++)
         if (strlen(paths[n]) >= PATH_BYTES / 2) return fail(ENAMETOOLONG);
     int error = writer_create(&writer, fd);
@@ -90,9 +91,17 @@ METHOD(offer) {
     if (packed_size != STORED_ATTRIBUTES) Py_RETURN_FALSE;
     struct attributes a;
     memcpy(&a, packed, packed_size);
-    struct facts facts = {.file = file, .ino = a.ino, .size = a.size, .mtime = a.mtime,
-                          .ctime = a.ctime, .uid = a.uid, .gid = a.gid, .nlink = a.nlink,
-                          .atime_seconds = a.atime / NANOS, .mode = a.mode, .state = state};
+    struct facts facts = {.file = file,
+                          .ino = a.ino,
+                          .size = a.size,
+                          .mtime = a.mtime,
+                          .ctime = a.ctime,
+                          .uid = a.uid,
+                          .gid = a.gid,
+                          .nlink = a.nlink,
+                          .atime_seconds = a.atime / NANOS,
+                          .mode = a.mode,
+                          .state = state};
     for (uint64_t hash; hashes_size >= 8; hashes += 8, hashes_size -= 8) {
         memcpy(&hash, hashes, sizeof hash);
         facts.digest = digest_with(facts.digest, hash);
@@ -166,7 +175,8 @@ METHOD(take_uses) {
 /* None if later files have overwritten them. */
 static PyObject *spooled_bytes(struct spooled bytes) {
     place spool = writer.header->spool;
-    if (!bytes.length || !spool || bytes.offset >= SPOOL_BYTES || bytes.length > TABLE_CHUNK) Py_RETURN_NONE;
+    if (!bytes.length || !spool || bytes.offset >= SPOOL_BYTES || bytes.length > TABLE_CHUNK)
+        Py_RETURN_NONE;
     const char *shared = ((struct spool *)writer_at(&writer, spool))->bytes + bytes.offset;
     PyObject *copy = PyBytes_FromStringAndSize(shared, bytes.length);
     if (!copy || XXH3_64bits(PyBytes_AS_STRING(copy), bytes.length) == bytes.hash) return copy;
@@ -247,10 +257,10 @@ METHOD(clear_marks) {
 }
 
 static PyMethodDef methods[] = {
-    ENTRY(create),     ENTRY(take_over), ENTRY(renew),    ENTRY(doubt_paths),
-    ENTRY(offer),      ENTRY(set_offered), ENTRY(notes),  ENTRY(remove),
-    ENTRY(file_at),    ENTRY(take_use),  ENTRY(take_uses), ENTRY(take_hints),
-    ENTRY(counters),   ENTRY(take_sweep_request), ENTRY(marks), ENTRY(clear_marks),
+    ENTRY(create),   ENTRY(take_over),          ENTRY(renew),     ENTRY(doubt_paths),
+    ENTRY(offer),    ENTRY(set_offered),        ENTRY(notes),     ENTRY(remove),
+    ENTRY(file_at),  ENTRY(take_use),           ENTRY(take_uses), ENTRY(take_hints),
+    ENTRY(counters), ENTRY(take_sweep_request), ENTRY(marks),     ENTRY(clear_marks),
     {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_table", .m_size = -1,

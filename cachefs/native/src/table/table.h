@@ -55,7 +55,9 @@ struct facts {
 };
 
 enum block_kind { FREE_BLOCK, RECORD_BLOCK, PATH_BLOCK, FIXED_BLOCK };
-struct block { uint32_t kind : 2, units : 30; };
+struct block {
+    uint32_t kind : 2, units : 30;
+};
 
 /* Each record is in three hash chains. Only the daemon follows the last. */
 enum chain { BY_INODE, BY_PATH, BY_FILE, CHAINS };
@@ -72,8 +74,15 @@ struct record {
     _Atomic uint32_t used, checked; /* ticks: the last open, and the last look at the source */
     _Atomic uint32_t vouched;       /* the `epoch` in which an open found it at its path */
 };
-struct path { struct block block; char text[]; }; /* from the source's root */
-struct buckets { struct block block; uint32_t mask; _Atomic place heads[][CHAINS]; };
+struct path {
+    struct block block;
+    char text[];
+}; /* from the source's root */
+struct buckets {
+    struct block block;
+    uint32_t mask;
+    _Atomic place heads[][CHAINS];
+};
 
 /* A mark says which way the job's handles on an inode go, so that all writers go the same way. It
  * is a key, a count of opens and a route. Libraries make marks, and the daemon clears them. */
@@ -94,20 +103,36 @@ struct hint {
         int64_t mtime, ctime, atime;
         uint32_t mode, nlink, uid, gid;
     } seen;
-    struct spooled { uint64_t hash; uint32_t offset, length; } bytes;
+    struct spooled {
+        uint64_t hash;
+        uint32_t offset, length;
+    } bytes;
     uint16_t kind, length;
     char paths[412]; /* MOVED has two, with a NUL between them */
 };
 
 /* The bytes of a small file that a job reads from the source go round a ring, so that the source
- * need not send them again. Nobody waits for room in it: their hash tells if they are still there. */
+ * need not send them again. Nobody waits for room in it: their hash tells if they are still there.
+ */
 #define SPOOL_BYTES (32 << 20)
-struct spool { struct block block; uint32_t unused; char bytes[SPOOL_BYTES + TABLE_CHUNK]; };
+struct spool {
+    struct block block;
+    uint32_t unused;
+    char bytes[SPOOL_BYTES + TABLE_CHUNK];
+};
 
 /* In the order of `Counts` in native/table.py. */
 enum counter {
-    PROCESSES, LENT_OPENS, LENT_BYTES, CHECK_NANOS, DIRECT_BYTES,
-    LEFT_COLD, LEFT_WRITTEN, LEFT_CHANGING, LEFT_OTHER, COUNTERS
+    PROCESSES,
+    LENT_OPENS,
+    LENT_BYTES,
+    CHECK_NANOS,
+    DIRECT_BYTES,
+    LEFT_COLD,
+    LEFT_WRITTEN,
+    LEFT_CHANGING,
+    LEFT_OTHER,
+    COUNTERS
 };
 
 /* The header's `terms`, as in native/table.py. */
@@ -127,8 +152,8 @@ struct header {
     _Atomic place end, buckets, spool;
     _Atomic uint32_t shape; /* odd while a record leaves a chain */
     _Atomic uint32_t terms, ttl;
-    _Atomic uint32_t deadline;    /* past this tick, nothing is diverted */
-    _Atomic int32_t clock_ahead;  /* seconds, of the source's server */
+    _Atomic uint32_t deadline;   /* past this tick, nothing is diverted */
+    _Atomic int32_t clock_ahead; /* seconds, of the source's server */
     /* Both sides write these. */
     _Atomic uint32_t epoch;  /* rises when any path may have come to lead elsewhere */
     _Atomic uint32_t alerts; /* rises when some process must put descriptors back */
@@ -162,5 +187,6 @@ static inline int64_t clock_nanos(clockid_t clock) {
 
 /* Never 0, which stands for no time. */
 static inline uint32_t ticks_now(const struct header *header) {
-    return (clock_nanos(CLOCK_MONOTONIC_COARSE) - header->began) / (1000000000 / TICKS_A_SECOND) + 1;
+    return (clock_nanos(CLOCK_MONOTONIC_COARSE) - header->began) / (1000000000 / TICKS_A_SECOND) +
+           1;
 }

@@ -11,7 +11,11 @@
 #define GROWTH (256 << 10)
 
 /* A free block keeps the place of a record's `sequence` as it is, for readers that come late. */
-struct free_block { struct block block; uint32_t sequence; place next; };
+struct free_block {
+    struct block block;
+    uint32_t sequence;
+    place next;
+};
 
 static size_t units_for(size_t bytes) {
     bytes = bytes < sizeof(struct free_block) ? sizeof(struct free_block) : bytes;
@@ -27,8 +31,9 @@ static int grow(struct writer *writer, size_t size) {
     size += GROWTH - size % GROWTH;
     if (size / UNIT > UINT32_MAX) return EFBIG;
     if (fallocate(writer->fd, 0, writer->size, size - writer->size)) return errno;
-    void *mapped = writer->header ? mremap(writer->header, writer->size, size, MREMAP_MAYMOVE)
-                                  : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, writer->fd, 0);
+    void *mapped = writer->header
+                       ? mremap(writer->header, writer->size, size, MREMAP_MAYMOVE)
+                       : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, writer->fd, 0);
     if (mapped == MAP_FAILED) return errno;
     writer->header = mapped;
     writer->size = size;
@@ -83,7 +88,8 @@ static _Atomic place *head(const struct writer *writer, enum chain chain, uint64
 static _Atomic place *head_for(const struct writer *writer, enum chain chain,
                                const struct record *record) {
     if (chain == BY_PATH) return head(writer, chain, hash_path(path_of(writer, record)));
-    return head(writer, chain, hash_number(chain == BY_FILE ? record->facts.file : record->facts.ino));
+    return head(writer, chain,
+                hash_number(chain == BY_FILE ? record->facts.file : record->facts.ino));
 }
 
 static void link_in(struct writer *writer, struct record *record) {
