@@ -24,6 +24,7 @@ class Hint(enum.IntEnum):
     LEADS_OUTSIDE = 3
     MOVED = 4
     DROPPED = 5
+    IN_THE_WAY = 6  # a file that the daemon has open may keep a change of names from working
 
 
 class Counts(NamedTuple):

@@ -149,6 +149,8 @@ class Lender:
                 catalog.move(key_of(old), key_of(new), catalog.next_id)
             elif kind == Hint.DROPPED:
                 catalog.note_name_lost(key_of(path))
+            elif kind == Hint.IN_THE_WAY:
+                self._vfs.files.closer.close_idle()
             elif kind == Hint.LEADS_OUTSIDE:
                 self._outside[path] = time.monotonic()
             elif kind == Hint.READ_PAST:

@@ -59,7 +59,7 @@ class Running(contextlib.ExitStack):
         self.source, self.cache, self.log = source, home / "cache", home / "log"
         self._python, self._options = options.pop("python"), options
         home.mkdir(exist_ok=True)
-        os.chown(home, options.get("user", 0), options.get("group", 0))
+        os.chown(home, options.get("user", -1), options.get("group", -1))
         places = "--cache-dir", self.cache, "--log-file", self.log
         command = "-m", "cachefs", "run", source, "--quiet", *places, *flags, "--"
         self._job = interpreter([self._python, *command, self._python, "-IS"], options)

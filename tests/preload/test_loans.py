@@ -1,5 +1,6 @@
 """Which file a job's descriptor really is, and that the job cannot tell."""
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -256,7 +257,10 @@ def test_opens_in_signal_handlers_and_after_a_fork_among_threads_never_wait(at):
             name = names[1];
             signal(SIGPROF, look);
             setitimer(ITIMER_PROF, &(struct itimerval){{0, 1000}, {0, 1000}}, 0);
-            pthread_create(&thread, 0, churn, 0);
+            pthread_attr_t small;
+            pthread_attr_init(&small);
+            pthread_attr_setstacksize(&small, 32 << 10);
+            pthread_create(&thread, &small, churn, 0);
             for (int n = 0, status; n < 100; n++) {
                 if (!fork()) look(0), _exit(0);
                 if (wait(&status) < 0 || status) return 4;
@@ -301,6 +305,14 @@ def test_a_folder_that_the_job_renames_stays_warm_and_its_handles_can_lock(at):
         at("held = open('old/file', 'rb'); os.rename('old', 'new')")
         assert at("fcntl.flock(held, fcntl.LOCK_SH); behind(held.fileno())") == "source"
         at.until_lent("new/file")
+
+
+def test_a_folder_can_be_removed_while_the_daemon_is_still_closing_its_files(at):
+    at.put({"folder/large": content(LARGE), "other/small": b"small"})
+    assert at("opened('folder/large'), os.unlink('folder/large')") == ("mount", None)
+    at.nas.fail(errno.ENOTEMPTY, "rmdir", times=3)  # as NFS does, for its renamed file
+    assert at("os.rmdir('folder')") is None
+    assert at("os.rmdir('other')") == "ENOTEMPTY"
 
 
 def test_status_tells_what_was_read_past_the_cache(at):

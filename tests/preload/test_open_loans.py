@@ -102,6 +102,19 @@ def test_the_jobs_own_writes_show_at_once(at, is_warm):
         assert at(f"open({name!r}, 'rb').read()") == (at.real / name).read_bytes() == new
 
 
+def test_a_write_takes_no_reader_to_another_version_or_file(at):
+    at.cache({"rewritten": OLD, "reused": OLD})
+    hold(at, "rewritten", "reused")
+    with open(at.real / "rewritten", "r+b") as file:
+        file.write(b"elsewhere")
+    at("open('rewritten', 'ab', 0).write(b'here')")
+    # The server may give a deleted file's inode number to the next one. This looks the same.
+    (at.real / "reused").rename(at.real / "new")
+    (at.real / "new").write_bytes(b"")
+    at("open('new', 'wb', 0).write(b'another file')")
+    assert at("os.read(rewritten, 1 << 20), os.read(reused, 1 << 20)") == (OLD, OLD)
+
+
 def test_a_mapping_sees_the_jobs_writes_and_all_writers_share_their_pages(at):
     at.cache({"file": OLD})
     at("with open('file', 'rb') as file: seen = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)")

@@ -1,7 +1,10 @@
 """The shared table across jobs, daemons and damage."""
 
+import contextlib
 import os
 import signal
+import sqlite3
+import time
 from pathlib import Path
 
 from preloadkit import LARGE, SMALL, content
@@ -99,16 +102,16 @@ def test_a_running_process_follows_the_table_as_it_grows(start):
 
 
 def test_eviction_hears_of_the_librarys_opens(start):
-    at = start("--cache-size", "4M")
-    at.cache({str(number): content(SMALL, number) for number in range(20)})
-    at.job.ask("flush", at.seen / "0")
-    # `warm` takes the room of the files that have gone unused for longest.
-    at.put({f"new/{number}": content(SMALL, number) for number in range(25)})
-    used = [str(number) for number in range(1, 6)]
-    at.until_lent(*used)
-    at.job.warm(at.seen / "new")
-    assert at.job.status()["evictions"]
-    assert {at(f"opened({name!r})") for name in used} == {"cache"}
+    with start() as at:
+        at.put({name: content(SMALL) for name in ("read", "unread")})
+        at.job.warm(at.seen)
+        began = time.time()
+        time.sleep(0.1)  # the table's clock is coarse
+        at.until_lent("read")
+    [ledger] = at.job.cache.glob("*/*/ledger.db")
+    with contextlib.closing(sqlite3.connect(ledger)) as db:
+        used = db.execute("SELECT path FROM files WHERE last_use > ?", [began]).fetchall()
+    assert used == [(bytes(at.seen / "read"),)]
 
 
 def test_under_a_namespace_the_library_lends_on_top_of_the_mount(start):

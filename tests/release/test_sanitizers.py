@@ -5,12 +5,12 @@ import os
 import random
 import shutil
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
 
 import cachefs
+from release.releases import compile_module
 from rig.mounts import CACHEFS, MIB, Mount, drop_pages, settle, wait_until
 from rig.slow import SlowSource
 
@@ -19,11 +19,11 @@ RUNTIMES = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 
 def build(folder, sanitizer):
     package = folder / "cachefs"
-    shutil.copytree(Path(cachefs.__file__).parent, package, ignore=shutil.ignore_patterns("*.so"))
-    native = package / "native"
-    flags = ["-shared", "-fPIC", "-g", "-O1", "-Wall", "-Wextra", "-Werror"]
-    flags += [f"-fsanitize={sanitizer}", f"-I{sysconfig.get_path('include')}"]
-    subprocess.run(["gcc", *flags, *native.rglob("*.c"), "-o", native / "_native.so"], check=True)
+    shutil.copytree(
+        Path(cachefs.__file__).parent, package, ignore=shutil.ignore_patterns("_native*.so")
+    )
+    flags = "-g", "-O1", "-Wall", "-Wextra", "-Werror", f"-fsanitize={sanitizer}"
+    compile_module(package / "native", "_native", *flags)
 
 
 def work_on(mounted, files, seed):

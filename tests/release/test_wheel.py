@@ -96,6 +96,21 @@ def test_a_wheel_needs_no_compiler_and_works_on_condas_python(privileges, work, 
     check_mount(work, source, python, data, "--no-fast-path")
     job = "run", source, "--cache-dir", work / "job", "--", "sha256sum", source / "file"
     assert hashlib.sha256(data).hexdigest() in cachefs(*job, python=python, **ELSEWHERE).stdout
+    cachefs(
+        "run",
+        source,
+        "--cache-dir",
+        work / "job",
+        "--summary",
+        work / "told",
+        *job[4:],
+        python=python,
+        **ELSEWHERE,
+    )
+    assert json.loads((work / "told").read_text())["source_bytes"] == 0
+    [library] = work.glob("conda/lib/python3.12/site-packages/cachefs/native/_preload*.so")
+    maps = cachefs(*job[:5], "cat", "/proc/self/maps", python=python, **ELSEWHERE).stdout
+    assert library.name in maps and "libpython" not in maps
     assert "Every record matched" in run(python.with_name("cachefs-demo"), **ELSEWHERE)
     cachefs("doctor", source, python=python, **ELSEWHERE)
 

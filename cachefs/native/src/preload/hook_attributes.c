@@ -27,12 +27,12 @@ static bool names_descriptor(const char *path, int flags) {
     if (path != given && (!*path || (flags) & AT_SYMLINK_NOFOLLOW)) path = given
 
 #define FSTAT(name, arguments) \
-    catch_up();                \
+    catch_up(fd);              \
     return described(NEXT_OR(name, arguments, SYS(fstat, fd, out)), fd, out)
 
 #define FSTATAT(name, arguments)                                                  \
     FOLLOW_NAME(flags);                                                           \
-    catch_up();                                                                   \
+    catch_up(fd);                                                                 \
     int result = NEXT_OR(name, arguments, SYS(newfstatat, fd, path, out, flags)); \
     return !result && names_descriptor(path, flags) ? described(result, fd, out) : result
 
@@ -94,7 +94,7 @@ static int described_in_full(int result, int fd, struct statx *out) {
 
 HOOK(int, statx, int fd, const char *path, int flags, unsigned mask, struct statx *out) {
     FOLLOW_NAME(flags);
-    catch_up();
+    catch_up(fd);
     int result =
         NEXT_OR(statx, (fd, path, flags, mask, out), SYS(statx, fd, path, flags, mask, out));
     return !result && names_descriptor(path, flags) ? described_in_full(result, fd, out) : result;

@@ -20,6 +20,13 @@ __attribute__((constructor)) static void start(void) {
 
 static bool only_reads(int flags) { return !(flags & (O_ACCMODE | O_TRUNC | O_CREAT)); }
 
+/* Returns the time. */
+static int64_t open_begins(int folder, const char *path, int flags) {
+    if (!view_count || !path) return 0;
+    if (flags & O_TRUNC) before_emptying(folder, path);
+    return clock_nanos(CLOCK_MONOTONIC);
+}
+
 /* A file that has lost its last name is still read through /proc/self/fd. */
 #define OPEN(name, folder, arguments)                                                         \
     const char *given = path;                                                                 \
@@ -27,7 +34,7 @@ static bool only_reads(int flags) { return !(flags & (O_ACCMODE | O_TRUNC | O_CR
     if (path != given && (flags & O_NOFOLLOW || (!*path && only_reads(flags)))) path = given; \
     int fd = view_count && path ? open_immutable(folder, path, flags) : -1;                   \
     if (fd >= 0) return fd;                                                                   \
-    int64_t began = open_begins();                                                            \
+    int64_t began = open_begins(folder, path, flags);                                         \
     fd = NEXT_OR(name, arguments, SYS(openat, folder, path, flags, mode));                    \
     if (fd >= 0 && view_count) divert(fd, folder, path, flags, began);                        \
     return fd
@@ -101,7 +108,7 @@ static FILE *immutable_stream(const char *path, const char *mode) {
         if (path != given && !*path && only_reads(flags_of(mode))) path = given;     \
         FILE *stream = immutable_stream(path, mode);                                 \
         if (stream) return stream;                                                   \
-        int64_t began = open_begins();                                               \
+        int64_t began = open_begins(AT_FDCWD, path, flags_of(mode));                 \
         return diverted(NEXT(fopen)(path, mode), path, flags_of(mode), began);       \
     }                                                                                \
     HOOK(FILE *, freopen, const char *path, const char *mode, FILE *stream) {        \
@@ -109,7 +116,7 @@ static FILE *immutable_stream(const char *path, const char *mode) {
         int error = !path && find_loan(fileno(stream), &loan) ? put_back(&loan) : 0; \
         if (error && !only_reads(flags_of(mode))) path = "";                         \
         LEAD_BACK(path);                                                             \
-        int64_t began = open_begins();                                               \
+        int64_t began = open_begins(AT_FDCWD, path, flags_of(mode));                 \
         stream = NEXT(freopen)(path, mode, stream);                                  \
         return diverted(stream, path ? path : "", flags_of(mode), began);            \
     }
@@ -133,25 +140,35 @@ static int renamed(int result, int folder, const char *path, int new_folder, con
     return result;
 }
 
-HOOK(int, unlink, const char *path) { return renamed(NEXT(unlink)(path), AT_FDCWD, path, 0, NULL); }
-HOOK(int, remove, const char *path) { return renamed(NEXT(remove)(path), AT_FDCWD, path, 0, NULL); }
+#define CHANGE_NAME(call, folder, path, new_folder, new_path)                   \
+    int result, tries = 0;                                                      \
+    const char *target = new_path;                                              \
+    while ((result = call) && view_count &&                                     \
+           (waits_for_daemon(errno, folder, path, &tries) ||                    \
+            (target && waits_for_daemon(errno, new_folder, target, &tries)))) { \
+    }                                                                           \
+    return renamed(result, folder, path, new_folder, target)
+
+HOOK(int, unlink, const char *path) { CHANGE_NAME(NEXT(unlink)(path), AT_FDCWD, path, 0, NULL); }
+HOOK(int, remove, const char *path) { CHANGE_NAME(NEXT(remove)(path), AT_FDCWD, path, 0, NULL); }
+HOOK(int, rmdir, const char *path) { CHANGE_NAME(NEXT(rmdir)(path), AT_FDCWD, path, 0, NULL); }
 
 HOOK(int, unlinkat, int folder, const char *path, int flags) {
-    return renamed(NEXT(unlinkat)(folder, path, flags), folder, path, 0, NULL);
+    CHANGE_NAME(NEXT(unlinkat)(folder, path, flags), folder, path, 0, NULL);
 }
 
 HOOK(int, rename, const char *old, const char *new) {
-    return renamed(NEXT(rename)(old, new), AT_FDCWD, old, AT_FDCWD, new);
+    CHANGE_NAME(NEXT(rename)(old, new), AT_FDCWD, old, AT_FDCWD, new);
 }
 
 HOOK(int, renameat, int folder, const char *old, int new_folder, const char *new) {
-    return renamed(NEXT(renameat)(folder, old, new_folder, new), folder, old, new_folder, new);
+    CHANGE_NAME(NEXT(renameat)(folder, old, new_folder, new), folder, old, new_folder, new);
 }
 
 HOOK(int, renameat2, int folder, const char *old, int new_folder, const char *new, unsigned flags) {
-    int result = NEXT_OR(renameat2, (folder, old, new_folder, new, flags),
-                         SYS(renameat2, folder, old, new_folder, new, flags));
-    return renamed(result, folder, old, new_folder, new);
+    CHANGE_NAME(NEXT_OR(renameat2, (folder, old, new_folder, new, flags),
+                        SYS(renameat2, folder, old, new_folder, new, flags)),
+                folder, old, new_folder, new);
 }
 
 HOOK(int, linkat, int folder, const char *path, int new_folder, const char *new, int flags) {
@@ -168,6 +185,7 @@ HOOK(int, linkat, int folder, const char *path, int new_folder, const char *new,
 #define HOOK_TRUNCATE(name)                                            \
     HOOK(int, name, const char *path, off_t size) {                    \
         LEAD_BACK(path);                                               \
+        if (view_count && path) before_emptying(AT_FDCWD, path);       \
         int result = NEXT(name)(path, size);                           \
         if (!result && view_count) note_changed(AT_FDCWD, path, true); \
         return result;                                                 \

@@ -8,7 +8,7 @@
 #include "locks.h"
 
 #define READ(call)                                         \
-    catch_up();                                            \
+    catch_up(fd);                                          \
     ssize_t length = call;                                 \
     if (length > 0) note_progress(fd);                     \
     int verdict = length || !size ? 0 : follow_at_end(fd); \
@@ -47,13 +47,13 @@ static bool goes_back_to_copy(int fd, int out) {
     if (target.device !=
         (view->is_on_mount ? view->header->mount_device : view->header->source_device))
         return false;
-    put_back_all(loan.ino);
+    put_back_if_unchanged(&loan);
     return true;
 }
 
 HOOK(ssize_t, copy_file_range, int fd, off_t *at, int out, off_t *out_at, size_t size,
      unsigned flags) {
-    catch_up();
+    catch_up(fd);
     ssize_t length = NEXT(copy_file_range)(fd, at, out, out_at, size, flags);
     bool is_due_again =
         length < 0 ? goes_back_to_copy(fd, out) : !length && size && follow_at_end(fd) > 0;
@@ -62,24 +62,36 @@ HOOK(ssize_t, copy_file_range, int fd, off_t *at, int out, off_t *out_at, size_t
 
 #define HOOK_SEEK(name)                                   \
     HOOK(off_t, name, int fd, off_t offset, int whence) { \
-        catch_up();                                       \
+        catch_up(fd);                                     \
         if (whence == SEEK_END) follow_at_end(fd);        \
         return NEXT(name)(fd, offset, whence);            \
     }
 HOOK_SEEK(lseek)
 HOOK_SEEK(lseek64)
 
+/* -1 for a stream in memory. */
+static int descriptor_of(FILE *stream) {
+    int before = errno;
+    int fd = fileno(stream);
+    errno = before;
+    return fd;
+}
+
+static void catch_up_stream(FILE *stream) {
+    if (count_alerts()) catch_up(descriptor_of(stream));
+}
+
 /* libc reads a stream by calls that no hook sees. But the end of a stream is final until it is
  * cleared, so each reader that waits for more comes by one of these. */
 static void follow_stream(FILE *stream, bool seeks_end) {
-    catch_up();
-    if (view_count && (seeks_end || feof(stream))) follow_at_end(fileno(stream));
+    catch_up_stream(stream);
+    if (view_count && (seeks_end || feof(stream))) follow_at_end(descriptor_of(stream));
 }
 
 /* It has no result, so a descriptor that cannot be read carries the error. */
 static void before_clearing(FILE *stream) {
-    catch_up();
-    if (!view_count || !feof(stream) || follow_at_end(fileno(stream)) >= 0) return;
+    catch_up_stream(stream);
+    if (!view_count || !feof(stream) || follow_at_end(descriptor_of(stream)) >= 0) return;
     SCOPED int unreadable = open_file("/", O_PATH);
     SYS(dup3, unreadable, fileno(stream), O_CLOEXEC);
 }
@@ -110,7 +122,7 @@ HOOK_STREAM_SEEK(fseeko64)
 
 #define HOOK_STREAM_READ(type, name, arguments, ...) \
     HOOK(type, name, __VA_ARGS__) {                  \
-        catch_up();                                  \
+        catch_up_stream(stream);                     \
         return NEXT(name) arguments;                 \
     }
 HOOK_STREAM_READ(size_t, fread, (buffer, size, count, stream), void *buffer, size_t size,

@@ -1,5 +1,6 @@
 /* Standing in for a function of libc. Each hook calls the next library's function of its name. */
 #pragma once
+#include "changes.h"
 #include "opens.h"
 
 #include <dlfcn.h>

@@ -9,21 +9,21 @@
 #include <sys/file.h>
 
 #define REMEMBERED 256
-#define TIMED_DESCRIPTORS 4096
-#define COMPARED_AT_ONCE 8192
+#define KNOWN_NUMBERS 65536
+#define COMPARED_AT_ONCE (128 << 10)
 /* A reader that meets the end again after this long waits for more. Others only make sure. */
 #define POLL_TICKS 2
-#define MOVE_TRIES 50
+#define MOVE_TRIES 100
 #define MOVE_PAUSE_NANOS 10000000
 #define KEPT_FLAGS (O_NONBLOCK | O_DIRECT)
 
-/* Guesses, which any thread writes. By cache file: the record. By number: ticks of the first view.
- */
+/* Any thread writes these. They only save looks: `places` guesses a cache file's record, and `uses`
+ * has what last happened to a descriptor's number, in the ticks of the first view. */
 static _Atomic place places[REMEMBERED];
 static struct {
-    _Atomic uint32_t opened, at_end;
-} times[TIMED_DESCRIPTORS];
-#define TIMES(fd) times[(unsigned)(fd) % TIMED_DESCRIPTORS]
+    _Atomic uint32_t opened, at_end, alerts;
+} uses[KNOWN_NUMBERS];
+#define USE(fd) uses[(unsigned)(fd) % KNOWN_NUMBERS]
 
 static bool is_cache_device(const struct header *header, uint64_t device) {
     for (int n = 0; n < MOST_DISKS && header->cache_devices[n]; n++)
@@ -53,13 +53,15 @@ void note_lent(const struct finding *found, const struct stat *cache_file) {
     places[cache_file->st_ino % REMEMBERED] = found->at;
 }
 
-void note_opened(int fd) {
-    TIMES(fd).opened = ticks_now(views->header);
-    TIMES(fd).at_end = 0;
+void note_opened(int fd, uint32_t alerts) {
+    if (fd >= KNOWN_NUMBERS) return;
+    USE(fd).alerts = alerts;
+    USE(fd).opened = ticks_now(views->header);
+    USE(fd).at_end = 0;
 }
 
 void note_progress(int fd) {
-    if (TIMES(fd).at_end) TIMES(fd).at_end = 0;
+    if (USE(fd).at_end) USE(fd).at_end = 0;
 }
 
 static bool is_record_of(struct view *view, place at, uint64_t cache_ino, struct finding *found) {
@@ -150,29 +152,51 @@ static bool find_beside(const struct loan *loan, char path[PATH_BYTES], struct s
     return false;
 }
 
-static int locate(const struct loan *loan, char path[PATH_BYTES], struct stat *found) {
+static OWN_FRAME bool path_beneath(const struct loan *loan, char path[PATH_BYTES]) {
     const struct view *view = loan->found.view;
-    if (loan->is_cache_file) {
-        if (!path_of_record(&loan->found, path)) return -ESTALE;
-    } else {
-        char seen[PATH_BYTES];
-        const char *rest =
-            path_of_descriptor(loan->fd, seen) ? below(view->header->mountpoint, seen) : NULL;
-        char *end = add_text(path, add_text(path, path, view->root), "/");
-        if (!rest || !add_text(path, end, rest)) return -ESTALE;
-    }
-    return is_at(loan, path, found) || find_beside(loan, path, found) ? 0 : -ESTALE;
+    if (!path_of_descriptor(loan->fd, path)) return false;
+    const char *rest = below(view->header->mountpoint, path);
+    size_t top = strlen(view->root);
+    if (!rest || top + 1 + strlen(rest) >= PATH_BYTES) return false;
+    memmove(path + top, rest - 1, strlen(rest) + 2);
+    memcpy(path, view->root, top);
+    return true;
+}
+
+enum whereabouts { GONE, IN_PLACE, RENAMED };
+
+/* No descriptor keeps the real file alive, so a new one may have been given its inode number. */
+static enum whereabouts locate(const struct loan *loan, char path[PATH_BYTES], struct stat *found) {
+    if (loan->is_cache_file && loan->found.record->notes & REMOVED) return GONE;
+    if (!(loan->is_cache_file ? path_of_record(&loan->found, path) : path_beneath(loan, path)))
+        return GONE;
+    if (is_at(loan, path, found)) return IN_PLACE;
+    return find_beside(loan, path, found) ? RENAMED : GONE;
 }
 
 /* If the job has just moved it, the daemon is about to put the new path in the record. */
+static enum whereabouts locate_patiently(const struct loan *loan, char path[PATH_BYTES],
+                                         struct stat *found) {
+    enum whereabouts where = locate(loan, path, found);
+    const struct header *header = loan->found.view->header;
+    for (int tries = 0; !where && loan->is_cache_file && tries < MOVE_TRIES; tries++) {
+        bool may_be_moving = header->moved && ticks_now(header) - header->moved < TICKS_A_SECOND;
+        if (!may_be_moving || loan->found.record->notes & REMOVED) break;
+        pause_for(MOVE_PAUSE_NANOS);
+        where = locate(loan, path, found);
+    }
+    return where;
+}
+
 int real_path(const struct loan *loan, char path[PATH_BYTES]) {
     struct stat found;
-    for (int tries = 0; tries < MOVE_TRIES; tries++) {
-        if (!locate(loan, path, &found)) return 0;
-        if (!loan->is_cache_file || loan->found.record->notes & REMOVED) break;
-        SYS(nanosleep, &(struct timespec){.tv_nsec = MOVE_PAUSE_NANOS});
-    }
-    return -ESTALE;
+    const struct facts *facts = &loan->found.facts;
+    enum whereabouts where = locate_patiently(loan, path, &found);
+    if (where != RENAMED || !loan->is_cache_file || loan->found.record->notes & WRITTEN)
+        return where ? 0 : -ESTALE;
+    return (uint64_t)found.st_size == facts->size && nanos_of(found.st_mtim) == facts->mtime
+               ? 0
+               : -ESTALE;
 }
 
 static void each_descriptor(void (*visit)(int fd, const void *), const void *wish) {
@@ -189,13 +213,20 @@ static void replace(int fd, int by) {
     SYS(dup3, by, fd, SYS(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
 }
 
+/* The descriptors of one open file are told by the thread that has just named itself its owner. */
 struct twins {
     int original, by;
+    struct f_owner_ex owner;
 };
 
 static void replace_twin(int fd, const void *wish) {
     const struct twins *twins = wish;
-    if (fd != twins->original && SYS(fcntl, fd, F_GETSIG) == IS_TWIN) replace(fd, twins->by);
+    struct f_owner_ex owner;
+    struct identity its, ours;
+    if (fd == twins->original || SYS(fcntl, fd, F_GETOWN_EX, &owner)) return;
+    if (owner.type != F_OWNER_TID || owner.pid != twins->owner.pid) return;
+    if (!identify(fd, &its) || !identify(twins->original, &ours)) return;
+    if (its.device == ours.device && its.ino == ours.ino) replace(fd, twins->by);
 }
 
 /* Where the job's other handles on it are, if a writer goes through the mount. */
@@ -204,10 +235,8 @@ static int open_real(const struct loan *loan, const char *path) {
     int flags = O_RDONLY | (SYS(fcntl, loan->fd, F_GETFL) & KEPT_FLAGS);
     bool uses_mount = !view->is_on_mount && route_of(view, loan->ino) == WRITES_MOUNT;
     int fd = uses_mount ? open_on_mount(view, below(view->root, path), flags) : -1;
-    if (fd >= 0)
-        SYS(fcntl, fd, F_SETSIG, ON_MOUNT);
-    else
-        fd = open_file(path, flags | O_NOFOLLOW);
+    if (fd >= 0) SYS(fcntl, fd, F_SETSIG, ON_MOUNT);
+    else fd = open_file(path, flags | O_NOFOLLOW);
     struct identity identity;
     if (fd < 0 || (identify(fd, &identity) && identity.ino == loan->ino)) return fd;
     close_file(&fd);
@@ -215,12 +244,15 @@ static int open_real(const struct loan *loan, const char *path) {
 }
 
 static void swap(const struct loan *loan, int real) {
-    long label = SYS(fcntl, loan->fd, F_GETSIG);
-    if (label == SHARES_LOCK) SYS(flock, real, LOCK_SH | LOCK_NB);
+    struct loan now; /* another thread that reads it may have been faster */
+    if (!find_loan(loan->fd, &now) || now.ino != loan->ino ||
+        now.is_cache_file != loan->is_cache_file)
+        return;
+    if (SYS(fcntl, loan->fd, F_GETSIG) == SHARES_LOCK) SYS(flock, real, LOCK_SH | LOCK_NB);
+    struct twins twins = {loan->fd, real, {F_OWNER_TID, SYS(gettid, 0)}};
     SYS(lseek, real, SYS(lseek, loan->fd, 0, SEEK_CUR), SEEK_SET);
-    SYS(fcntl, loan->fd, F_SETSIG, IS_TWIN);
-    each_descriptor(replace_twin, &(struct twins){loan->fd, real});
-    SYS(fcntl, loan->fd, F_SETSIG, label); /* for the other processes that share it */
+    if (!SYS(fcntl, loan->fd, F_SETOWN_EX, &twins.owner)) each_descriptor(replace_twin, &twins);
+    SYS(fcntl, loan->fd, F_SETOWN, 0); /* other processes may keep it */
     replace(loan->fd, real);
 }
 
@@ -231,7 +263,7 @@ static bool stays_on_mount(const struct loan *loan) {
     return may_write || route_of(loan->found.view, loan->ino) == WRITES_MOUNT;
 }
 
-int put_back(const struct loan *loan) {
+OWN_FRAME int put_back(const struct loan *loan) {
     char path[PATH_BYTES];
     if (stays_on_mount(loan)) return 0;
     int error = real_path(loan, path);
@@ -241,16 +273,13 @@ int put_back(const struct loan *loan) {
     return 0;
 }
 
-static bool has_stamps(const struct facts *facts, const struct stat *found) {
-    return (uint64_t)found->st_size == facts->size && nanos_of(found->st_mtim) == facts->mtime &&
-           nanos_of(found->st_ctim) == facts->ctime;
-}
-
 /* 1 if the real file begins with all bytes of the cache file, else 0 or a negative errno. */
 static int begins_alike(int cached, int real) {
-    char ours[COMPARED_AT_ONCE], theirs[COMPARED_AT_ONCE];
+    SCRATCH(both, 2 * COMPARED_AT_ONCE);
+    if (!both.bytes) return -ENOMEM;
+    char *ours = both.bytes, *theirs = both.bytes + COMPARED_AT_ONCE;
     for (long offset = 0;;) {
-        long length = SYS(pread64, cached, ours, sizeof ours, offset);
+        long length = SYS(pread64, cached, ours, COMPARED_AT_ONCE, offset);
         if (length <= 0) return length ? length : 1;
         length = SYS(pread64, real, theirs, length, offset);
         if (length <= 0) return length;
@@ -273,14 +302,19 @@ static int put_back_if_alike(const struct loan *loan, const char *path) {
     return 1;
 }
 
+OWN_FRAME void put_back_if_unchanged(const struct loan *loan) {
+    if (!loan->is_cache_file) {
+        put_back(loan);
+        return;
+    }
+    char path[PATH_BYTES];
+    struct stat found;
+    if (locate_patiently(loan, path, &found)) put_back_if_alike(loan, path);
+}
+
 static void put_back_if_of(int fd, const void *ino) {
     struct loan loan;
-    char path[PATH_BYTES];
-    if (!find_loan(fd, &loan) || loan.ino != *(const uint64_t *)ino) return;
-    if (!loan.is_cache_file)
-        put_back(&loan);
-    else if (!real_path(&loan, path))
-        put_back_if_alike(&loan, path);
+    if (find_loan(fd, &loan) && loan.ino == *(const uint64_t *)ino) put_back_if_unchanged(&loan);
 }
 
 void put_back_all(uint64_t ino) { each_descriptor(put_back_if_of, &ino); }
@@ -290,18 +324,12 @@ static bool is_written(const struct loan *loan) {
     return (loan->found.record->notes & (WRITTEN | REWRITTEN)) == WRITTEN;
 }
 
-static void put_back_if_written(int fd, const void *unused) {
-    (void)unused;
+void heed_alerts(int fd, uint32_t alerts) {
     struct loan loan;
+    bool is_known = fd >= 0 && fd < KNOWN_NUMBERS;
+    if (is_known && USE(fd).alerts == alerts) return;
     if (find_loan(fd, &loan) && is_written(&loan)) put_back(&loan);
-}
-
-/* Each thread that comes meanwhile looks too, so that none of them reads old bytes. */
-void heed_alerts(void) {
-    uint32_t alerts[MOST_VIEWS];
-    EACH_VIEW(view) alerts[view - views] = view->header->alerts;
-    each_descriptor(put_back_if_written, NULL);
-    EACH_VIEW(view) view->alerts_seen = alerts[view - views];
+    if (is_known) USE(fd).alerts = alerts;
 }
 
 bool is_held(const struct finding *found, const void *unused) {
@@ -321,28 +349,19 @@ bool starts_as(int fd, const char *magic) {
 
 /* A reader that takes a file once has had one whole version. One that polls would miss a line. */
 static bool is_polling(int fd) {
-    uint32_t since = TIMES(fd).at_end;
+    uint32_t since = USE(fd).at_end;
     return since && ticks_now(views->header) - since >= POLL_TICKS;
 }
 
 enum change { UNCHANGED, RESTAMPED, PUT_BACK };
 
-/* Asks the source, if that is due. `found` is set for RESTAMPED. A negative errno if it is lost. */
-static int follow(const struct loan *loan, struct stat *found) {
-    struct record *record = loan->found.record;
+static OWN_FRAME int ask_source(const struct loan *loan, struct stat *found) {
     const struct facts *facts = &loan->found.facts;
-    const struct header *header = loan->found.view->header;
-    uint32_t now = ticks_now(header);
-    if (is_written(loan) && !put_back(loan)) return PUT_BACK;
-    if (record->notes & (REMOVED | REWRITTEN)) return UNCHANGED;
-    if (record->checked && (now - record->checked < header->ttl / 2 || facts->state & IMMUTABLE))
-        return UNCHANGED;
     char path[PATH_BYTES];
-    int error = locate(loan, path, found);
-    if (error && is_polling(loan->fd) && !real_path(loan, path)) error = locate(loan, path, found);
-    if (error) return error;
+    uint32_t now = ticks_now(loan->found.view->header);
+    if (!(is_polling(loan->fd) ? locate_patiently : locate)(loan, path, found)) return -ESTALE;
     if (has_stamps(facts, found)) {
-        record->checked = now;
+        loan->found.record->checked = now;
         return UNCHANGED;
     }
     if ((uint64_t)found->st_size == facts->size) return RESTAMPED;
@@ -350,13 +369,25 @@ static int follow(const struct loan *loan, struct stat *found) {
     return verdict > 0 ? PUT_BACK : verdict;
 }
 
+/* Asks the source, if that is due. `found` is set for RESTAMPED. A negative errno if it is lost. */
+static int follow(const struct loan *loan, struct stat *found) {
+    const struct record *record = loan->found.record;
+    const struct header *header = loan->found.view->header;
+    if (is_written(loan) && !put_back(loan)) return PUT_BACK;
+    if (record->notes & (REMOVED | REWRITTEN)) return UNCHANGED;
+    uint32_t checked = record->checked;
+    bool is_fresh =
+        ticks_now(header) - checked < header->ttl / 2 || loan->found.facts.state & IMMUTABLE;
+    return checked && is_fresh ? UNCHANGED : ask_source(loan, found);
+}
+
 int follow_at_end(int fd) {
     struct loan loan;
     struct stat found;
     if (!view_count) return 0;
     uint32_t now = ticks_now(views->header);
-    if (!TIMES(fd).at_end) TIMES(fd).at_end = now;
-    if (TIMES(fd).opened && now - TIMES(fd).opened < POLL_TICKS) return 0;
+    if (!USE(fd).at_end) USE(fd).at_end = now;
+    if (USE(fd).opened && now - USE(fd).opened < POLL_TICKS) return 0;
     if (!find_loan(fd, &loan) || !loan.is_cache_file) return 0;
     int change = follow(&loan, &found);
     return change < 0 && is_polling(fd) ? change : change == PUT_BACK;
@@ -397,9 +428,7 @@ int describe(const struct loan *loan, struct stat *out) {
             out->st_dev = loan->found.view->header->source_device;
         return error;
     }
-    if (change == RESTAMPED)
-        *out = found;
-    else
-        describe_facts(&loan->found, out);
+    if (change == RESTAMPED) *out = found;
+    else describe_facts(&loan->found, out);
     return 0;
 }

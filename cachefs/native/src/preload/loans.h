@@ -6,7 +6,7 @@
 #include "views.h"
 
 /* F_SETSIG labels an open file, and means nothing for a regular file that has no lease. */
-enum label { UNLABELLED, ON_MOUNT = 60, SHARES_LOCK, IS_TWIN };
+enum label { UNLABELLED, ON_MOUNT = 60, SHARES_LOCK };
 
 struct loan {
     struct finding found; /* only its `view`, for a descriptor on the mount */
@@ -22,13 +22,16 @@ bool find_loan(int fd, struct loan *);
 /* The same for a name such as /proc/self/fd/3. Gives the real file's path. */
 bool find_loan_behind(const char *name, char path[PATH_BYTES]);
 void note_lent(const struct finding *, const struct stat *cache_file);
-void note_opened(int fd);
+/* `alerts` is their number from before the descriptor's place was chosen. */
+void note_opened(int fd, uint32_t alerts);
 
 /* The path at which its real file is now. Returns 0 or a negative errno. */
 int real_path(const struct loan *, char path[PATH_BYTES]);
 /* Makes it, and this process's duplicates of it, a descriptor of the real file. */
 int put_back(const struct loan *);
-/* The same for each of this process's loans of an inode whose bytes the source still has. */
+/* The same, unless the source no longer has its bytes. */
+void put_back_if_unchanged(const struct loan *);
+/* That for each of this process's loans of an inode. */
 void put_back_all(uint64_t ino);
 bool is_held(const struct finding *, const void *unused);
 bool starts_as(int fd, const char *magic);
@@ -42,10 +45,16 @@ void describe_facts(const struct finding *, struct stat *);
 int follow_at_end(int fd);
 void note_progress(int fd);
 
-void heed_alerts(void);
-/* Before any use of a descriptor, which a writer in the job may have made out of date. */
-static inline void catch_up(void) {
-    EACH_VIEW(view) {
-        if (view->header->alerts != view->alerts_seen) return heed_alerts();
-    }
+static inline uint32_t count_alerts(void) {
+    uint32_t alerts = 0;
+    EACH_VIEW(view) alerts += view->header->alerts;
+    return alerts;
+}
+
+void heed_alerts(int fd, uint32_t alerts);
+/* Before any use of a descriptor, which a writer in the job may have made out of date. Only its
+ * user may swap it: at any other time another thread could close it, and reuse its number. */
+static inline void catch_up(int fd) {
+    uint32_t alerts = count_alerts();
+    if (alerts) heed_alerts(fd, alerts);
 }

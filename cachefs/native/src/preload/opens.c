@@ -10,10 +10,11 @@
  */
 #include "opens.h"
 
+#include "changes.h"
 #include "locks.h"
 
 #define SETTLE_SECONDS 2 /* as in model.py */
-#define HASHED_AT_ONCE 16384
+#define HASHED_AT_ONCE (128 << 10)
 #define HARMLESS_FLAGS (O_CLOEXEC | O_NOCTTY | O_NOFOLLOW | O_NONBLOCK | O_NOATIME | O_LARGEFILE)
 
 /* An open that libc has made. */
@@ -44,19 +45,19 @@ static bool is_program(int fd, mode_t mode) {
     return mode & 0111 && (starts_as(fd, "\177ELF") || starts_as(fd, "#!"));
 }
 
-static bool has_digest(int fd, const struct facts *facts) {
-    char buffer[HASHED_AT_ONCE];
+static OWN_FRAME bool has_digest(int fd, const struct facts *facts) {
+    SCRATCH(buffer, facts->size < HASHED_AT_ONCE ? facts->size : HASHED_AT_ONCE);
+    if (!buffer.bytes) return false;
     XXH3_state_t state;
     uint64_t digest = 0;
-    if (facts->size > sizeof buffer) SYS(readahead, fd, 0, facts->size);
     for (uint64_t offset = 0; offset < facts->size;) {
         uint64_t end = facts->size - offset < TABLE_CHUNK ? facts->size : offset + TABLE_CHUNK;
         XXH3_64bits_reset(&state);
         while (offset < end) {
-            size_t size = end - offset < sizeof buffer ? end - offset : sizeof buffer;
-            long length = SYS(pread64, fd, buffer, size, offset);
+            size_t size = end - offset < buffer.size ? end - offset : buffer.size;
+            long length = SYS(pread64, fd, buffer.bytes, size, offset);
             if (length <= 0) return false;
-            XXH3_64bits_update(&state, buffer, length);
+            XXH3_64bits_update(&state, buffer.bytes, length);
             offset += length;
         }
         digest = digest_with(digest, XXH3_64bits_digest(&state));
@@ -101,33 +102,20 @@ static bool is_offered(const struct finding *found) {
            !(found->record->notes & (WRITTEN | REMOVED | REWRITTEN));
 }
 
-/* A writer that came while the loan was being made has found nothing to put back. */
-static void recheck_alerts(struct view *view, uint32_t before) {
-    if (view->header->alerts != before) heed_alerts();
-}
-
 static bool is_vouched(const struct finding *found, const void *unused) {
     (void)unused;
     return is_offered(found) && found->facts.state & IMMUTABLE &&
            found->record->vouched == found->view->header->epoch;
 }
 
-static bool any_has_immutable(void) {
-    EACH_VIEW(view) {
-        if (view->header->terms & HAS_IMMUTABLE) return true;
-    }
-    return false;
-}
-
-int open_immutable(int folder, const char *path, int flags) {
-    if (!any_has_immutable() || !suits_a_cache_file(flags)) return -1;
+static OWN_FRAME int borrow_by_path(int folder, const char *path, int flags) {
     char buffer[PATH_BYTES];
     const char *relative;
     struct finding found;
     struct view *view = view_of_spelling(folder, path, buffer, &relative);
     if (!view || !view_is_usable(view) || !find_by_path(view, relative, is_vouched, NULL, &found))
         return -1;
-    uint32_t alerts = view->header->alerts;
+    uint32_t alerts = count_alerts();
     int fd = has_range_lock(found.facts.ino) ? -1 : open_cache_file(&found, flags & O_NONBLOCK);
     if (fd < 0 || is_program(fd, found.facts.mode) || !borrow(&found, fd)) {
         close_file(&fd);
@@ -136,9 +124,21 @@ int open_immutable(int folder, const char *path, int flags) {
     if (!(flags & O_CLOEXEC)) SYS(fcntl, fd, F_SETFD, 0);
     found.record->checked = ticks_now(view->header);
     count_loan(&found);
-    note_opened(fd);
-    recheck_alerts(view, alerts);
+    note_opened(fd, alerts);
     return fd;
+}
+
+/* A crash handler reads these, on a stack with little room. */
+static bool is_of_the_system(const char *path) {
+    const char *unused;
+    bool is_special =
+        starts_with(path, "/proc/") || starts_with(path, "/sys/") || starts_with(path, "/dev/");
+    return is_special && !strstr(path, "/fd/") && !view_of(path, &unused);
+}
+
+int open_immutable(int folder, const char *path, int flags) {
+    bool may_be = any_has_immutable() && suits_a_cache_file(flags) && !is_of_the_system(path);
+    return may_be ? borrow_by_path(folder, path, flags) : -1;
 }
 
 static bool is_same_version(const struct stat *one, const struct stat *other) {
@@ -147,17 +147,11 @@ static bool is_same_version(const struct stat *one, const struct stat *other) {
            nanos_of(one->st_ctim) == nanos_of(other->st_ctim);
 }
 
-static bool has_version(const struct finding *found, const struct stat *real) {
-    const struct facts *facts = &found->facts;
-    return facts->size == (uint64_t)real->st_size && facts->mtime == nanos_of(real->st_mtim) &&
-           facts->ctime == nanos_of(real->st_ctim);
-}
-
 /* The path tells two devices' files apart, and is the way back. Any of its hard links will do. */
 static bool is_copy_of(const struct finding *found, const void *wish) {
     const struct opening *opening = wish;
     const struct stat *real = &opening->found;
-    if (!is_offered(found) || !has_version(found, real)) return false;
+    if (!is_offered(found) || !has_stamps(&found->facts, real)) return false;
     bool is_link = real->st_nlink > 1 && real->st_dev == found->view->header->source_device;
     return is_link || has_path(found, opening->relative);
 }
@@ -195,6 +189,7 @@ static int open_twin(const struct opening *opening, bool must_match) {
     /* The mount has other inode numbers for the files of another device. */
     if (opening->found.st_dev != header->source_device) return -1;
     int flags = opening->flags & ~(O_CREAT | O_EXCL);
+    *mount_folder_of(opening->view, opening->relative) = true;
     int fd = open_on_mount(opening->view, opening->relative, flags & ~O_TRUNC);
     struct stat found;
     bool is_twin = fd >= 0 && !SYS(fstat, fd, &found) && found.st_dev == header->mount_device &&
@@ -263,7 +258,7 @@ static bool is_ours(const struct opening *opening, uint64_t device) {
     return opening->view->is_on_mount == (device == opening->view->header->mount_device);
 }
 
-static void place_reader(struct opening *opening, const char *path) {
+static OWN_FRAME void place_reader(struct opening *opening, const char *path) {
     char buffer[PATH_BYTES];
     struct finding found;
     const struct stat *real = &opening->found;
@@ -272,7 +267,7 @@ static void place_reader(struct opening *opening, const char *path) {
     bool is_spelt = opening->view;
     if (!is_spelt && !find_view(opening, path, buffer)) return;
     struct view *view = opening->view;
-    uint32_t alerts = view->header->alerts, epoch = view->header->epoch;
+    uint32_t epoch = view->header->epoch;
     if (SYS(fstat, opening->fd, &opening->found) || !S_ISREG(real->st_mode) || !real->st_size)
         return;
     if (is_spelt &&
@@ -283,32 +278,10 @@ static void place_reader(struct opening *opening, const char *path) {
     bool may_divert = view_is_usable(view) && !has_range_lock(real->st_ino);
     enum outcome outcome = may_divert ? lend(opening, epoch) : MUST_STAY;
     if (outcome != LENT_IT && !view->is_on_mount) place_miss(opening, outcome);
-    recheck_alerts(view, alerts);
-}
-
-struct write {
-    unsigned notes;
-    bool *has_readers;
-};
-
-static bool tell_readers(const struct finding *found, const void *wish) {
-    const struct write *write = wish;
-    found->record->vouched = 0;
-    if (is_held(found, NULL)) {
-        found->record->notes |= write->notes;
-        *write->has_readers = true;
-    }
-    return false;
-}
-
-static void alert_readers(struct view *view, uint64_t ino, unsigned notes, bool has_readers) {
-    struct finding found;
-    find_by_inode(view, ino, tell_readers, &(struct write){notes, &has_readers}, &found);
-    if (has_readers) view->header->alerts++;
 }
 
 static bool is_held_as_it_is(const struct finding *found, const void *real) {
-    return has_version(found, real) && is_held(found, NULL);
+    return has_stamps(&found->facts, real) && is_held(found, NULL);
 }
 
 static bool is_lent(const struct finding *found, const void *unused) {
@@ -330,7 +303,7 @@ static bool needs_mirroring(struct opening *opening, uint64_t ino, enum route ro
     return !starts_as(opening->fd, "SQLite format 3");
 }
 
-static void place_writer(struct opening *opening) {
+static OWN_FRAME void place_writer(struct opening *opening) {
     char buffer[PATH_BYTES];
     struct identity identity;
     if (!identify(opening->fd, &identity) || !S_ISREG(identity.mode)) return;
@@ -340,7 +313,7 @@ static void place_writer(struct opening *opening) {
     enum route before = route_of(view, identity.ino);
     if (view->is_on_mount) {
         claim_route(view, identity.ino, WRITES_MOUNT);
-        return alert_readers(view, identity.ino, WRITTEN | MIRRORED, false);
+        return alert_readers(view, identity.ino, opening->fd, WRITTEN | MIRRORED, false);
     }
     opening->found = (struct stat){.st_dev = identity.device, .st_ino = identity.ino};
     bool may_divert = !has_range_lock(identity.ino) && view_is_usable(view);
@@ -353,7 +326,7 @@ static void place_writer(struct opening *opening) {
         route == WRITES_MOUNT && !wants_mount && may_divert ? open_twin(opening, false) : -1;
     bool is_mirrored = route == WRITES_MOUNT && (twin >= 0 || late_twin >= 0) &&
                        take_place_of(opening, twin < 0 ? late_twin : twin);
-    alert_readers(view, identity.ino, is_mirrored ? WRITTEN | MIRRORED : WRITTEN,
+    alert_readers(view, identity.ino, opening->fd, is_mirrored ? WRITTEN | MIRRORED : WRITTEN,
                   before == READS_MOUNT);
     if (is_mirrored || opening->flags & O_EXCL) return;
     if (opening->flags & O_TRUNC) {
@@ -367,90 +340,9 @@ static void place_writer(struct opening *opening) {
 }
 
 void divert(int fd, int folder, const char *path, int flags, int64_t began) {
-    if (flags & (O_PATH | O_DIRECTORY)) return;
-    note_opened(fd);
+    note_opened(fd, count_alerts());
+    if (flags & (O_PATH | O_DIRECTORY) || is_of_the_system(path)) return;
     struct opening opening = {.fd = fd, .folder = folder, .flags = flags, .began = began};
-    if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC)
-        place_writer(&opening);
-    else if (!(flags & O_CREAT))
-        place_reader(&opening, path);
-}
-
-static bool lose_name(const struct finding *found, const void *notes) {
-    found->record->vouched = 0;
-    found->record->notes |= *(const unsigned *)notes;
-    return false;
-}
-
-static bool is_any(const struct finding *found, const void *unused) {
-    (void)found;
-    (void)unused;
-    return true;
-}
-
-static bool is_plain(const char *relative) {
-    return *relative != '.' && *relative != '/' && !strstr(relative, "/.") &&
-           !strstr(relative, "//");
-}
-
-/* A name under an odd spelling, or a folder's, may have been the way to any record. */
-static void doubt_paths(void) {
-    EACH_VIEW(view) {
-        if (view->header->terms & HAS_IMMUTABLE) view->header->epoch++;
-    }
-}
-
-/* Its folder with no symlinks, and its own name. Only --immutable needs that for sure. */
-static struct view *view_of_name(int folder, const char *path, char buffer[PATH_BYTES],
-                                 const char **relative) {
-    const char *slash = strrchr(path, '/');
-    if (!any_has_immutable() || !slash || !slash[1])
-        return view_of_spelling(folder, path, buffer, relative);
-    if (!add_text(buffer, buffer, path)) return NULL;
-    buffer[slash - path + 1] = 0;
-    SCOPED int parent = SYS(openat, folder, buffer, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    return parent < 0 ? NULL : view_of_spelling(parent, slash + 1, buffer, relative);
-}
-
-void note_renamed(int folder, const char *path, int new_folder, const char *new_path) {
-    char buffer[PATH_BYTES], new_buffer[PATH_BYTES];
-    const char *old, *new;
-    struct finding found;
-    struct identity moved;
-    struct view *view = view_of_name(folder, path, buffer, &old);
-    struct view *new_view = new_path ? view_of_name(new_folder, new_path, new_buffer, &new) : NULL;
-    if (!view && !new_view) return;
-    if (new_path && any_has_immutable())
-        if (!identify_at(new_folder, new_path, AT_SYMLINK_NOFOLLOW, &moved) || !S_ISREG(moved.mode))
-            doubt_paths();
-    if (view == new_view && !strcmp(old, new)) return;
-    if (new_view) find_by_path(new_view, new, lose_name, &(unsigned){REMOVED}, &found);
-    if (view) find_by_path(view, old, lose_name, &(unsigned){new_path ? 0 : REMOVED}, &found);
-    if (!view || view->is_on_mount) return;
-    if (view == new_view && is_plain(old) && is_plain(new))
-        post_hint(view, MOVED, old, new);
-    else if (!new_path && find_by_path(view, old, is_any, NULL, &found))
-        post_hint(view, DROPPED, old, NULL);
-}
-
-static bool doubt(const struct finding *found, const void *unused) {
-    (void)unused;
-    found->record->vouched = 0;
-    found->record->checked = 0;
-    return false;
-}
-
-void note_changed(int folder, const char *path, bool has_new_bytes) {
-    struct identity identity;
-    struct finding found;
-    if (!identify_at(folder, path, *path ? 0 : AT_EMPTY_PATH, &identity)) return;
-    EACH_VIEW(view) {
-        find_by_inode(view, identity.ino, doubt, NULL, &found);
-        bool is_of_source = identity.device == view->header->source_device ||
-                            identity.device == view->header->mount_device;
-        if (!has_new_bytes || !is_of_source) continue;
-        enum route before = route_of(view, identity.ino);
-        claim_route(view, identity.ino, view->is_on_mount ? WRITES_MOUNT : WRITES_SOURCE);
-        alert_readers(view, identity.ino, WRITTEN, before == READS_MOUNT);
-    }
+    if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC) place_writer(&opening);
+    else if (!(flags & O_CREAT)) place_reader(&opening, path);
 }

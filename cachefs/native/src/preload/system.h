@@ -9,6 +9,7 @@
  *   views.c       the tables of the job's sources
  *   loans.c       descriptors that were diverted: knowing them, following changes, putting back
  *   opens.c       where a new descriptor goes
+ *   changes.c     the job's own writes and renames
  *   locks.c       locks, which only the real file can take
  *   hook_*.c      the functions of libc that it stands in for
  */
@@ -18,6 +19,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
@@ -76,6 +78,28 @@ static inline void close_file(const int *fd) {
 }
 /* A descriptor that is closed when its block ends. */
 #define SCOPED __attribute__((cleanup(close_file)))
+
+/* A thread may have a stack of 16 KiB. So a function with a path on its stack keeps its own frame,
+ * and anything larger is mapped until its block ends. */
+#define OWN_FRAME __attribute__((noinline))
+struct scratch {
+    char *bytes;
+    size_t size;
+};
+
+static inline struct scratch map_scratch(size_t size) {
+    int how = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
+    long mapped = SYS(mmap, 0, size, PROT_READ | PROT_WRITE, how, -1, 0);
+    return (struct scratch){mapped < 0 && mapped > -4096 ? NULL : (char *)mapped, size};
+}
+
+static inline void unmap_scratch(const struct scratch *scratch) {
+    if (scratch->bytes) SYS(munmap, scratch->bytes, scratch->size);
+}
+#define SCRATCH(name, size) \
+    __attribute__((cleanup(unmap_scratch))) struct scratch name = map_scratch(size)
+
+static inline void pause_for(long nanos) { SYS(nanosleep, &(struct timespec){.tv_nsec = nanos}); }
 
 static inline int64_t nanos_of(struct timespec time) {
     return time.tv_sec * 1000000000ull + time.tv_nsec;
@@ -150,7 +174,7 @@ struct entry {
 struct listing {
     int fd;
     long at, end;
-    _Alignas(8) char buffer[2048];
+    _Alignas(8) char buffer[512];
 };
 
 static inline const struct entry *next_entry(struct listing *listing) {

@@ -2,13 +2,11 @@
 #include "views.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #define VARIABLE "CACHEFS_PRELOAD_" /* and 1, 2 and so on, as in cli/job/library.py */
 #define FIRST_MAPPING_BITS 22
 #define MAPPING_BITS 63u
 #define LONGEST_CHAIN 4096 /* a chain that changes under its reader can form a loop */
-#define SPOOLED_FROM_STACK 16384
 #define TRIES 2000
 #define PAUSE_NANOS 100000
 
@@ -98,8 +96,6 @@ static void *block_at(struct view *view, place at, size_t size) {
     return (char *)(mapping & ~(uintptr_t)MAPPING_BITS) + start;
 }
 
-static void pause_for_daemon(void) { SYS(nanosleep, &(struct timespec){.tv_nsec = PAUSE_NANOS}); }
-
 bool read_record(struct view *view, place at, struct finding *found) {
     struct record *record = block_at(view, at, sizeof *record);
     for (int tries = 0; record && tries < TRIES; tries++) {
@@ -107,7 +103,7 @@ bool read_record(struct view *view, place at, struct finding *found) {
         found->facts = record->facts;
         atomic_thread_fence(memory_order_acquire);
         if (!(found->sequence & 1) && found->sequence == record->sequence) return found->facts.path;
-        pause_for_daemon();
+        pause_for(PAUSE_NANOS);
     }
     return false;
 }
@@ -136,7 +132,7 @@ static bool find(struct view *view, enum chain chain, uint64_t hash, acceptor *a
         if (search(view, chain, hash, accept, wish, found)) return true;
         if (shape == header->shape && !(shape & 1)) break;
         if (ticks_now(header) >= header->deadline) break;
-        if (shape & 1) pause_for_daemon();
+        if (shape & 1) pause_for(PAUSE_NANOS);
     }
     return false;
 }
@@ -202,7 +198,7 @@ bool path_of_record(const struct finding *found, char path[PATH_BYTES]) {
 
 /* The same layout as in cache/store.py. The daemon keeps `data` short enough. */
 int open_cache_file(const struct finding *found, int flags) {
-    char path[PATH_BYTES];
+    char path[strlen(found->view->header->data) + 64];
     char *end = add_text(path, add_text(path, path, found->view->header->data), "/");
     end = add_text(path, add_number(end, found->facts.file >> 12, 16), "/");
     add_text(path, add_number(end, found->facts.file, 16), ".chunks");
@@ -210,7 +206,7 @@ int open_cache_file(const struct finding *found, int flags) {
 }
 
 int open_on_mount(const struct view *view, const char *relative, int flags) {
-    char path[PATH_BYTES];
+    char path[strlen(view->header->mountpoint) + strlen(relative) + 2];
     char *end = add_text(path, add_text(path, path, view->header->mountpoint), "/");
     return add_text(path, end, relative) ? open_file(path, flags | O_NOFOLLOW) : -ENAMETOOLONG;
 }
@@ -293,18 +289,12 @@ static struct spooled spool_file(struct view *view, int fd, size_t size) {
     struct spool *spool =
         header->terms & TAKES_BYTES ? block_at(view, header->spool, sizeof *spool) : NULL;
     if (!spool || fd < 0 || size > TABLE_CHUNK) return bytes;
-    char on_stack[SPOOLED_FROM_STACK];
-    int how = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
-    long own = size > sizeof on_stack ? SYS(mmap, 0, size, PROT_READ | PROT_WRITE, how, -1, 0)
-                                      : (long)on_stack;
-    if (own < 0) return bytes;
-    if (SYS(pread64, fd, own, size, 0) == (long)size) {
-        bytes.hash = XXH3_64bits((char *)own, size);
-        bytes.offset = atomic_fetch_add(&header->spooled, size) % SPOOL_BYTES;
-        bytes.length = size;
-        memcpy(spool->bytes + bytes.offset, (char *)own, size);
-    }
-    if (size > sizeof on_stack) SYS(munmap, own, size);
+    SCRATCH(own, size);
+    if (!own.bytes || SYS(pread64, fd, own.bytes, size, 0) != (long)size) return bytes;
+    bytes.hash = XXH3_64bits(own.bytes, size);
+    bytes.offset = atomic_fetch_add(&header->spooled, size) % SPOOL_BYTES;
+    bytes.length = size;
+    memcpy(spool->bytes + bytes.offset, own.bytes, size);
     return bytes;
 }
 

@@ -8,10 +8,9 @@
 struct view {
     struct header *header;
     _Atomic uintptr_t mapping; /* the widest so far, plus the logarithm of its size */
-    _Atomic uint32_t alerts_seen;
-    bool is_on_mount;     /* the job's paths lead to the mount, and not to the source itself */
-    const char *root;     /* what the table's paths are relative to, for the job */
-    char top[PATH_BYTES]; /* the folder that the user named: `root`, or one below it */
+    bool is_on_mount;          /* the job's paths lead to the mount, and not to the source itself */
+    const char *root;          /* what the table's paths are relative to, for the job */
+    char top[PATH_BYTES];      /* the folder that the user named: `root`, or one below it */
 };
 extern struct view views[MOST_VIEWS];
 extern _Atomic int view_count;
@@ -35,11 +34,23 @@ struct view *view_of(const char *path, const char **relative);
 struct view *view_of_spelling(int folder, const char *, char buffer[PATH_BYTES],
                               const char **relative);
 
+static inline bool any_has_immutable(void) {
+    EACH_VIEW(view) {
+        if (view->header->terms & HAS_IMMUTABLE) return true;
+    }
+    return false;
+}
+
 bool read_record(struct view *, place, struct finding *);
 /* Returns the first record of an inode or a path that `accept` takes. */
 typedef bool acceptor(const struct finding *, const void *);
 bool find_by_inode(struct view *, uint64_t ino, acceptor *, const void *, struct finding *);
 bool find_by_path(struct view *, const char *relative, acceptor *, const void *, struct finding *);
+/* Whether a file has the version of a record of its inode. */
+static inline bool has_stamps(const struct facts *facts, const struct stat *found) {
+    return (uint64_t)found->st_size == facts->size && nanos_of(found->st_mtim) == facts->mtime &&
+           nanos_of(found->st_ctim) == facts->ctime;
+}
 bool has_path(const struct finding *, const char *relative);
 /* Its file's path for the job. */
 bool path_of_record(const struct finding *, char path[PATH_BYTES]);

@@ -28,6 +28,7 @@
 #define TABLE_CHUNK (1 << 20)
 #define TICKS_A_SECOND 100
 #define MOST_DISKS 16
+#define MOUNT_FOLDERS 16384
 
 typedef uint32_t place;
 
@@ -43,6 +44,7 @@ typedef uint32_t place;
 #define MIRRORED 8   /* that writer goes through the mount, for the sake of mappings */
 #define REMOVED 16   /* the job itself took its name away */
 #define REWRITTEN 32 /* the source has other bytes now, and its readers keep these */
+#define EMPTIED 64   /* a writer has just seen this version, and is about to truncate it */
 
 /* The daemon writes these, between two steps of the record's `sequence`. */
 struct facts {
@@ -94,7 +96,7 @@ enum route { NO_ROUTE, WRITES_SOURCE, WRITES_MOUNT, READS_MOUNT };
 #define MARK_KEY (~(MARK_COUNT | MARK_ROUTE))
 
 /* What libraries tell the daemon, as in native/table.py. The oldest are lost if it falls behind. */
-enum hint_kind { WANTED, OPENED_ON_MOUNT, READ_PAST, LEADS_OUTSIDE, MOVED, DROPPED };
+enum hint_kind { WANTED, OPENED_ON_MOUNT, READ_PAST, LEADS_OUTSIDE, MOVED, DROPPED, IN_THE_WAY };
 #define HINTS 2048
 struct hint {
     _Atomic uint64_t ticket; /* one more than its number, once it is complete */
@@ -157,12 +159,14 @@ struct header {
     /* Both sides write these. */
     _Atomic uint32_t epoch;  /* rises when any path may have come to lead elsewhere */
     _Atomic uint32_t alerts; /* rises when some process must put descriptors back */
+    _Atomic uint32_t moved;  /* the tick of the job's last rename */
     _Atomic uint32_t awaits_sweep;
     _Atomic uint32_t block_size;
     _Atomic uint64_t cache_devices[MOST_DISKS];
     _Alignas(64) _Atomic uint64_t counters[COUNTERS];
     _Alignas(64) _Atomic uint64_t hints_posted, spooled;
     _Atomic uint64_t loans;
+    _Atomic uint8_t mount_folders[MOUNT_FOLDERS]; /* by hash: the daemon may hold files in them */
     _Alignas(64) _Atomic uint64_t marks[MARK_LINES][MARK_WAYS];
     struct hint hints[HINTS];
 };

@@ -1,0 +1,163 @@
+#include "changes.h"
+
+#define LET_GO_TRIES 50
+#define LET_GO_PAUSE_NANOS 20000000
+
+static bool is_lent(const struct finding *found, const void *unused) {
+    (void)unused;
+    return found->record->notes & LENT;
+}
+
+static bool confirm(const struct finding *found, const void *real) {
+    if (has_stamps(&found->facts, real)) found->record->notes |= EMPTIED;
+    return false;
+}
+
+OWN_FRAME void before_emptying(int folder, const char *path) {
+    char buffer[PATH_BYTES];
+    const char *relative;
+    struct finding found;
+    struct stat real;
+    struct view *view = view_of_spelling(folder, path, buffer, &relative);
+    if (!view || !find_by_path(view, relative, is_lent, NULL, &found)) return;
+    if (!SYS(newfstatat, folder, path, &real, 0))
+        find_by_inode(view, real.st_ino, confirm, &real, &found);
+}
+
+struct write {
+    int fd;
+    unsigned notes;
+    bool *has_readers;
+};
+
+/* Only the readers of the version that the writer has found go over to its file. Any other would
+ * get a mixture, or a new file that has its inode number. Those follow as after a change elsewhere.
+ */
+static bool tell_readers(const struct finding *found, const void *wish) {
+    const struct write *write = wish;
+    struct record *record = found->record;
+    struct stat real;
+    unsigned notes = atomic_fetch_and(&record->notes, ~EMPTIED);
+    record->vouched = 0;
+    record->checked = 0;
+    if (notes & REMOVED || !is_held(found, NULL)) return false;
+    if (!(notes & (EMPTIED | WRITTEN)))
+        if (SYS(fstat, write->fd, &real) || !has_stamps(&found->facts, &real)) return false;
+    record->notes |= write->notes;
+    *write->has_readers = true;
+    return false;
+}
+
+void alert_readers(struct view *view, uint64_t ino, int fd, unsigned notes, bool has_readers) {
+    struct finding found;
+    find_by_inode(view, ino, tell_readers, &(struct write){fd, notes, &has_readers}, &found);
+    if (has_readers) view->header->alerts++;
+}
+
+static bool lose_name(const struct finding *found, const void *notes) {
+    found->record->vouched = 0;
+    found->record->notes |= *(const unsigned *)notes;
+    return false;
+}
+
+static bool is_any(const struct finding *found, const void *unused) {
+    (void)found;
+    (void)unused;
+    return true;
+}
+
+static bool is_plain(const char *relative) {
+    return *relative != '.' && *relative != '/' && !strstr(relative, "/.") &&
+           !strstr(relative, "//");
+}
+
+/* A name under an odd spelling, or a folder's, may have been the way to any record. */
+static void doubt_paths(void) {
+    EACH_VIEW(view) {
+        if (view->header->terms & HAS_IMMUTABLE) view->header->epoch++;
+    }
+}
+
+/* Its folder with no symlinks, and its own name. Only --immutable needs that for sure. */
+static struct view *view_of_name(int folder, const char *path, char buffer[PATH_BYTES],
+                                 const char **relative) {
+    const char *slash = strrchr(path, '/');
+    if (!any_has_immutable() || !slash || !slash[1])
+        return view_of_spelling(folder, path, buffer, relative);
+    if (!add_text(buffer, buffer, path)) return NULL;
+    buffer[slash - path + 1] = 0;
+    SCOPED int parent = SYS(openat, folder, buffer, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    return parent < 0 ? NULL : view_of_spelling(parent, slash + 1, buffer, relative);
+}
+
+OWN_FRAME void note_renamed(int folder, const char *path, int new_folder, const char *new_path) {
+    char buffer[PATH_BYTES];
+    char new_buffer[new_path ? PATH_BYTES : 1];
+    const char *old, *new;
+    struct finding found;
+    struct identity moved;
+    struct view *view = view_of_name(folder, path, buffer, &old);
+    struct view *new_view = new_path ? view_of_name(new_folder, new_path, new_buffer, &new) : NULL;
+    if (!view && !new_view) return;
+    if (new_path && any_has_immutable())
+        if (!identify_at(new_folder, new_path, AT_SYMLINK_NOFOLLOW, &moved) || !S_ISREG(moved.mode))
+            doubt_paths();
+    if (view && new_path) view->header->moved = ticks_now(view->header);
+    if (view == new_view && !strcmp(old, new)) return;
+    if (new_view) find_by_path(new_view, new, lose_name, &(unsigned){REMOVED}, &found);
+    if (view) find_by_path(view, old, lose_name, &(unsigned){new_path ? 0 : REMOVED}, &found);
+    if (!view || view->is_on_mount) return;
+    if (view == new_view && is_plain(old) && is_plain(new)) post_hint(view, MOVED, old, new);
+    else if (!new_path && find_by_path(view, old, is_any, NULL, &found))
+        post_hint(view, DROPPED, old, NULL);
+}
+
+static bool doubt(const struct finding *found, const void *unused) {
+    (void)unused;
+    found->record->vouched = 0;
+    found->record->checked = 0;
+    return false;
+}
+
+void note_changed(int folder, const char *path, bool has_new_bytes) {
+    struct identity identity;
+    struct finding found;
+    if (!identify_at(folder, path, *path ? 0 : AT_EMPTY_PATH, &identity)) return;
+    EACH_VIEW(view) {
+        find_by_inode(view, identity.ino, doubt, NULL, &found);
+        bool is_of_source = identity.device == view->header->source_device ||
+                            identity.device == view->header->mount_device;
+        if (!has_new_bytes || !is_of_source) continue;
+        enum route before = route_of(view, identity.ino);
+        claim_route(view, identity.ino, view->is_on_mount ? WRITES_MOUNT : WRITES_SOURCE);
+        alert_readers(view, identity.ino, -1, WRITTEN, before == READS_MOUNT);
+    }
+}
+
+static _Atomic uint8_t *mount_folder(const struct view *view, const char *relative, size_t length) {
+    return &view->header->mount_folders[XXH3_64bits(relative, length) % MOUNT_FOLDERS];
+}
+
+_Atomic uint8_t *mount_folder_of(const struct view *view, const char *relative) {
+    const char *slash = strrchr(relative, '/');
+    return mount_folder(view, relative, slash ? slash - relative : 0);
+}
+
+/* The daemon closes a file some time after the job has. Until then NFS keeps it in its folder under
+ * another name, and SMB refuses to replace it. */
+OWN_FRAME bool waits_for_daemon(int error, int folder, const char *path, int *tries) {
+    char buffer[PATH_BYTES];
+    const char *relative;
+    if (error != ENOTEMPTY && error != EACCES && error != EBUSY) return false;
+    struct view *view =
+        ++*tries > LET_GO_TRIES ? NULL : view_of_spelling(folder, path, buffer, &relative);
+    if (!view) return false;
+    size_t length = strlen(relative);
+    while (length && relative[length - 1] == '/') length--;
+    bool may_be_held = *mount_folder(view, relative, length) ||
+                       (error != ENOTEMPTY && *mount_folder_of(view, relative));
+    if (!may_be_held || !view_is_usable(view) || !post_hint(view, IN_THE_WAY, "", NULL))
+        return false;
+    pause_for(LET_GO_PAUSE_NANOS);
+    return true;
+}

@@ -1,0 +1,16 @@
+/* What the job's own changes mean for its readers and for the table. */
+#pragma once
+#include "loans.h"
+
+/* Before a call that truncates a file by its name. */
+void before_emptying(int folder, const char *path);
+/* A writer has opened `fd`, or truncated its file if that is -1. Its readers get these notes. */
+void alert_readers(struct view *, uint64_t ino, int fd, unsigned notes, bool has_other_readers);
+/* After the job has changed a file by its name: its bytes, or only its attributes. */
+void note_changed(int folder, const char *path, bool has_new_bytes);
+/* After the job has removed a name, or given it to another file. `new_path` is for a rename. */
+void note_renamed(int folder, const char *path, int new_folder, const char *new_path);
+
+_Atomic uint8_t *mount_folder_of(const struct view *, const char *relative);
+/* After a change of this name has failed with `error`. Whether it should be tried again. */
+bool waits_for_daemon(int error, int folder, const char *path, int *tries);
