@@ -11,7 +11,7 @@ OFFERED, HASHED, IMMUTABLE = 1, 2, 4
 # What libraries note on it.
 LENT, WRITTEN, MIRRORED, REMOVED, REWRITTEN = 1, 4, 8, 16, 32
 # What the daemon says of all of them.
-MISSES_USE_MOUNT, HAS_IMMUTABLE, TAKES_BYTES = 1, 2, 4
+MISSES_USE_MOUNT, HAS_IMMUTABLE, TAKES_BYTES, OPENS_HOLD_NAMES = 1, 2, 4, 8
 
 PLACE_BITS = 32  # the offset of a loan's lock is the table's tag, and then its record's place
 _TAG_BITS = 29
@@ -32,6 +32,7 @@ class Counts(NamedTuple):
     lent_opens: int = 0
     lent_bytes: int = 0
     check_nanos: int = 0  # what those opens waited for the source
+    own_read_bytes: int = 0  # to hash a cache file, or to pass a small file on
     direct_bytes: int = 0
     cold: int = 0
     written: int = 0

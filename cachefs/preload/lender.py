@@ -14,7 +14,13 @@ from cachefs.inodes.patterns import Patterns
 from cachefs.journal import FdStore
 from cachefs.logs import chore
 from cachefs.model import Attrs, Spawn
-from cachefs.native.table import HAS_IMMUTABLE, MISSES_USE_MOUNT, TAKES_BYTES, Hint
+from cachefs.native.table import (
+    HAS_IMMUTABLE,
+    MISSES_USE_MOUNT,
+    OPENS_HOLD_NAMES,
+    TAKES_BYTES,
+    Hint,
+)
 from cachefs.preload import table_file
 from cachefs.preload.misses import Miss, Misses
 from cachefs.preload.writers import Writers
@@ -85,6 +91,7 @@ class Lender:
             "preload_opens": counts.lent_opens,
             "preload_open_bytes": counts.lent_bytes,
             "preload_check_seconds": round(counts.check_nanos / 1e9, 3),
+            "preload_read_bytes": counts.own_read_bytes,
             "direct_opens": sum(reasons.values()),
             "direct_open_bytes": counts.direct_bytes,
             "direct_reasons": reasons,
@@ -128,6 +135,7 @@ class Lender:
         terms = HAS_IMMUTABLE * bool(config.immutable)
         terms |= MISSES_USE_MOUNT * bool(config.peers or not self._loaded.is_set())
         terms |= TAKES_BYTES * (self._misses.expects_room and not config.peers)
+        terms |= OPENS_HOLD_NAMES * self._vfs.source.devices.is_smb(0)
         seconds = 0 if self._cache.disk.hangs else _DEADLINE_SECONDS
         ahead = round(self._vfs.source.clocks.ahead(0))
         self._table.renew(seconds, config.delegation_seconds, terms, ahead)

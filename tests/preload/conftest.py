@@ -75,9 +75,9 @@ def start(grounds, nobody, folder):
     home = grounds.path.with_name(f"home-{folder.name}")
     with contextlib.ExitStack() as stack:
 
-        def call(*flags, **options):
+        def call(*flags, user=nobody, **options):
             own = stack.enter_context(contextlib.ExitStack())
-            job = own.enter_context(running(folder, home, nobody, *flags, **options))
+            job = own.enter_context(running(folder, home, user, *flags, **options))
             place = stack.enter_context(Place(job, grounds, folder))
             place.push(own)
             return place

@@ -8,20 +8,38 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import model_job
 import pytest
 from model_job import FILES, is_the_jobs, words, words_of
 
+from release.releases import compile_module
 from rig.mounts import wait_until
 
 STEPS = int(os.environ.get("CACHEFS_MODEL_STEPS", 40))
 LOANS, KILLS = 100, 2
 
 
+@pytest.fixture
+def sanitized(nobody, work):
+    """The options of a job whose library and table check for undefined behaviour, and abort."""
+    package = work / "build/cachefs"
+    ours = shutil.ignore_patterns("_table*.so", "_preload*.so")
+    shutil.copytree(Path(nobody["cwd"], "lib/cachefs"), package, ignore=ours)
+    flags = "-O1", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"
+    for module in "_table", "_preload":
+        checks = "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"
+        compile_module(package / "native", module, *flags, *checks, "-fstack-protector-all")
+    path = f"{work}/build:{nobody['env']['PYTHONPATH']}"
+    return nobody | {"env": nobody["env"] | {"PYTHONPATH": path}}
+
+
 @pytest.mark.long
-def test_no_reader_gets_a_wrong_byte(start, work):
-    at = start("--cache-size", "8M", "--ttl", "0.5", expect="took over|passed-through")
+def test_no_reader_gets_a_wrong_byte(start, work, sanitized):
+    flags = "--cache-size", "8M", "--ttl", "0.5"
+    at = start(*flags, user=sanitized, expect="took over.*(SIGKILL|signal 9|Killed)|passed-through")
+    assert at.job.env["LD_PRELOAD"].startswith(str(work))
     at.put({str(number): words(number, 0, 0, words_of(number)) for number in range(FILES)})
     shutil.copy(model_job.__file__, work)
     (board_path := work / "board").write_bytes(bytes(8 * FILES))

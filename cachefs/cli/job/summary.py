@@ -30,7 +30,7 @@ lines = verdict.lines
 _COUNTERS = (
     *("hit_bytes", "miss_bytes", "source_bytes", "written_bytes", "source_seconds"),
     *("cached_opens", "cached_open_bytes", "cold_opens", "cold_open_bytes", "passthrough_opens"),
-    *("preload_opens", "preload_open_bytes", "preload_check_seconds"),
+    *("preload_opens", "preload_open_bytes", "preload_check_seconds", "preload_read_bytes"),
     *("direct_opens", "direct_open_bytes", "links_past_cache"),
     *("evictions", "roomless_reads", "peer_bytes", "served_bytes"),
 )
@@ -87,7 +87,8 @@ class Meter:
         seconds, read = time.monotonic() - self._started, _bytes_of_read_calls()
         strays, ends = self._strays.end(), [_status(mount) for mount, _ in self._watched]
         total = self._differences(ends)
-        total["read_call_bytes"] = read and self._read_before and read - self._read_before
+        calls = read and self._read_before and read - self._read_before
+        total["read_call_bytes"] = calls and max(0, calls - total["preload_read_bytes"])
         pairs = list(zip(self._watched, self._before, ends, strict=True))
         answered = {mount: end for (mount, _), _, end in pairs if end}
         report = {

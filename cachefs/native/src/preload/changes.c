@@ -151,7 +151,7 @@ OWN_FRAME bool waits_for_daemon(int error, int folder, const char *path, int *tr
     if (error != ENOTEMPTY && error != EACCES && error != EBUSY) return false;
     struct view *view =
         ++*tries > LET_GO_TRIES ? NULL : view_of_spelling(folder, path, buffer, &relative);
-    if (!view) return false;
+    if (!view || (error != ENOTEMPTY && !(view->header->terms & OPENS_HOLD_NAMES))) return false;
     size_t length = strlen(relative);
     while (length && relative[length - 1] == '/') length--;
     bool may_be_held = *mount_folder(view, relative, length) ||

@@ -39,10 +39,13 @@ static inline void *next_function(struct next *next) {
     (hooks_are_ready && next_##name.function ? NEXT(name) arguments : with_errno(system_call))
 
 static inline bool may_name_a_loan(const char *path) {
-    return view_count && path && (starts_with(path, "/proc/") || starts_with(path, "/dev/"));
+    return view_count && path && (starts_with(path, "/proc/") || starts_with(path, "/dev/")) &&
+           (strstr(path, "/fd/") || !strcmp(path, "/dev/stdin"));
 }
 
-/* In the rest of the block, `path` is the real file's if it was a name of a loan. */
-#define LEAD_BACK(path)                                       \
-    char real_##path[may_name_a_loan(path) ? PATH_BYTES : 1]; \
+/* In the rest of the block, `path` is the real file's if it was a name of a loan. A compiler that
+ * saw the bound would always take that much stack. */
+#define LEAD_BACK(path)                                                       \
+    volatile size_t room_for_##path = may_name_a_loan(path) ? PATH_BYTES : 1; \
+    char real_##path[room_for_##path];                                        \
     if (sizeof real_##path > 1 && find_loan_behind(path, real_##path)) path = real_##path

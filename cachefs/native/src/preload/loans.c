@@ -122,7 +122,6 @@ static int descriptor_named(const char *name) {
 }
 
 bool find_loan_behind(const char *name, char path[PATH_BYTES]) {
-    if (!strstr(name, "/fd/") && strcmp(name, "/dev/stdin")) return false;
     struct identity identity;
     if (!identify_at(AT_FDCWD, name, 0, &identity)) return false;
     if (!S_ISREG(identity.mode) || !may_be_loan(identity.device)) return false;

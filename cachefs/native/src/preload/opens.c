@@ -85,6 +85,7 @@ static bool borrow(const struct finding *found, int fd) {
     if (!(facts->state & HASHED || record->notes & MATCHED)) {
         if (!has_digest(fd, facts)) return false;
         record->notes |= MATCHED;
+        header->counters[OWN_READ_BYTES] += facts->size;
     }
     note_lent(found, &cached);
     record->used = ticks_now(header);

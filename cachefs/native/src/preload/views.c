@@ -291,6 +291,7 @@ static struct spooled spool_file(struct view *view, int fd, size_t size) {
     if (!spool || fd < 0 || size > TABLE_CHUNK) return bytes;
     SCRATCH(own, size);
     if (!own.bytes || SYS(pread64, fd, own.bytes, size, 0) != (long)size) return bytes;
+    header->counters[OWN_READ_BYTES] += size;
     bytes.hash = XXH3_64bits(own.bytes, size);
     bytes.offset = atomic_fetch_add(&header->spooled, size) % SPOOL_BYTES;
     bytes.length = size;

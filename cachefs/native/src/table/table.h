@@ -129,6 +129,7 @@ enum counter {
     LENT_OPENS,
     LENT_BYTES,
     CHECK_NANOS,
+    OWN_READ_BYTES,
     DIRECT_BYTES,
     LEFT_COLD,
     LEFT_WRITTEN,
@@ -140,7 +141,8 @@ enum counter {
 /* The header's `terms`, as in native/table.py. */
 #define MISSES_USE_MOUNT 1 /* small ones too: a peer or the ledger may have them */
 #define HAS_IMMUTABLE 2
-#define TAKES_BYTES 4 /* a small miss is likely to be stored */
+#define TAKES_BYTES 4      /* a small miss is likely to be stored */
+#define OPENS_HOLD_NAMES 8 /* the source refuses to replace or remove a file that is open */
 
 struct header {
     /* The daemon sets these before any library comes. */
