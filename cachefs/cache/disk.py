@@ -84,6 +84,6 @@ class Disk:
     def _give_up_on_calls(self) -> None:
         """So that the other disks work again. The fast path has no threads to spare, and waits."""
         self._ages.clear()
-        self._limiter = trio.CapacityLimiter(_THREADS)
+        self._threads = Threads(_THREADS)  # the old ones may all be stuck
         self._is_fast_path_stuck = True
         engine.give_up_on_disk()
