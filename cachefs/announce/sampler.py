@@ -130,7 +130,7 @@ class Sampler(Generic[T]):
         items = iter(self._items)
         try:
             locator = Locator()
-        except OSError:  # no /proc, and so no cachefs
+        except (FileNotFoundError, PermissionError):  # no /proc, and so no cachefs
             return items
         if not locator.mounts:
             return items

@@ -14,7 +14,15 @@ from typing import TypeVar
 import trio
 
 from cachefs.cache.store import Store
-from cachefs.errors import CACHE_DISK_FAULTS, EXHAUSTED, CacheInUse, UserError, cause, os_error
+from cachefs.errors import (
+    CACHE_DISK_FAULTS,
+    EXHAUSTED,
+    CacheInUse,
+    UserError,
+    cause,
+    os_error,
+    tolerate,
+)
 from cachefs.journal import FdStore
 from cachefs.system import expected_mounts, mounts
 
@@ -145,7 +153,7 @@ class Member:
 
     def _revive(self) -> None:
         self._stuck = [call for call in self._stuck if not call.is_set()]
-        with contextlib.suppress(OSError, UserError):  # whatever it is, the disk stays lost
+        with tolerate(CACHE_DISK_FAULTS), contextlib.suppress(UserError):  # the disk stays lost
             if not self._stuck and not self._wait_for(self._has_left):
                 self._wait_for(self._try_storing)
                 for shard in self._wait_for(self.store.shards):

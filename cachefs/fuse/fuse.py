@@ -4,7 +4,9 @@ import os
 
 import trio
 
+from cachefs import logs
 from cachefs.config import Config
+from cachefs.errors import EXHAUSTED, PROCESS_UNSEEN, cause
 from cachefs.file.invariants import Invariants
 from cachefs.fuse import overdue
 from cachefs.fuse.extras import Extras
@@ -57,7 +59,9 @@ class Fuse:
             for request, node, pid, uid, gid in await queue.take():
                 try:
                     caller = caller_of(pid, uid, gid)
-                except OSError:  # the ordinary open meets it again, and has a reply for it
-                    send_open_on(request)
+                except OSError as error:
+                    if error.errno not in PROCESS_UNSEEN | EXHAUSTED:
+                        logs.fault(b"/proc", f"cannot tell who opens a file: {cause(error)}")
+                    send_open_on(request)  # the ordinary open meets it again, and has a reply
                 else:
                     opener.open(request, node, caller)

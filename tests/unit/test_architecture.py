@@ -162,6 +162,22 @@ def methods_that_keep_a_callable(modules):
                 yield f"{path}: {cls.name}.{method.name}"
 
 
+def errors_that_are_dropped_unseen(modules):
+    """A handler that takes any OSError, and neither looks at it nor raises, also hides our bugs."""
+
+    def takes_any(kinds):
+        return any(name.id in ("OSError", "Exception") for name in find(ast.Name, kinds))
+
+    for path, tree in modules.items():
+        for node in find((ast.Call, ast.ExceptHandler), tree):
+            if isinstance(node, ast.Call):
+                is_blind = ast.unparse(node.func).endswith("suppress") and takes_any(node)
+            else:
+                is_blind = node.type and takes_any(node.type) and not node.name
+            if is_blind and not find(ast.Raise, node):
+                yield f"{path}:{node.lineno}"
+
+
 OWNED = "class Node:\n def __init__(self): self.state = 0"
 HOOKED = "class A:\n hook: Callable[[], None]\n def keep(self, f: Callable): self.hook = f"
 BREACHES = [
@@ -183,6 +199,8 @@ BREACHES = [
     (callables_assigned_to_another_object, {"a/x.py": "def f(self, a): a.done = self.f"}),
     (callables_assigned_to_another_object, {"a/x.py": HOOKED, "a/y.py": "a.hook = b.c"}),
     (methods_that_keep_a_callable, {"a/x.py": HOOKED}),
+    (errors_that_are_dropped_unseen, {"a/x.py": "with contextlib.suppress(OSError): f()"}),
+    (errors_that_are_dropped_unseen, {"a/x.py": "try: f()\nexcept (KeyError, OSError): pass"}),
 ]
 RULES = list(dict.fromkeys(rule for rule, _ in BREACHES))
 
