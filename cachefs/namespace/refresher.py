@@ -41,6 +41,7 @@ class Refresher:
         self._table, self._paths, self._expiry = inodes.table, inodes.paths, inodes.expiry
         self._bypass, self._files, self._dentries = inodes.bypass, files, dentries
         self._access, self._source, self._records = access, source, cache.records
+        self._touched_since = inodes.own_changes.touched_since
         self._round_trips = collections.deque[float](maxlen=_ROUND_TRIPS)
         self.stat_seconds = 0.0  # what a lookup has had to wait for the source lately
 
@@ -141,8 +142,8 @@ class Refresher:
             node = folder.children.get(name)
             if in_doubt and node and node.checked > asked > node.vouched:
                 continue  # a scan overtook this answer, with one that may be from the cache
-            # While a change of ours is under way, the table holds what was true before it.
-            if taken or (attrs and node):
+            # While a change of ours to the name is under way, the table has what was true before.
+            if taken or (attrs and node and self._touched_since(at, asked)):
                 return self._access.note_lookup(at, caller.who, asked)
             await trio.sleep(0.002)
 

@@ -106,14 +106,16 @@ class EstaleRetry:
                 opened = await self._paths.reach_name(at, open_name, True)
                 is_gone = opened is None
 
-        while await self._source.link.unless_away(open_ahead) and self._lags(at, opened, asked):
+        while await self._source.link.unless_away(open_ahead):
+            if opened:
+                self._dentries.observe(at, opened.attrs, asked)
+            if not self._lags(at, opened, asked):
+                break
             if opened:
                 opened.file.close()
             opened = None
             await trio.sleep(_RETRY_SECONDS)
             asked = trio.current_time()
-        if opened:
-            self._dentries.observe(at, opened.attrs, asked)
         node = at[0].children.get(at[1])
         with contextlib.closing(opened.file) if opened else contextlib.nullcontext():
             if node is None or type(node) is not Node:
@@ -130,13 +132,13 @@ class EstaleRetry:
                 return file.node
 
     def _lags(self, at: Name, opened: Opened | None, asked: float) -> bool:
-        """Whether a change of ours, or a later answer, has put the table and this one at odds."""
+        """Whether the table is at odds with an answer, which something has overtaken."""
         node = at[0].children.get(at[1])
-        if node is None or (opened and self._is_at(opened, node)):
+        if node is None or node.state is State.VIRTUAL:
             return False
-        return self._inodes.own_changes.touched_since(at, asked) or (
-            opened is not None and node.checked > asked
-        )
+        if opened:
+            return not self._is_at(opened, node)
+        return self._inodes.own_changes.touched_since(at, asked)
 
     def _is_at(self, opened: Opened, node: Node) -> bool:
         return self._source.devices.same_file(node.attrs, opened.attrs)
