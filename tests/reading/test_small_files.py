@@ -1,5 +1,6 @@
 """Small files go in batches, and the fast path answers their lookups."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -70,6 +71,13 @@ def test_names_that_the_fast_path_answers_expire_and_follow_our_changes(source, 
     }
 
 
+def is_asleep(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+        return all(stat.rpartition(") ")[2][0] == "S" for stat in stats)
+    return False
+
+
 def test_cached_files_that_the_kernel_forgets_open_again_without_the_source(
     source, files, slow, mount
 ):
@@ -79,6 +87,8 @@ def test_cached_files_that_the_kernel_forgets_open_again_without_the_source(
     assert read_all(mounted, files) == files
     for _ in range(2):
         make_kernel_forget(mounted.path)
+        # A lookup can overtake the FORGET before it, and then looks like one for O_EXCL.
+        wait_until(lambda: is_asleep(mounted.pid), "the daemon to take the FORGETs in")
         nas.reset()
         assert read_all(mounted, files) == files
         assert nas.counters().lookups + nas.counters().readdirs == 0
