@@ -25,13 +25,14 @@ class SentBacks:
             self._set(thread, SentBack(is_opening, looked_up, _deadline()))
 
     def get(self, thread: int) -> SentBack | None:
-        found = self._threads.get(thread)
-        return found if found and found.until > time.monotonic() else None
+        if (found := self._threads.get(thread)) and found.until <= time.monotonic():
+            self.end(thread)
+        return self._threads.get(thread)
 
     def add(self, thread: int, is_opening: bool) -> None:
         self.end(thread)
-        while self._threads and not self.get(oldest := next(iter(self._threads))):
-            self.end(oldest)
+        while self._threads and not self.get(next(iter(self._threads))):
+            pass
         self._set(thread, SentBack(is_opening, 0, _deadline()))
 
     def note_lookup(self, thread: int, node: int) -> None:
@@ -41,11 +42,12 @@ class SentBacks:
     def end(self, thread: int) -> None:
         """An open that succeeds is its call's last request."""
         if self._threads.pop(thread, None):
+            Index.relay_thread(thread, False)
             self._journal.drop(Kind.SENT_BACK, thread)
 
     def _set(self, thread: int, value: SentBack) -> None:
         self._threads[thread] = value
-        Index.relay_lookups(thread, value.until - time.monotonic())  # they prepare its second try
+        Index.relay_thread(thread, True)  # its lookups prepare the second try, and its open ends it
         self._journal.save(Kind.SENT_BACK, thread, tuple(value))
 
 

@@ -174,8 +174,8 @@ def take_passed() -> list[int]:
 
 def serve_nodes(table: NodeSet[int, Any]) -> None: ...
 def set_terms(ttl: float, doubted_before: float, vouch_seconds: float, offset: float) -> None: ...
-def relay_lookups(thread: int, seconds: float) -> None:
-    """Answer no lookup for this thread until its next open, or for so long."""
+def relay_thread(thread: int, is_relayed: bool) -> None:
+    """Whether to leave all of this thread's lookups and opens to Python's handlers."""
 
 def take_busy_folders() -> list[tuple[int, int, int]]:
     """The folders with lookups since the last call, and about how many found a name and did not."""

@@ -163,7 +163,7 @@ class Index:
     open_nodes = staticmethod(_native.open_nodes)
     take_passed = staticmethod(_native.take_passed)
     serve_nodes = staticmethod(_native.serve_nodes)
-    relay_lookups = staticmethod(_native.relay_lookups)
+    relay_thread = staticmethod(_native.relay_thread)
     take_busy_folders = staticmethod(_native.take_busy_folders)
     define_identity = staticmethod(_native.define_identity)
     require_passes = staticmethod(_native.require_passes)

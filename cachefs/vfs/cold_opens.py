@@ -32,7 +32,7 @@ class ColdOpener:
 
     def open(self, request: int, number: int, caller: Caller) -> None:
         node = self._table.nodes.get(number)
-        if not node or caller.insists or not self._is_plain(node):
+        if not node or not self._is_plain(node):
             return send_open_on(request)
         if self._small.is_coming(node):
             return self._join(request, node, caller.who)

@@ -4,6 +4,7 @@ import os
 import time
 
 from core.jobs import repeating, tally
+from rig.mounts import MIB, settle
 
 
 def read_whole(path):
@@ -56,3 +57,25 @@ def test_a_file_that_is_replaced_all_the_time_opens_in_a_folder_that_was_swapped
         assert tally(25, lambda: swap_and_read(next(numbers))) == {True: 25}
     for fd in folders:
         os.close(fd)
+
+
+def test_a_second_try_of_a_cached_file_lets_no_later_write_follow_a_moved_file(mount, stock):
+    source = stock.folder()
+    for name in ("run", "other"):
+        (source / name).mkdir()
+        (source / name / "data").write_bytes(name[0].encode() * 2 * MIB)
+    (source / "log").touch()
+    settle(source)
+    mounted = mount("--ttl", "inf", source=source)
+    for name in ("log", "run/data"):
+        (mounted / name).stat()
+    with open(mounted / "other/data", "rb") as held:
+        held.read()
+        mounted.run("warm", mounted / "other/data")
+        for old, new in (("run", "aside"), ("other", "run"), ("log", "log.1")):
+            (source / old).rename(source / new)
+        (source / "log").touch()
+        assert (mounted / "run/data").read_bytes()[:1] == b"o"
+        with open(mounted / "log", "r+") as log:
+            log.write("new")
+    assert [(source / name).read_text() for name in ("log", "log.1")] == ["new", ""]

@@ -44,6 +44,7 @@ static inline uint64_t native_part(uint64_t fh) {
 }
 
 #define MAX_REQUEST ((1 << 20) + 4096)
+#define MAX_PIDS (1 << 22)
 #define NANOS 1000000000
 #define FIRST_KERNEL_ERRNO 512
 

@@ -96,6 +96,7 @@ bool cold_opens_offer(const struct fuse_in_header *in) {
         return false;
     uint32_t flags = ((const struct open_request *)in)->open.flags;
     if (flags & (O_ACCMODE | O_TRUNC | O_APPEND | OPEN_TO_EXECUTE)) return false;
+    if (thread_is_relayed(in->pid)) return false;
     if (delegation_state(in->nodeid).file && !small_file_is_listed(in->nodeid)) return false;
     if (!pending_begin(in)) return false;
     pthread_mutex_lock(&lock);

@@ -10,7 +10,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define MAX_PIDS (1 << 22)
 #define RECENT 1024
 #define RENEW_SECONDS 4 /* no thread's id is used again so soon */
 

@@ -114,8 +114,7 @@ static bool answer(int device, struct fuse_in_header *in, char *scratch) {
     case FUSE_READ:
         return serve_read(device, in, scratch);
     case FUSE_OPEN:
-        nodes_note_open(in->pid);
-        return serve_open(device, in);
+        return !thread_is_relayed(in->pid) && serve_open(device, in);
     case FUSE_LOOKUP:
     case FUSE_GETATTR:
         return serve_node(device, in, !scratch);

@@ -261,11 +261,11 @@ METHOD(set_terms) {
     Py_RETURN_NONE;
 }
 
-METHOD(relay_lookups) {
+METHOD(relay_thread) {
     unsigned thread;
-    double seconds;
-    PARSE("Id", &thread, &seconds);
-    nodes_relay_for(thread, seconds);
+    int is_relayed;
+    PARSE("Ip", &thread, &is_relayed);
+    thread_set_relayed(thread, is_relayed);
     Py_RETURN_NONE;
 }
 
@@ -388,7 +388,7 @@ PyMethodDef index_methods[] = {
     ENTRY(try_passthrough), ENTRY(open), ENTRY(adopt_handle), ENTRY(close_unused),
     ENTRY(count_fetched), ENTRY(node_of), ENTRY(counters), ENTRY(take_use), ENTRY(take_uses),
     ENTRY(open_files), ENTRY(open_nodes), ENTRY(take_passed), ENTRY(serve_nodes),
-    ENTRY(set_terms), ENTRY(relay_lookups), ENTRY(take_busy_folders),
+    ENTRY(set_terms), ENTRY(relay_thread), ENTRY(take_busy_folders),
     ENTRY(require_passes), ENTRY(clear_passes), ENTRY(bind_caller), ENTRY(let_enter),
     ENTRY(add_reader), ENTRY(share_lock), ENTRY(claim_locks), ENTRY(unclaim_locks),
     ENTRY(watch_closes), ENTRY(unwatch_closes), {0},

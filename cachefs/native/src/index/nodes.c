@@ -9,7 +9,6 @@
 #include "nodes.h"
 
 #define ROOT 1
-#define SENT_BACK 1024
 #define OWN_PREFIX ".cachefs-" /* of names that Python hides or makes up */
 
 /* It guards the nodes, their sets, and all below that is not atomic. */
@@ -19,7 +18,7 @@ static struct terms terms;
 /* Lookups by folder. A collision only costs a count, and these are hints. */
 static struct folder_use busy[MAX_BUSY_FOLDERS];
 static bool is_any_busy;
-static _Atomic uint64_t sent_back[SENT_BACK]; /* a thread's id, and above it until which second */
+static _Atomic uint64_t relayed[MAX_PIDS / 64]; /* a bit for each thread */
 
 void nodes_serve(struct node_set *nodes) {
     struct node_set *old = table;
@@ -200,17 +199,12 @@ bool nodes_ask_to_open(const struct fuse_in_header *in, struct question *questio
     return verdict == ASK_SOURCE;
 }
 
-static bool is_sent_back(uint32_t thread) {
-    uint64_t entry = sent_back[thread % SENT_BACK];
-    return (uint32_t)entry == thread && (int64_t)(entry >> 32) > nanos_on(CLOCK_MONOTONIC) / NANOS;
-}
-
 /* FUSE does not say whether a lookup is for mkdir, O_EXCL or the like, which only the source may
  * refuse. This follows `may_be_in_the_way` in namespace/lookups.py. */
 enum verdict nodes_look_up(const struct fuse_in_header *in, struct answer *answer,
                            struct question *question, question_text text) {
     struct key name = {0, (const char *)(in + 1), strlen((const char *)(in + 1))};
-    if (is_sent_back(in->pid) || !strncmp(name.name, OWN_PREFIX, strlen(OWN_PREFIX)))
+    if (thread_is_relayed(in->pid) || !strncmp(name.name, OWN_PREFIX, strlen(OWN_PREFIX)))
         return ASK_PYTHON;
     NODES_LOCKED;
     double time = now();
@@ -274,6 +268,7 @@ bool nodes_confirm_missing(const struct question *question, const char *name) {
     NODES_LOCKED;
     struct folder *folder = as_folder(by_id(question->folder));
     if (!folder || by_name(folder, name) || folder->children->links) return false;
+    if (question->right.identity && !access_holds(question->right)) return false;
     use_of(question->folder)->misses++;
     return true;
 }
@@ -295,19 +290,6 @@ void node_note_forget(uint64_t id, uint64_t references) {
     if (node && journal_count(id, 0) <= (int64_t)references) node->lent = NEVER;
 }
 
-bool node_attributes(uint64_t id, struct attributes *attributes) {
-    NODES_LOCKED;
-    const struct node *node = by_id(id);
-    if (node) *attributes = *attributes_of(node);
-    return node;
-}
-
-bool node_path(uint64_t id, char *path, size_t size) {
-    NODES_LOCKED;
-    const struct node *node = by_id(id);
-    return node && write_path(node, path, size) < size;
-}
-
 size_t nodes_take_busy(struct folder_use uses[MAX_BUSY_FOLDERS]) {
     NODES_LOCKED;
     size_t count = 0;
@@ -319,11 +301,10 @@ size_t nodes_take_busy(struct folder_use uses[MAX_BUSY_FOLDERS]) {
     return count;
 }
 
-void nodes_relay_for(uint32_t thread, double seconds) {
-    uint64_t until = nanos_on(CLOCK_MONOTONIC) * 1e-9 + seconds + 1;
-    sent_back[thread % SENT_BACK] = until << 32 | thread;
+void thread_set_relayed(uint32_t thread, bool is_relayed) {
+    uint64_t bit = 1ull << thread % 64;
+    if (is_relayed) relayed[thread % MAX_PIDS / 64] |= bit;
+    else relayed[thread % MAX_PIDS / 64] &= ~bit;
 }
 
-void nodes_note_open(uint32_t thread) {
-    if ((uint32_t)sent_back[thread % SENT_BACK] == thread) sent_back[thread % SENT_BACK] = 0;
-}
+bool thread_is_relayed(uint32_t thread) { return relayed[thread % MAX_PIDS / 64] >> thread % 64 & 1; }

@@ -51,12 +51,9 @@ bool nodes_confirm_missing(const struct question *, const char *name);
 bool node_is_sure(uint64_t node, bool within_ttl, uint64_t *number);
 void node_note_forget(uint64_t node, uint64_t references);
 
-bool node_attributes(uint64_t node, struct attributes *); /* as the source shows them */
-bool node_path(uint64_t node, char *path, size_t size);   /* false if it is lost, or too long */
-
 double nodes_now(void);
 void nodes_set_terms(struct terms);
 size_t nodes_take_busy(struct folder_use[MAX_BUSY_FOLDERS]);
-/* Python answers this thread's lookups until its next open, or for so long. */
-void nodes_relay_for(uint32_t thread, double seconds);
-void nodes_note_open(uint32_t thread);
+/* Whether Python's handlers answer all of a caller's lookups and opens. These take no lock. */
+void thread_set_relayed(uint32_t thread, bool);
+bool thread_is_relayed(uint32_t thread);
