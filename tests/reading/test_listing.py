@@ -2,7 +2,7 @@
 
 import os
 
-from rig.mounts import settle
+from rig.mounts import MIB, settle
 
 YEAR = 31_556_952 * 10**9
 
@@ -28,11 +28,12 @@ def test_a_folder_of_many_pages_lists_entries_of_every_kind(source, attach, moun
 def test_times_before_1970_are_exact_and_those_past_2262_stop_there(source, attach, mount):
     attach("-t", "tmpfs", "tmpfs", source / "times")
     for name, when in {"old": -20 * YEAR - 1, "far": 500 * YEAR}.items():
-        (source / "times" / name).write_text(name)
+        (source / "times" / name).write_text(name * MIB)
         os.utime(source / "times" / name, ns=(when, when))
     settle(source)
-    folder = mount() / "times"
+    folder = mount("--source-timeout=60") / "times"
     found = listed(folder)
     assert found["old"][-1] == -20 * YEAR - 1
     assert found["far"][-1] // YEAR == 2262 - 1970
-    assert (folder / "far").read_text() == "far"
+    for name in found:
+        assert (folder / name).read_text() == name * MIB

@@ -49,6 +49,15 @@ int cache_file_begin_change(struct change *change, uint64_t file) {
     return error;
 }
 
+int cache_file_write(const struct change *change, const char *data, size_t size, uint64_t offset) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pwrite(change->fd, data + done, size - done, offset + done);
+        if (count <= 0) return count ? errno : EIO;
+        done += count;
+    }
+    return 0;
+}
+
 int cache_file_end_change(struct change *change) {
     int error = seal_end_change(change);
     return close(change->fd) && !error ? errno : error;

@@ -14,8 +14,9 @@ void backing_close(int id);
 int cache_file_open(uint64_t file);
 int cache_file_create(uint64_t file); /* ENOENT if Python has not made its shard */
 bool cache_file_is_sealed(uint64_t file);
-/* Write to the change's `fd` between these. They return 0 or an errno. */
+/* A change is made in this order. They return 0 or an errno. */
 int cache_file_begin_change(struct change *, uint64_t file);
+int cache_file_write(const struct change *, const char *data, size_t size, uint64_t offset);
 int cache_file_end_change(struct change *);
 bool backing_open(struct backing *);
 int try_passthrough(int device, int fd);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "../engine/hash.h"
+#include "../engine/paths.h"
 #include "../index/cache_files.h"
 
 static _Atomic uint64_t fetched_bytes;
@@ -28,28 +29,16 @@ static ssize_t read_fully(int fd, char *into, size_t size, off_t offset) {
     return done;
 }
 
-static int write_fully(int fd, const char *from, size_t size, off_t offset) {
-    for (size_t done = 0; done < size;) {
-        ssize_t count = pwrite(fd, from + done, size - done, offset + done);
-        if (count <= 0) return count ? errno : EIO;
-        done += count;
-    }
-    return 0;
-}
-
-static bool is_at(struct statx_timestamp time, int64_t nanos) {
-    return (int64_t)((uint64_t)time.tv_sec * NANOS + time.tv_nsec) == nanos;
-}
-
 static int check_version(struct move *move) {
-    struct statx found;
+    struct statx raw;
     move->is_that_version = !move->checks_version;
     if (!move->checks_version) return 0;
-    if (statx(move->fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &found))
+    if (statx(move->fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &raw))
         return errno;
-    move->is_that_version = found.stx_size == move->version.size &&
-                            is_at(found.stx_mtime, move->version.mtime) &&
-                            is_at(found.stx_ctime, move->version.ctime);
+    struct attributes found;
+    take_attributes(&raw, 0, &found);
+    move->is_that_version = found.size == move->version.size &&
+                            found.mtime == move->version.mtime && found.ctime == move->version.ctime;
     return 0;
 }
 
@@ -100,7 +89,7 @@ enum lane store_step(struct order *order) {
     if (order->error) return ORDER_DONE;
     if (move->may_be_sparse && is_zeros(data, size) && is_hole(change.fd, offset, size))
         move->holes |= 1u << move->done / CHUNK;
-    else order->error = write_fully(change.fd, data, size, offset);
+    else order->error = cache_file_write(&change, data, size, offset);
     int error = cache_file_end_change(&change);
     if (!order->error) order->error = error;
     return go_on(move, size);

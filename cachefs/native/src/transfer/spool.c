@@ -97,16 +97,12 @@ static struct piece *piece_after(const struct piece *piece) {
     return (void *)(piece->data + roundup(piece->size, _Alignof(struct piece)));
 }
 
-static int write_block(int fd, const struct block *block) {
-    for (const struct piece *piece = (void *)(block + 1); piece <= block->last;) {
-        for (size_t done = 0; done < piece->size;) {
-            ssize_t size = pwrite(fd, piece->data + done, piece->size - done, piece->offset + done);
-            if (size <= 0) return size ? errno : EIO;
-            done += size;
-        }
-        piece = piece_after(piece);
-    }
-    return 0;
+static int write_block(const struct change *change, const struct block *block) {
+    int error = 0;
+    for (const struct piece *piece = (void *)(block + 1); !error && piece <= block->last;
+         piece = piece_after(piece))
+        error = cache_file_write(change, piece->data, piece->size, piece->offset);
+    return error;
 }
 
 static int resize(int fd, uint64_t size) {
@@ -126,7 +122,7 @@ static enum lane store(struct order *order) {
         struct change change;
         spool->error = cache_file_begin_change(&change, spool->file);
         if (!spool->error) {
-            if (block) spool->error = write_block(change.fd, block);
+            if (block) spool->error = write_block(&change, block);
             if (resizes && !spool->error) spool->error = resize(change.fd, size);
             int error = cache_file_end_change(&change);
             if (!spool->error) spool->error = error;
