@@ -12,7 +12,7 @@ from cachefs.transfer.traffic import Traffic
 _MOST_AHEAD = 128 * CHUNK
 _MOST_UNSTORED = 48 * CHUNK
 # A job waits this long for a cache disk that is behind, which may only have had a bad moment.
-_PATIENCE_SECONDS = 2.0
+_LONGEST_WAIT_SECONDS = 2.0
 _CAUGHT_UP_SECONDS = 5.0
 # The link counts as idle once no job has waited for it for this long.
 _IDLE_SECONDS = 0.5
@@ -77,7 +77,7 @@ class Backlog:
             self._last_behind = trio.current_time()
             with trio.CancelScope() as scope:
                 if not is_patient:
-                    scope.deadline = self._behind_since + _PATIENCE_SECONDS
+                    scope.deadline = self._behind_since + _LONGEST_WAIT_SECONDS
                 await self._shrunk.wait()
             if scope.cancelled_caught:
                 return False

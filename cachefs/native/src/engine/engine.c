@@ -33,8 +33,7 @@ struct worker {
 };
 
 static const unsigned widths[LANES] = {
-    [LANE_ASK] = 64, [LANE_FETCH] = 96, [LANE_CHANGE] = 64, [LANE_PEER] = 64,
-    [LANE_DISK] = MAX_ON_DISK};
+    [LANE_ASK] = 64, [LANE_FETCH] = 96, [LANE_CHANGE] = 64, [LANE_DISK] = MAX_ON_DISK};
 
 /* It guards all below. Only the lock of memory.c is taken under it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

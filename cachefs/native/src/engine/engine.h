@@ -13,7 +13,7 @@
 
 /* As in source/link.py, the first three have the order's identity and count as calls on the
  * source. A step in LANE_CHANGE may change it: the next daemon waits for that step to be gone. */
-enum lane { LANE_ASK, LANE_FETCH, LANE_CHANGE, LANE_PEER, LANE_DISK, LANES, ORDER_DONE = LANES };
+enum lane { LANE_ASK, LANE_FETCH, LANE_CHANGE, LANE_DISK, LANES, ORDER_DONE = LANES };
 
 #define DISK_HUNG (-1) /* as an order's error: it was kept off the cache disk */
 

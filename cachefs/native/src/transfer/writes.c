@@ -24,7 +24,7 @@ struct turn { struct order order; struct write_delegation *delegation; };
 
 /* It guards the list of those that take requests. Only the engine's lock is taken under it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct write_delegation *standing;
+static struct write_delegation *takers;
 static int device = -1; /* set before the threads start */
 
 void writes_attach(int fuse_device) { device = fuse_device; }
@@ -207,7 +207,7 @@ static enum fate serve(struct write_delegation *self) {
 static void stop_taking(struct write_delegation *self) {
     if (!self->takes_more) return;
     self->takes_more = false;
-    struct write_delegation **at = &standing;
+    struct write_delegation **at = &takers;
     while (*at != self) at = &(*at)->next;
     *at = self->next;
 }
@@ -276,8 +276,8 @@ void writes_delegate(struct write_delegation *self) {
     begin(self);
     LOCKED;
     self->takes_more = true;
-    self->next = standing;
-    standing = self;
+    self->next = takers;
+    takers = self;
 }
 
 void writes_recall(struct write_delegation *self) {
@@ -306,7 +306,7 @@ static bool covers(const struct write_requests *requests, const struct fuse_in_h
 
 bool writes_offer(const struct fuse_in_header *in) {
     pthread_mutex_lock(&lock);
-    struct write_delegation *self = standing;
+    struct write_delegation *self = takers;
     while (self && !covers(&self->requests, in)) self = self->next;
     bool is_taken = self && !self->waiting;
     bool starts = is_taken && !self->is_busy;
