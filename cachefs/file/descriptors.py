@@ -9,7 +9,7 @@ import trio
 
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, tolerate
 from cachefs.inodes.paths import PathResolver
-from cachefs.model import Attrs, Who, may_read
+from cachefs.model import Attrs, Who, may_read, may_write
 from cachefs.source.opening import Opened
 from cachefs.source.paths import Place
 from cachefs.source.source import Source
@@ -115,6 +115,13 @@ class Descriptors:
         if not (self.reader if file.handles.any_read_only() else self.any()):
             with tolerate(SOURCE_FAULTS):  # its handles will have no other way to reach it
                 await self.connect()
+
+    def past_locks(self, writer: SourceFile) -> SourceFile:
+        """The one to use in place of a handle's own. An unlock closes it, under the file's lock."""
+        holder = self.lock_holder
+        if not holder or not may_write(holder.flags) or holder.who != writer.who:
+            return writer
+        return holder if holder.flags & os.O_APPEND == writer.flags & os.O_APPEND else writer
 
     def use_lock_holder(self, descriptor: SourceFile) -> None:
         self.lock_holder = descriptor

@@ -63,9 +63,6 @@ class Handle:
         appending = bool(self.flags & os.O_APPEND) if appending is None else appending
         file, flags = self.file, self.flags & os.O_ACCMODE | os.O_APPEND * appending
         if descriptor := self._descriptors.get(appending):
-            holder = file.source.lock_holder
-            if holder and may_write(holder.flags) and holder.who == self.who:
-                return holder if holder.flags & os.O_APPEND == flags & os.O_APPEND else descriptor
             return descriptor
         async with file.lock.shared():
             descriptor, found = await file.source.open(self.who, flags, insist)

@@ -30,6 +30,7 @@ class Overwrites:
         """Bytes from `start` on may be lost. If the file cannot be kept, this raises."""
         if not self._protect or (path := self._protected_path()) is None:
             return
+        writer = self._file.source.past_locks(writer)
         with contextlib.closing(writer.share()):
             while self._copying is not None:
                 await self._copying.wait()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Span = tuple[int, int]
 # Wraps the load of one chunk, so that its caller can pace it.
 Turn = Callable[[Callable[[], Awaitable[bool]]], Awaitable[bool]]
-Change = Callable[[Watch], Awaitable[Outcome]]
+Change = Callable[[SourceFile, Watch], Awaitable[Outcome]]
 
 
 class Fetcher(Protocol):

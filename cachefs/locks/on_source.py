@@ -169,7 +169,7 @@ class SourceLocks:
     async def _known(self, file: OpenFile, handle: Handle | None) -> SourceFile:
         """One that is open already works also if the file has lost its name or its mode."""
         if handle and may_write(handle.flags):
-            return await handle.writer()
+            return file.source.past_locks(await handle.writer())
         await file.source.connect()
         assert file.source.reader
         return file.source.reader
@@ -185,10 +185,10 @@ class SourceLocks:
         if file is None:
             return descriptor.close()
         file.source.forget_lock_holder(descriptor)
-        with tolerate(SOURCE_FAULTS):
-            await file.writes.stamp()
         async with file.lock.exclusive():
             if file.source.reader is descriptor:
                 file.source.close_reader()
+        with tolerate(SOURCE_FAULTS):
+            await file.writes.stamp()  # the last write keeps its descriptor open until then
         file.release()
         await descriptor.close_and_wait()

@@ -182,7 +182,7 @@ class Lmdb(Quirk):
         """False if another user is in the way."""
         if not self._find_user(writer.file.node):
             return True
-        database = await writer.writer()
+        database = writer.file.source.past_locks(await writer.writer())
         magic_at = _magic_offset(await database.read(0, _HEADER_BYTES, expected=0) or data)
         while magic_at and (user := self._find_user(writer.file.node)):
             handle, lock = user
@@ -229,7 +229,7 @@ class Lmdb(Quirk):
 
     async def _expose(self, file: OpenFile, handle: Handle) -> None:
         await self._connect(handle)
-        writer = await handle.writer(appending=False)
+        writer = file.source.past_locks(await handle.writer(appending=False))
         while True:
             sent, done = bytes(file.memory.data), 0
             found = await writer.stat(False)

@@ -67,6 +67,7 @@ class WriteDelegator:
         unkept = 0 if appends else file.overwrites.unkept_bytes()
         if unkept is None or epoch != file.copy.epoch or not self._may_go_on(handle, writer):
             return room.give_back()
+        writer = file.source.past_locks(writer)
         requests = Requests(file.node.id, handle.fh, max(start, unkept), end)
         is_watched = file.state is State.STABLE
         seconds = self._allowance.seconds * is_watched
@@ -79,13 +80,14 @@ class WriteDelegator:
             file.provisional.note_unwatched_write()
 
     def _is_alone(self, handle: Handle, writer: SourceFile) -> bool:
-        """No other handle would wait for it, and no write has to drop pages before its reply."""
-        file = self._file
-        if handle.is_direct or writer.inherited_locks or writer.link.problem:
+        """No reader would wait for it or miss a write, and no reply has to wait for a drop."""
+        file, handles = self._file, self._file.handles
+        locks = file.source.past_locks(writer).inherited_locks
+        if handle.is_direct or locks or writer.link.problem:
             return False
         if not (file.lock.is_free and file.pages.are_quiet) or file.aliases:
             return False
-        return file.handles.count == 1 and not file.handles.native()
+        return handles.count == 1 and not (handles.native() or handles.are_passed_through())
 
     def _may_go_on(self, handle: Handle, writer: SourceFile) -> bool:
         """The first write that is not watched comes to us. A mapping must show each at once."""

@@ -19,6 +19,7 @@ from cachefs.transfer.copy_updater import CopyUpdater, Room
 from cachefs.transfer.stat_allowance import StatAllowance
 
 T = TypeVar("T")
+_Attempt = Callable[[SourceFile, Watch], Awaitable[T]]
 
 # After this long, the client's attribute cache is not trusted to show a change.
 _SYNC_AFTER_SECONDS = 1.0
@@ -44,7 +45,7 @@ class WriteThrough:
     ) -> Span:
         file, appends = self._file, bool(writer.flags & os.O_APPEND)
 
-        async def attempt(watch: Watch) -> Span:
+        async def attempt(writer: SourceFile, watch: Watch) -> Span:
             known, room = file.attrs, Room()
             start = known.size if appends else offset
             end = start + len(data)
@@ -65,7 +66,7 @@ class WriteThrough:
         return await self._change(writer, attempt)
 
     async def truncate(self, writer: SourceFile, size: int) -> None:
-        async def attempt(watch: Watch) -> None:
+        async def attempt(writer: SourceFile, watch: Watch) -> None:
             with await self._updater.secure_room(size, 0, 0):
                 truncate = writer.truncate(size, watch._replace(stat_after=True))
                 outcome = await self._apply(writer, truncate, (0, 0))
@@ -77,11 +78,12 @@ class WriteThrough:
         await self._change(writer, attempt)
 
     async def alter(self, writer: SourceFile, span: Span, size: int, change: Change) -> Outcome:
-        async def attempt(watch: Watch) -> Outcome:
+        async def attempt(writer: SourceFile, watch: Watch) -> Outcome:
             known = self._file.attrs.size
             most = max(known, size)
             with await self._updater.secure_room(most, span[0], min(span[1], most)):
-                outcome = await self._apply(writer, change(watch._replace(stat_after=True)), span)
+                changing = change(writer, watch._replace(stat_after=True))
+                outcome = await self._apply(writer, changing, span)
             self._note_change(outcome.stat_seconds)
             reached = max(known, min(size, outcome.offset + outcome.length))
             if self._copy_follows:
@@ -133,16 +135,14 @@ class WriteThrough:
     def _copy_follows(self) -> bool:
         return self._file.state in (State.STABLE, State.WRITING)
 
-    async def _change(self, writer: SourceFile, attempt: Callable[[Watch], Awaitable[T]]) -> T:
+    async def _change(self, writer: SourceFile, attempt: _Attempt[T]) -> T:
         await self._file.copy.load()
         async with self._file.lock.exclusive():
-            outcome = await self._change_alone(writer, attempt)
+            outcome = await self._change_alone(self._file.source.past_locks(writer), attempt)
         await self._file.writes.until_visible()
         return outcome
 
-    async def _change_alone(
-        self, writer: SourceFile, attempt: Callable[[Watch], Awaitable[T]]
-    ) -> T:
+    async def _change_alone(self, writer: SourceFile, attempt: _Attempt[T]) -> T:
         file = self._file
         await file.check.wait()
         idle = trio.current_time() - max(file.writes.latest, file.check.stamped_at)
@@ -153,21 +153,21 @@ class WriteThrough:
         for _ in range(_ATTEMPTS):
             try:
                 checks = file.state is State.STABLE and not file.provisional.is_unobserved
-                return await self._attempt(attempt, checks)
+                return await self._attempt(writer, attempt, checks)
             except Changed as changed:
                 await file.check.notice(changed.found)
         # An append needs no quiet moment: where it lands shows what came before it.
         if not (writer.flags & os.O_APPEND and file.handles.are_passed_through()):
             file.offer(Event.CONTESTED)
-        return await self._attempt(attempt, False)
+        return await self._attempt(writer, attempt, False)
 
-    async def _attempt(self, attempt: Callable[[Watch], Awaitable[T]], check_first: bool) -> T:
+    async def _attempt(self, writer: SourceFile, attempt: _Attempt[T], check_first: bool) -> T:
         file = self._file
         if holder := file.source.lock_holder:
             holder.insist_on_locks()
         if entry := file.copy.live:
             await self._catalog.unsave(entry)
-        return await attempt(Watch(file.attrs if check_first else None, self._copy_follows))
+        return await attempt(writer, Watch(file.attrs if check_first else None, self._copy_follows))
 
     async def _apply(self, writer: SourceFile, change: Awaitable[T], span: Span) -> T:
         try:

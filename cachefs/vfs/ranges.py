@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
-import functools
 import os
+from collections.abc import Awaitable
 
 from cachefs.errors import SourceChanged, os_error
 from cachefs.file.files import Files
@@ -13,7 +13,7 @@ from cachefs.inodes.node import Node
 from cachefs.inodes.states import FOLLOWS_SOURCE, IN_MEMORY, RETIRED, State
 from cachefs.quirks.quirks import Quirks
 from cachefs.source.source import Source
-from cachefs.source.source_file import SourceFile
+from cachefs.source.source_file import Outcome, SourceFile, Watch
 
 _KEEP_SIZE = 1
 # A copy cannot be interrupted, and keeps the file's readers waiting. Its caller asks for the rest.
@@ -33,7 +33,10 @@ class Ranges:
         zeroed = (offset, end) if mode & ~_KEEP_SIZE else (0, 0)
         if mode & ~_KEEP_SIZE:
             await file.overwrites.before_change(writer, offset)
-        allocate = functools.partial(writer.allocate, mode, offset, length)
+
+        def allocate(through: SourceFile, watch: Watch) -> Awaitable[Outcome]:
+            return through.allocate(mode, offset, length, watch)
+
         await file.writer.alter(writer, zeroed, 0 if mode & _KEEP_SIZE else end, allocate)
 
     async def copy(self, node: Node, start: int, handle: Handle, offset: int, length: int) -> int:
@@ -50,7 +53,10 @@ class Ranges:
             with contextlib.closing(file.source.reader.share()) as reader:
                 writer, end = await self._writer(handle), offset + length
                 await target.overwrites.before_change(writer, offset)
-                copy = functools.partial(writer.copy_from, reader, start, offset, length)
+
+                def copy(through: SourceFile, watch: Watch) -> Awaitable[Outcome]:
+                    return through.copy_from(reader, start, offset, length, watch)
+
                 outcome = await target.writer.alter(writer, (offset, end), end, copy)
             if not await self._is_as_on_source(file):
                 raise SourceChanged

@@ -102,6 +102,13 @@ def test_the_jobs_own_writes_show_at_once(at, is_warm):
         assert at(f"open({name!r}, 'rb').read()") == (at.real / name).read_bytes() == new
 
 
+def test_a_lent_mapping_shows_each_write_of_a_stream(at):
+    at.cache({"file": OLD})
+    at("with open('file', 'rb') as file: seen = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)")
+    at("fd, records = os.open('file', os.O_WRONLY), [b'%08d' % n for n in range(40)]")
+    assert at("[each for each in records if os.pwrite(fd, each, 0) and seen[:8] != each]") == []
+
+
 def test_a_write_takes_no_reader_to_another_version_or_file(at):
     at.cache({"rewritten": OLD, "reused": OLD})
     hold(at, "rewritten", "reused")

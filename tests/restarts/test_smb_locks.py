@@ -2,8 +2,11 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -122,6 +125,30 @@ def test_a_refused_sync_is_reported_and_repeats_no_append(mount, slow, source, s
 
     assert apart(hold) == "EACCES"
     assert (source / "log").read_bytes() == b"record"
+
+
+def test_writes_beside_locks_that_come_and_go_neither_fail_nor_end_a_lock(mounted, source):
+    def write(fd, done):
+        count = 0
+        while not done.is_set():
+            count += os.write(fd, b"x")
+        return count
+
+    def lock_beside_a_writer():
+        fd, done = os.open(mounted / "guard", os.O_RDWR | os.O_TRUNC), threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            writer = pool.submit(write, fd, done)
+            try:
+                for _ in range(100):
+                    locks.posix(fd)
+                    os.fsync(fd)
+                    assert outcome(locks.take, locks.description, source / "guard") == "EAGAIN"
+                    fcntl.lockf(fd, fcntl.LOCK_UN)
+            finally:
+                done.set()
+        return writer.result()
+
+    assert b"x" * apart(lock_beside_a_writer) == (source / "guard").read_bytes()
 
 
 def test_the_closer_is_replaced_and_ends_with_the_mount(mounted):
