@@ -11,7 +11,7 @@ STRIPE_CHUNKS = (4 << 20) // CHUNK
 
 class Arrival(NamedTuple):
     block: memoryview  # see native/runs.py
-    digests: list[int]  # of each chunk in it
+    digests: list[int]  # of each chunk in it; of the first and last, if it will not be stored
 
 
 class Changed(SourceChanged):

@@ -28,6 +28,7 @@ from cachefs.transfer.watch import Watch, Watches
 LOADS_A_FILE = 4
 # A run shares one check of the stamps, and one turn of Python's.
 _LONGEST_RUN = 16
+_SHORT_RUN = 4
 _RUNS_A_WINDOW = 3
 _WIDEST_WINDOW = _RUNS_A_WINDOW * _LONGEST_RUN * CHUNK
 _LONGEST_FILL_RUN = 8  # a miss may have to wait for it
@@ -246,15 +247,18 @@ class ReadAhead:
         lead = -1 if entry and not entry.was_refused else CHUNK - 1 - OVERTAKING_BYTES
         index, end = (stream.end + lead) // CHUNK, chunk_count(min(stream.end + window, size))
         while (index := self._next_to_load(entry, index, end)) < end:
-            count = max(1, min(longest, index - stream.start // CHUNK))
-            chunks = self._run_in(entry, range(index, min(index + count, chunk_count(size))))
-            if (excess := (chunks.stop - 1) * CHUNK - stream.end - reach) > 0:
+            # Runs shrink again at the end, so that the link stays busy and little is left to store.
+            tapered = max(_SHORT_RUN, (chunk_count(size) - index + 1) // 2)
+            count = max(1, min(longest, index - stream.start // CHUNK, tapered))
+            stop = min(index + count, chunk_count(size))
+            if (excess := (stop - 1) * CHUNK - stream.end - reach) > 0:
                 return excess
-            if not self._may_start(chunks):
+            if not self._may_start(index):
                 break
+            chunks = self._run_in(entry, range(index, stop))
             claim = self._claim(entry) if entry else Claim.FREE
             self._start(entry, Purpose.STREAM, chunks, claim, stream)
-        return max(OVERTAKING_BYTES, min(window // 4, longest * CHUNK // 2))
+        return max(OVERTAKING_BYTES, min(window // 4, longest * CHUNK))
 
     def _is_streamed(self, entry: Entry) -> bool:
         """Then the fill waits: it would fetch the same chunks, in shorter runs."""
@@ -283,7 +287,7 @@ class ReadAhead:
             count = max(1, min(self._credit, self._ramp // LOADS_A_FILE, longest))
             chunks = self._run_in(entry, range(index, min(index + count, total)))
             self._fill_from = index
-            if not self._may_start(chunks):
+            if not self._may_start(index):
                 return
             self._credit -= len(chunks)
             self._start(entry, Purpose.FILL, chunks, self._guess_claim(entry))
@@ -310,9 +314,9 @@ class ReadAhead:
                 return range(first, index)
         return range(first, stop)
 
-    def _may_start(self, chunks: range) -> bool:
+    def _may_start(self, index: int) -> bool:
         fetching = self.loads.fetching
-        if not self._peers_are_quick and self._is_remote(chunks.start):
+        if not self._peers_are_quick and self._is_remote(index):
             if sum(len(load.chunks) for load in fetching) >= _FROM_A_BUSY_PEER:
                 return False
         return len(fetching) < LOADS_A_FILE and self._allowance.memory.has_room(self.pump)

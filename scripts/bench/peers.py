@@ -11,6 +11,7 @@ from bench.results import Figure, Result
 from bench.stage import ATTR_TIMEOUT, BANDWIDTH, LATENCY, MB, Stage, finish_writeback
 from bench.timing import Lap, Work, read_files, timed, timed_together
 from cachefs.peers.program import HOW_TO_INSTALL, find_nginx
+from cachefs.peers.tls import identity
 from rig.cluster import Cluster, Node, start_together
 from rig.datasets import SmallFiles, random_bytes, shuffled
 from rig.mounts import MIB, drop_pages, wait_until
@@ -22,7 +23,8 @@ STREAM = "stream.bin"
 GIGABITS = (1, 2.5, 10)
 PLAIN_PORT = 8080
 TRANSPORTS = {True: "with TLS", False: "without TLS"}
-TO_FILE, RELAYED = "curl to a file", "curl through a second nginx"
+TO_FILE, RELAYED = "curl to a file", "curl through a second nginx to a file"
+IN_THE_CLEAR = "curl to a file without TLS"
 _PLAIN_NGINX = """
 user root root; daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
 http {{
@@ -35,7 +37,7 @@ http {{
 # As a node's own nginx passes on what a peer sends.
 _RELAY = """
 listen unix:relay.sock; proxy_buffering off; proxy_buffer_size 256k; proxy_buffers 4 256k;
-location / {{ proxy_pass http://{address}; }}
+location / {{ proxy_pass {url}; }}
 """
 
 
@@ -165,21 +167,30 @@ def _streams(stage: Stage, tls: bool) -> Iterator[Result]:
     title = f"stream from a peer {TRANSPORTS[tls]}"
     with _site(stage, f"a {title}", tls) as site, contextlib.ExitStack() as servers:
         cluster, size = site.cluster, (stage.data / STREAM).stat().st_size
-        address = f"{cluster.hosts[1]}:{PLAIN_PORT}"
-        servers.enter_context(_plain_nginx(site, 1, f"listen {address}; root data;"))
-        relay = servers.enter_context(_plain_nginx(site, 0, _RELAY.format(address=address)))
         reader, peer = site.start("--peers", ",".join(cluster.hosts[:2]), count=2)
+        clear, secure = (f"{cluster.hosts[1]}:{PLAIN_PORT + n}" for n in range(2))
+        url, server = f"http://{clear}", f"listen {clear}; root data;"
+        if tls:
+            (pem := cluster.folder / "plain.pem").write_bytes(identity(bytes(32), "plain"))
+            url = f"https://{secure}"
+            server += f"listen {secure} ssl; ssl_protocols TLSv1.3;"
+            server += f"ssl_certificate {pem}; ssl_certificate_key {pem};"
+        servers.enter_context(_plain_nginx(site, 1, server))
+        relay = _RELAY.format(url=url) + "proxy_ssl_protocols TLSv1.3;" * tls
+        relay_socket = servers.enter_context(_plain_nginx(site, 0, relay)) / "relay.sock"
         site.set_links(0, 0)
         peer.run("warm", peer / STREAM)
 
-        def curl(*flags: object, target: object = "/dev/null") -> Work:
-            url = f"http://{address}/{STREAM}"
-            cluster.networks[0].run("curl", "-sSf", "--noproxy", "*", *flags, "-o", target, url)
-            yield size / MB
-
-        def to_a_file() -> Lap:
+        def to_a_file(origin: str, *flags: object) -> Lap:
             """No cache can do less than store what it receives."""
-            lap = timed(curl(target=(copy := cluster.folder / "copy")))
+
+            def curl() -> Work:
+                command = "curl", "-ksSf", "--noproxy", "*", *flags, "-o", copy
+                cluster.networks[0].run(*command, f"{origin}/{STREAM}")
+                yield size / MB
+
+            copy = cluster.folder / "copy"
+            lap = timed(curl())
             copy.unlink()
             return lap
 
@@ -192,19 +203,19 @@ def _streams(stage: Stage, tls: bool) -> Iterator[Result]:
             return Lap((reader.status()["peer_bytes"] - before) / MB, lap.start, lap.end)
 
         contenders = {
-            "curl": lambda: timed(curl()),
-            TO_FILE: to_a_file,
-            RELAYED: lambda: timed(curl("--unix-socket", relay / "relay.sock")),
+            TO_FILE: lambda: to_a_file(url),
+            RELAYED: lambda: to_a_file(f"http://{clear}", "--unix-socket", relay_socket),
             "cachefs": from_peer,
         }
+        if tls:
+            contenders[IN_THE_CLEAR] = lambda: to_a_file(f"http://{clear}")
         sum(stage.compare(reader.path, STREAM))
         for gigabits in (*GIGABITS, None):
             cluster.limit_rate(1, gigabits and gigabits * 1e9)
             link = f"{gigabits:g} Gbit/s" if gigabits else "no limit"
             yield (race := stage.race(f"{title}, {link}", "MB/s", contenders))
-            yield race.speed("cachefs", "curl", 0.7)
-            yield race.speed(TO_FILE, "curl")
-            yield race.speed(RELAYED, "curl")
+            yield race.speed("cachefs", TO_FILE, 0.7)
+            yield race.speed(RELAYED, TO_FILE)
 
 
 def _small_files(stage: Stage, tls: bool) -> Iterator[Result]:
@@ -286,5 +297,5 @@ def measure(stage: Stage) -> Iterator[Result]:
     yield (
         f"{NODES} nodes in network namespaces, on the cores of one machine. "
         f"{len(stage.names('large'))} files of 40 MB, and {_small(stage).count:,} of 100 KB. "
-        "Nodes use TLS unless a figure says otherwise, and curl never does."
+        "Nodes and curl use TLS unless a figure says otherwise."
     )

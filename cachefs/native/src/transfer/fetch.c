@@ -55,7 +55,10 @@ enum lane fetch_step(struct order *order) {
     }
     move->done += count;
     fetched_bytes += count;
-    if (!move->permit) move->digests[start / CHUNK] = hash_of(data, count);
+    /* Of a run that is not stored, Python keeps only the ends as evidence of what was read. */
+    bool is_an_end = !start || start + size == move->block->size;
+    if (!move->permit && (move->run->is_cached || is_an_end))
+        move->digests[start / CHUNK] = hash_of(data, count);
     if ((size_t)count == size && move->done < move->block->size) return LANE_FETCH;
     order->error = check_version(move);
     if (move->is_that_version && move->done == move->block->size) run_arrive(move->run, move->block);
