@@ -4,8 +4,9 @@ import errno
 import fcntl
 import hashlib
 import os
+import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from preloadkit import LARGE, SMALL, content
@@ -313,6 +314,21 @@ def test_a_folder_can_be_removed_while_the_daemon_is_still_closing_its_files(at)
     at.nas.fail(errno.ENOTEMPTY, "rmdir", times=3)  # as NFS does, for its renamed file
     assert at("os.rmdir('folder')") is None
     assert at("os.rmdir('other')") == "ENOTEMPTY"
+
+
+def test_the_removal_waits_for_a_daemon_that_is_held_up(at):
+    at.put({"folder/large": content(LARGE)})
+    assert at("opened('folder/large'), os.unlink('folder/large')") == ("mount", None)
+    at.nas.fail(errno.ENOTEMPTY, "rmdir")
+    os.kill(daemon := at.job.status()["pid"], signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        removal = pool.submit(at, "os.rmdir('folder')")
+        try:
+            wait([removal], timeout=1.5)  # longer than it waits for a daemon that runs
+            at.nas.heal()
+        finally:
+            os.kill(daemon, signal.SIGCONT)
+        assert removal.result() is None
 
 
 def test_status_tells_what_was_read_past_the_cache(at):

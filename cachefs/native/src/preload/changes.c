@@ -158,6 +158,9 @@ OWN_FRAME bool waits_for_daemon(int error, int folder, const char *path, int *tr
                        (error != ENOTEMPTY && *mount_folder_of(view, relative));
     if (!may_be_held || !view_is_usable(view) || !post_hint(view, IN_THE_WAY, "", NULL))
         return false;
-    pause_for(LET_GO_PAUSE_NANOS);
+    /* The daemon moves its deadline at each turn. One that is held up must not use up the tries. */
+    uint32_t deadline = view->header->deadline;
+    do pause_for(LET_GO_PAUSE_NANOS);
+    while (view->header->deadline == deadline && view_is_usable(view));
     return true;
 }
