@@ -54,6 +54,7 @@ def member(disk, mount, sets):
 
 def read(mounted, names=FILES):
     check(mounted.path, mounted.source, names)
+    mounted.status()  # waits for the last files, which are stored a moment after they are read
 
 
 def cached_mib(mounted):
