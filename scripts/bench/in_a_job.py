@@ -63,6 +63,19 @@ def cached(stage: Stage, root: Path, home: str, *flags: str) -> Iterator[Reader]
         yield Reader(_ready(python), root, job, job.cache)
 
 
+@contextlib.contextmanager
+def lined_up(stage: Stage) -> Iterator[dict[str, Reader]]:
+    """The source is a plain folder, which is the local copy too. rclone may be missing."""
+    with contextlib.ExitStack() as stack:
+        readers = {COPY: stack.enter_context(uncached(stage, stage.data))}
+        for label, flags in FLAGS.items():
+            readers[label] = stack.enter_context(cached(stage, stage.data, "home", *flags))
+        if path := stack.enter_context(stage.rclone(stage.data)):
+            readers[RCLONE] = stack.enter_context(uncached(stage, path, user=0, group=0))
+            readers[RCLONE].cache = stage.folder / "rclone-cache"
+        yield readers
+
+
 def race(
     stage: Stage,
     work: str,

@@ -39,6 +39,10 @@ from bench import (
     peers,
     prefetch,
     restarts,
+    run_cold,
+    run_imports,
+    run_loader,
+    run_warm,
     scale,
     small,
     streams,
@@ -54,6 +58,10 @@ from rig.plain_user import AS_NOBODY, fuse_device, open_install
 GROUPS = {
     module.__name__.removeprefix("bench."): module
     for module in (
+        run_warm,
+        run_loader,
+        run_cold,
+        run_imports,
         hits,
         cold,
         streams,
@@ -177,7 +185,7 @@ def main(
     names = [name for name in GROUPS if name in groups and name not in (skip or ())]
     if "dlio" in names and not importlib.util.find_spec("dlio_benchmark"):
         raise typer.BadParameter("run the group dlio by scripts/dlio, which installs it")
-    for name in {"loader", "images", "imports"}.intersection(names):
+    for name in {"loader", "images", "imports", "run_loader", "run_imports"}.intersection(names):
         if not importlib.util.find_spec("torch"):
             raise typer.BadParameter(f"the group {name} needs torch: install it, or --skip {name}")
     if os.geteuid():

@@ -5,19 +5,16 @@ import functools
 import os
 import shutil
 import subprocess
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 
 from bench import in_a_job
-from bench.in_a_job import DIRECT, FLAGS, NAMESPACE, RUN, Reader, race
+from bench.in_a_job import DIRECT, FLAGS, NAMESPACE, RUN, race
 from bench.results import Figure, Result
-from bench.stage import ATTR_TIMEOUT, Stage
+from bench.stage import Stage
 from bench.timing import Lap
 from rig.datasets import SmallFiles
 from rig.mounts import MIB
 from rig.plain_user import NOBODY
-from rig.slow import SlowSource
 
 LATENCIES = 0.0002, 0.002
 SIZE, UNTARRED = 100_000, 100
@@ -45,19 +42,17 @@ def _first_epoch(stage: Stage, label: str, call: str, sent: dict[str, int]) -> L
         return lap
 
 
-def first_epochs(
-    stage: Stage, latency: float, labels: tuple[str, ...] = (RUN, NAMESPACE)
-) -> Iterator[Result]:
+def first_epochs(stage: Stage, latency: float) -> Iterator[Result]:
     stage.nas.set_link(latency, 0)
     with in_a_job.uncached(stage, stage.nas.path) as direct:
         for readers in 1, 8:
             count = _count(stage) // (1 if readers > 1 else 1 + round(latency * 2000))
             call, sent = f"small_files({count}, {readers})", dict[str, int]()
             turns = {DIRECT: functools.partial(direct.lap, call)}
-            turns |= {x: functools.partial(_first_epoch, stage, x, call, sent) for x in labels}
+            turns |= {x: functools.partial(_first_epoch, stage, x, call, sent) for x in FLAGS}
             work = f"the first epoch at {latency * 1000:g} ms, {readers} at a time"
             yield (found := stage.race(work, "files/s", turns))
-            for label in labels:
+            for label in FLAGS:
                 yield found.speed(label, DIRECT, 0.9 if label == RUN else None)
             yield Figure(f"{work}: copies that the NAS sent", sent[RUN] / count / SIZE, "")
 
@@ -94,28 +89,8 @@ def warm_opens(stage: Stage, latency: float) -> Iterator[Result]:
         yield Figure(f"{work}: bytes from the NAS", counted.read_bytes / count, "", at_most=0.001)
 
 
-def imports(stage: Stage) -> Iterator[Result]:
-    site, package = Path(sysconfig.get_path("platlib")), stage.pick("torch", "numpy")
-    options = {"latency": LATENCIES[0], "attr_timeout": ATTR_TIMEOUT, "kind": "nfs"}
-    with contextlib.ExitStack() as stack:
-        nas = stack.enter_context(SlowSource(site, stage.folder / "env", **options))
-        readers: dict[str, Reader] = {
-            DIRECT: stack.enter_context(in_a_job.uncached(stage, nas.path))
-        }
-        for label, flags in FLAGS.items():
-            readers[label] = stack.enter_context(
-                in_a_job.cached(stage, nas.path, "imports", *flags)
-            )
-            readers[label].lap(f"imported({package!r})")
-            readers[label].job.ask("settle", seconds=60)
-        work = f"a warm `import {package}` at {LATENCIES[0] * 1000:g} ms"
-        found = race(stage, work, "imports/h", readers, f"imported({package!r})", runs=2)
-    yield from (found, found.speed(RUN, DIRECT), found.speed(NAMESPACE, DIRECT))
-
-
 def measure(stage: Stage) -> Iterator[Result]:
     for latency in LATENCIES:
         for part in warm_opens, first_epochs, writes:
             yield from part(stage, latency)
-    yield from imports(stage)
     yield "The link has no cap on bandwidth."
