@@ -381,6 +381,7 @@ class Catalog:
     def _delete_row(self, entry: Entry) -> bool:
         had_row, entry.row, entry.unsaved = entry.row is not None, None, True
         if had_row:
+            self._records.loans.note_deleted(entry.id)  # at once, for `is_mirrored`
             self._records.post(functools.partial(self._records.ledger.delete, entry.id))
         return had_row
 

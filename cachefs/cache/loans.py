@@ -56,6 +56,7 @@ class Loans(Follower):
                 self._table.set_offered(row.id, False)
 
     def note_deleted(self, file: int) -> None:
+        """This alone needs no lock."""
         if self._top:
             self._table.set_offered(file, False)
 

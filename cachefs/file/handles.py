@@ -173,7 +173,7 @@ class FileHandles:
         return is_passed or self._are_lent()
 
     def _are_lent(self) -> bool:
-        """Whether a job has its cache file from the preload library, and must see our writes."""
+        """Whether a job has its cache file from the preload library, and reads it as it changes."""
         entry = self._file.cached if self._index.shared else None
         return entry is not None and self._index.shared.is_mirrored(entry.id)
 

@@ -64,8 +64,10 @@ class SharedTable:
         return _table.notes(file) if self.tag else 0
 
     def is_mirrored(self, file: int) -> bool:
-        """Whether the job writes to a file through the mount for the sake of its mappings."""
-        if is_mirrored := bool(self.notes(file) & MIRRORED):
+        """Whether a job may hold a cache file that is changing, which must then get no gap."""
+        notes = self.notes(file)
+        is_withdrawn = notes & LENT and not _table.is_offered(file)
+        if is_mirrored := bool(notes & MIRRORED or is_withdrawn):
             self.mirrored.add(file)
         return is_mirrored
 

@@ -46,7 +46,7 @@ class Lender:
         self._cache, self._records = vfs.cache, vfs.cache.records
         self._table, self._key_of = vfs.cache.index.shared, vfs.inodes.paths.key_of
         self._misses = Misses(vfs)
-        self._loaded = trio.Event()
+        self._loaded, self._may_spool = trio.Event(), False
         self._read_past = LRUCache[bytes, float](_PATHS_SHOWN)
         self._outside = LRUCache[bytes, float](_PATHS_SHOWN)
         self._fd = fd_store.inherit(_HELD)
@@ -123,6 +123,7 @@ class Lender:
 
     def _begin(self) -> None:
         config = self._config
+        self._may_spool = not config.peers and table_file.has_room_to_spare()
         roots = [bytes(config.mountpoint), *config.source_spellings]
         immutable = Patterns(config.immutable, roots)
         self._records.loans.begin(self._key_of(b""), self._vfs.inodes.bypass, immutable)
@@ -134,7 +135,7 @@ class Lender:
         config = self._config
         terms = HAS_IMMUTABLE * bool(config.immutable)
         terms |= MISSES_USE_MOUNT * bool(config.peers or not self._loaded.is_set())
-        terms |= TAKES_BYTES * (self._misses.expects_room and not config.peers)
+        terms |= TAKES_BYTES * (self._may_spool and self._misses.expects_room)
         terms |= OPENS_HOLD_NAMES * self._vfs.source.devices.is_smb(0)
         seconds = 0 if self._cache.disk.hangs else _DEADLINE_SECONDS
         ahead = round(self._vfs.source.clocks.ahead(0))
@@ -197,5 +198,5 @@ class Lender:
     def _end_mirrors(self) -> None:
         """Blocks. Once no reader is left, a write need not find room in the cache."""
         for file in list(self._table.mirrored):
-            if self._records.loans.recall(file):
+            if not self._table.is_mirrored(file) or self._records.loans.recall(file):
                 self._table.mirrored.discard(file)

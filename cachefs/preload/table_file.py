@@ -9,6 +9,7 @@ from cachefs.errors import GONE, REFUSED, tolerate
 from cachefs.system.syscalls import descriptor_path
 
 FOLDER = Path("/dev/shm")
+_ROOMY = 256 << 20
 
 
 def _prefix() -> str:
@@ -23,6 +24,12 @@ def create() -> int:
         stack.callback(os.close, fd)
         fcntl.flock(fd, fcntl.LOCK_EX)
         return os.dup(fd)
+
+
+def has_room_to_spare() -> bool:
+    """A container's folder may have 64 MiB, which a DataLoader needs for its batches."""
+    space = os.statvfs(FOLDER)
+    return not 0 < space.f_blocks * space.f_frsize < _ROOMY
 
 
 def path_of(tag: int) -> Path:

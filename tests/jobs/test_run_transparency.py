@@ -88,7 +88,7 @@ def test_ctrl_z_and_ctrl_c_work_at_a_terminal(node, source):
     type_and_await(f"cachefs run {source} -- sh -c '{script}'\n", "is-2")
     type_and_await("\x1a", "Stopped")
     type_and_await("fg\nmore\n", "got-more")
-    type_and_await("\x03", "cachefs: read")
+    type_and_await("\x03", "cachefs: the cache")
     type_and_await("echo status-$?\n", "status-130")
     assert not node.mounts()
     os.close(screen)

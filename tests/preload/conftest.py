@@ -50,7 +50,10 @@ def running(source, home, nobody, *flags, expect="^$"):
 @pytest.fixture(scope="module")
 def shared_job(grounds, nobody):
     flags = "--ttl", "0.5", "--immutable", "frozen*/", "--bypass", "*.live"
-    with running(grounds.path, grounds.path.with_name("home"), nobody, *flags) as job:
+    home = grounds.path.with_name("home")
+    with running(
+        grounds.path, home, nobody, *flags, expect="idle/data.mdb.*refused a write"
+    ) as job:
         yield job
 
 

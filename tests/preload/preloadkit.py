@@ -81,9 +81,9 @@ class Place(contextlib.ExitStack):
         return self.job.run("sh", "-ec", f"cd {self.seen}; {script}")
 
     @contextlib.contextmanager
-    def reading_nothing(self):
+    def reading_nothing(self, at_most=0):
         """By the source's own count. The daemon's work for earlier tests has to end first."""
         self.job.ask("settle", seconds=30)
         before = self.nas.counters().read_bytes
         yield
-        assert self.nas.counters().read_bytes == before
+        assert self.nas.counters().read_bytes - before <= at_most

@@ -103,6 +103,38 @@ def test_lmdb_readers_see_each_commit_of_a_writer_in_the_job(at):
         assert len(dict(txn.cursor())) == len(ROWS) + 6
 
 
+def test_an_lmdb_with_locks_is_safe_from_a_writer_outside_the_job(at):
+    def commit(env, key):
+        with env.begin(write=True) as txn:
+            txn.put(key, b"value")
+
+    for name in "idle", "busy":
+        with lmdb.open(str(at.real / name)) as env:
+            commit(env, b"first")
+    warm(at, "idle/data.mdb", "busy/data.mdb")
+    keys = "with env.begin() as txn: keys = [key for key, _ in txn.cursor()]\nkeys"
+    at("import lmdb")
+
+    # Who came first keeps the cache, and with it one commit. A writer beside it is refused.
+    with at.reading_nothing(at_most=4096):
+        at("env = lmdb.open('idle', readonly=True)")
+        assert at(keys) == [b"first"]
+    writer = at.process()
+    writer("import lmdb; env = lmdb.open('idle')")
+    with lmdb.open(str(at.seen / "idle")) as env:
+        commit(env, b"second")
+        assert at(keys) == [b"first"]
+        put = "with env.begin(write=True) as txn: txn.put(b'third', b'')"
+        assert "busy" in writer(f"try:\n {put}\nexcept lmdb.Error as e: why = str(e)\nwhy")
+    at("env.close()")
+
+    # Who comes second joins the other on the source.
+    with lmdb.open(str(at.seen / "busy")) as env:
+        at("env = lmdb.open('busy', readonly=True)")
+        commit(env, b"second")
+        assert at(keys) == [b"first", b"second"]
+
+
 def test_cp_tar_rsync_and_git(at, work):
     (tree := at.real / "tree").mkdir()
     files = {"small": content(SMALL), "large": content(LARGE)}

@@ -182,6 +182,36 @@ def test_changes_through_a_descriptor_or_its_name_in_proc_reach_the_source(at):
     assert at("held[:]") == content(SMALL)
 
 
+def test_a_descriptor_shows_at_once_what_the_job_changes_by_name(at):
+    changes = "os.utime(name, (5, 7))", "os.link(name, name + '.2')", "os.chown(name, -1, -1)"
+    at.cache({f"frozen/{number}": b"data" for number in range(len(changes))})
+    show = "(s := os.stat({})).st_nlink, s.st_mtime_ns, s.st_ctime_ns".format
+    for number, change in enumerate(changes):
+        at(f"name = 'frozen/{number}'; fd = os.open(name, os.O_RDONLY); {change}")
+        assert at(f"behind(fd), {show('fd')}") == ("cache", *at(show("name"))), change
+
+
+def test_a_sync_of_a_reader_reaches_the_source(at):
+    at.cache({"file": content(SMALL)})
+    at.nas.fail(errno.EIO, "fsync", match=f"/{at.seen.name}/file")
+    at.callback(at.nas.heal)
+    for sync in "fsync", "fdatasync":
+        assert at(f"os.{sync}(os.open('file', os.O_RDONLY))") == "EIO"
+
+
+def test_realpath_allocates_with_a_glibc_whose_dlsym_finds_its_oldest_version(at):
+    """All before 2.36 do, and that version refuses a null buffer."""
+    code = """#include <errno.h>
+        #include <string.h>
+        char *realpath(const char *path, char *out) {
+            return out ? strcpy(out, "/found") : (errno = EINVAL, out);
+        }"""
+    old = compiled(at, "old.so", code, "-shared", "-fPIC")
+    python = at.process(LD_PRELOAD=f"{at.job.env['LD_PRELOAD']}:{old}")
+    python("import ctypes; libc = ctypes.CDLL(None); libc.realpath.restype = ctypes.c_char_p")
+    assert python("libc.realpath(b'.', None)") == b"/found"
+
+
 @pytest.mark.parametrize(
     ("take", "rival"),
     [
@@ -197,6 +227,16 @@ def test_a_lock_is_taken_on_the_source(at, take, rival):
     assert at(f"{take}; behind(fd), os.read(fd, 10)") == ("source", content(SMALL)[10:20])
     with open(at.seen / "file", "r+b") as file, pytest.raises((BlockingIOError, PermissionError)):
         rival(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_lock_on_a_cold_file_outlasts_a_write_by_the_job(at):
+    at.put({"file": content(LARGE)})
+    at("fd = os.open('file', os.O_RDONLY)")
+    assert at("behind(fd), fcntl.flock(fd, fcntl.LOCK_EX)") == ("mount", None)
+    assert at(f"open('file', 'ab', 0).write(b'more'); os.pread(fd, 9, {LARGE})") == b"more"
+    assert at("behind(fd)") == "mount"  # the lock of a closed descriptor would last a moment more
+    with open(at.seen / "file", "r+b") as file, pytest.raises(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_a_shell_keeps_the_lock_that_its_child_took(at):
@@ -309,11 +349,14 @@ def test_a_folder_that_the_job_renames_stays_warm_and_its_handles_can_lock(at):
 
 
 def test_a_folder_can_be_removed_while_the_daemon_is_still_closing_its_files(at):
-    at.put({"folder/large": content(LARGE), "other/small": b"small"})
-    assert at("opened('folder/large'), os.unlink('folder/large')") == ("mount", None)
+    at.put({"folder/large": content(LARGE)})
+    assert at("opened('folder/large')") == "mount"
+    calls = at.nas.counters().calls
+    assert at("os.rmdir('folder')") == "ENOTEMPTY"
+    assert at.nas.counters().calls < calls + 40, "it waited for the daemon in vain"
+    at("os.unlink('folder/large')")
     at.nas.fail(errno.ENOTEMPTY, "rmdir", times=3)  # as NFS does, for its renamed file
     assert at("os.rmdir('folder')") is None
-    assert at("os.rmdir('other')") == "ENOTEMPTY"
 
 
 def test_the_removal_waits_for_a_daemon_that_is_held_up(at):

@@ -1,5 +1,6 @@
 """A descriptor that stays open while its file changes, here or elsewhere."""
 
+import hashlib
 import os
 import subprocess
 import time
@@ -8,7 +9,7 @@ import pytest
 from preloadkit import LARGE, SMALL, TTL, content
 from test_loans import compiled
 
-from rig.mounts import wait_until
+from rig.mounts import MIB, wait_until
 
 OLD = content(SMALL)
 
@@ -47,6 +48,43 @@ def test_a_reader_follows_an_append_and_keeps_its_version_through_a_rewrite(at):
     for name in names:
         rest = OLD[10:] + b"line\n" * (name in names[:3])
         assert at(f"b''.join(iter(lambda: os.read({name}, 65536), b''))") == rest, name
+
+
+def test_an_append_that_the_mount_follows_puts_no_zeros_in_a_lent_file(at):
+    more = content(6 * MIB, 1)  # too much to be fetched at once for the mount's own handles
+    at.cache({"file": OLD})
+    hold(at, "file")
+    at("other = os.open('file', os.O_RDONLY | os.O_SYNC)")
+    assert at("behind(other)") == "mount"
+    append(at.real / "file", more)
+    wait_until(lambda: at("os.fstat(other).st_size") > SMALL, "the mount to follow")
+    whole = "md5(b''.join(iter(lambda: os.read(file, 1 << 20), b'')))"
+    assert at(whole) == hashlib.md5(OLD + more).hexdigest()
+
+
+@pytest.mark.parametrize("is_warm", [True, False], ids=["lent", "on-the-mount"])
+def test_a_file_that_the_job_removes_replaces_or_moves_is_read_and_locked_as_before(at, is_warm):
+    old = content(MIB) * 12
+    changes = {
+        "removed": "os.unlink('removed')",
+        "replaced": "open('new', 'w').close(); os.replace('new', 'replaced')",
+        "folder/moved": "os.rename('folder', 'other')",
+    }
+    (at.cache if is_warm else at.put)(dict.fromkeys(changes, old))
+    for number, (name, change) in enumerate(changes.items()):
+        at(f"file{number} = open({name!r}, 'rb'); {change}")
+        assert at(f"behind(file{number}.fileno())") == ("cache" if is_warm else "mount")
+    time.sleep(TTL)
+    for number, name in enumerate(changes):
+        assert at(f"md5(file{number}.read())") == hashlib.md5(old).hexdigest(), name
+        assert at(f"fcntl.lockf(file{number}, fcntl.LOCK_SH)") is None, name
+
+
+def test_a_copy_of_a_descriptor_sees_a_write_whatever_its_number_was_used_for(at):
+    at.cache({"file": OLD})
+    hold(at, "file")
+    at("open('file', 'wb', 0).write(b'new'); spare = os.open('/dev/null', 0); os.read(spare, 1)")
+    assert at("os.pread(os.dup2(file, spare), 10, 0)") == b"new"
 
 
 def test_a_reader_that_waits_at_the_end_of_a_lost_file_gets_an_error(at):

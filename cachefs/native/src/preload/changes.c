@@ -3,11 +3,6 @@
 #define LET_GO_TRIES 50
 #define LET_GO_PAUSE_NANOS 20000000
 
-static bool is_lent(const struct finding *found, const void *unused) {
-    (void)unused;
-    return found->record->notes & LENT;
-}
-
 static bool confirm(const struct finding *found, const void *real) {
     if (has_stamps(&found->facts, real)) found->record->notes |= EMPTIED;
     return false;
@@ -119,10 +114,11 @@ static bool doubt(const struct finding *found, const void *unused) {
     return false;
 }
 
-void note_changed(int folder, const char *path, bool has_new_bytes) {
+void note_changed(int folder, const char *path, int flags, bool has_new_bytes) {
     struct identity identity;
     struct finding found;
-    if (!identify_at(folder, path, *path ? 0 : AT_EMPTY_PATH, &identity)) return;
+    flags = *path ? flags & AT_SYMLINK_NOFOLLOW : AT_EMPTY_PATH;
+    if (!identify_at(folder, path, flags, &identity) || !S_ISREG(identity.mode)) return;
     EACH_VIEW(view) {
         find_by_inode(view, identity.ino, doubt, NULL, &found);
         bool is_of_source = identity.device == view->header->source_device ||
@@ -143,6 +139,18 @@ _Atomic uint8_t *mount_folder_of(const struct view *view, const char *relative) 
     return mount_folder(view, relative, slash ? slash - relative : 0);
 }
 
+/* NFS gives a file such a name if it is removed while it is open, and so does libfuse. */
+static bool has_only_removed_files(int folder, const char *path) {
+    SCOPED int fd = SYS(openat, folder, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    struct listing listing = {.fd = fd};
+    for (const struct entry *entry; fd >= 0 && (entry = next_entry(&listing));) {
+        const char *name = entry->name;
+        if (!strcmp(name, ".") || !strcmp(name, "..")) continue;
+        if (!starts_with(name, ".nfs") && !starts_with(name, ".fuse_hidden")) return false;
+    }
+    return true;
+}
+
 /* The daemon closes a file some time after the job has. Until then NFS keeps it in its folder under
  * another name, and SMB refuses to replace it. */
 OWN_FRAME bool waits_for_daemon(int error, int folder, const char *path, int *tries) {
@@ -151,13 +159,14 @@ OWN_FRAME bool waits_for_daemon(int error, int folder, const char *path, int *tr
     if (error != ENOTEMPTY && error != EACCES && error != EBUSY) return false;
     struct view *view =
         ++*tries > LET_GO_TRIES ? NULL : view_of_spelling(folder, path, buffer, &relative);
-    if (!view || (error != ENOTEMPTY && !(view->header->terms & OPENS_HOLD_NAMES))) return false;
+    bool holds_names = view && view->header->terms & OPENS_HOLD_NAMES;
+    if (!view || (error != ENOTEMPTY && !holds_names)) return false;
     size_t length = strlen(relative);
     while (length && relative[length - 1] == '/') length--;
     bool may_be_held = *mount_folder(view, relative, length) ||
                        (error != ENOTEMPTY && *mount_folder_of(view, relative));
-    if (!may_be_held || !view_is_usable(view) || !post_hint(view, IN_THE_WAY, "", NULL))
-        return false;
+    if (!may_be_held || !(holds_names || has_only_removed_files(folder, path))) return false;
+    if (!view_is_usable(view) || !post_hint(view, IN_THE_WAY, "", NULL)) return false;
     /* The daemon moves its deadline at each turn. One that is held up must not use up the tries. */
     uint32_t deadline = view->header->deadline;
     do pause_for(LET_GO_PAUSE_NANOS);

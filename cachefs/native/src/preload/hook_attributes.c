@@ -130,60 +130,60 @@ static int path_in_place_of(int fd, char path[PATH_BYTES]) {
     return error ? error : 1;
 }
 
-static int changed(int result, int folder, const char *path) {
-    if (!result && view_count) note_changed(folder, path ? path : "", false);
-    return result;
-}
-
 #define BY_PATH_IF_LENT(fd, system_call)      \
     char real[PATH_BYTES];                    \
     int is_lent = path_in_place_of(fd, real); \
     if (is_lent) return is_lent < 0 ? with_errno(is_lent) : (system_call)
 
-#define CHANGE(system_call) changed(with_errno(system_call), AT_FDCWD, real)
+#define CHANGE(system_call) changed(with_errno(system_call), AT_FDCWD, real, 0)
 
 HOOK(int, fchmod, int fd, mode_t mode) {
     BY_PATH_IF_LENT(fd, CHANGE(SYS(fchmodat, AT_FDCWD, real, mode)));
-    return changed(NEXT(fchmod)(fd, mode), fd, "");
+    return changed(NEXT(fchmod)(fd, mode), fd, "", 0);
 }
 
 HOOK(int, fchown, int fd, uid_t uid, gid_t gid) {
     BY_PATH_IF_LENT(fd, CHANGE(SYS(fchownat, AT_FDCWD, real, uid, gid, 0)));
-    return changed(NEXT(fchown)(fd, uid, gid), fd, "");
+    return changed(NEXT(fchown)(fd, uid, gid), fd, "", 0);
 }
 
 HOOK(int, futimens, int fd, const struct timespec *times) {
     BY_PATH_IF_LENT(fd, CHANGE(SYS(utimensat, AT_FDCWD, real, times, 0)));
-    return changed(NEXT(futimens)(fd, times), fd, "");
+    return changed(NEXT(futimens)(fd, times), fd, "", 0);
 }
 
 HOOK(int, futimes, int fd, const struct timeval *times) {
-    BY_PATH_IF_LENT(fd, changed(utimes(real, times), AT_FDCWD, real));
-    return changed(NEXT(futimes)(fd, times), fd, "");
+    BY_PATH_IF_LENT(fd, utimes(real, times));
+    return changed(NEXT(futimes)(fd, times), fd, "", 0);
 }
 
 HOOK(int, fchownat, int folder, const char *path, uid_t uid, gid_t gid, int flags) {
     BY_PATH_IF_LENT(names_descriptor(path, flags) ? folder : -1,
                     CHANGE(SYS(fchownat, AT_FDCWD, real, uid, gid, 0)));
     LEAD_BACK(path);
-    return NEXT(fchownat)(folder, path, uid, gid, flags);
+    return changed(NEXT(fchownat)(folder, path, uid, gid, flags), folder, path, flags);
 }
 
 HOOK(int, utimensat, int folder, const char *path, const struct timespec *times, int flags) {
     BY_PATH_IF_LENT(names_descriptor(path, flags) ? folder : -1,
                     CHANGE(SYS(utimensat, AT_FDCWD, real, times, 0)));
     LEAD_BACK(path);
-    return NEXT(utimensat)(folder, path, times, flags);
+    return changed(NEXT(utimensat)(folder, path, times, flags), folder, path, flags);
 }
 
-HOOK(int, chmod, const char *path, mode_t mode) {
-    LEAD_BACK(path);
-    return changed(NEXT(chmod)(path, mode), AT_FDCWD, path);
-}
+#define HOOK_CHANGE(name, arguments, ...)                        \
+    HOOK(int, name, const char *path, __VA_ARGS__) {             \
+        LEAD_BACK(path);                                         \
+        return changed(NEXT(name) arguments, AT_FDCWD, path, 0); \
+    }
+HOOK_CHANGE(chmod, (path, mode), mode_t mode)
+HOOK_CHANGE(chown, (path, uid, gid), uid_t uid, gid_t gid)
+HOOK_CHANGE(utime, (path, times), const void *times)
+HOOK_CHANGE(utimes, (path, times), const struct timeval *times)
 
 HOOK(int, fchmodat, int folder, const char *path, mode_t mode, int flags) {
     LEAD_BACK(path);
-    return changed(NEXT(fchmodat)(folder, path, mode, flags), folder, path);
+    return changed(NEXT(fchmodat)(folder, path, mode, flags), folder, path, flags);
 }
 
 HOOK(int, fsetxattr, int fd, const char *name, const void *value, size_t size, int flags) {
@@ -205,6 +205,16 @@ HOOK(ssize_t, flistxattr, int fd, char *names, size_t size) {
     BY_PATH_IF_LENT(fd, with_errno(SYS(listxattr, real, names, size)));
     return NEXT(flistxattr)(fd, names, size);
 }
+
+/* A program may sync what was written earlier through a descriptor that only reads. */
+#define HOOK_SYNC(name)                                                               \
+    HOOK(int, name, int fd) {                                                         \
+        struct loan loan;                                                             \
+        if (find_loan(fd, &loan) && loan.is_cache_file) put_back_if_unchanged(&loan); \
+        return NEXT(name)(fd);                                                        \
+    }
+HOOK_SYNC(fsync)
+HOOK_SYNC(fdatasync)
 
 /* Of its folder, which is there even if the file is not. */
 static const char *folder_of_loan(int fd, char path[PATH_BYTES]) {
@@ -250,7 +260,10 @@ HOOK(ssize_t, readlinkat, int folder, const char *path, char *text, size_t size)
     return link_text(NEXT(readlinkat)(folder, path, text, size), path, text, size);
 }
 
+/* Before glibc 2.36, dlsym finds the oldest version of this, which refuses to allocate. */
 HOOK(char *, realpath, const char *path, char *out) {
     LEAD_BACK(path);
-    return NEXT(realpath)(path, out);
+    if (out) return NEXT(realpath)(path, out);
+    char found[PATH_BYTES];
+    return NEXT(realpath)(path, found) ? strdup(found) : NULL;
 }

@@ -174,21 +174,28 @@ HOOK(int, renameat2, int folder, const char *old, int new_folder, const char *ne
 HOOK(int, linkat, int folder, const char *path, int new_folder, const char *new, int flags) {
     struct loan loan;
     char real[PATH_BYTES];
-    if (view_count && flags & AT_EMPTY_PATH && path && !*path && find_loan(folder, &loan))
-        return real_path(&loan, real) ? with_errno(-ENOENT)
-                                      : NEXT(linkat)(AT_FDCWD, real, new_folder, new, 0);
-    if (flags & AT_SYMLINK_FOLLOW && may_name_a_loan(path) && find_loan_behind(path, real))
+    if (view_count && flags & AT_EMPTY_PATH && path && !*path && find_loan(folder, &loan)) {
+        if (real_path(&loan, real)) return with_errno(-ENOENT);
         path = real;
-    return NEXT(linkat)(folder, path, new_folder, new, flags);
+        flags = 0;
+    } else if (flags & AT_SYMLINK_FOLLOW && may_name_a_loan(path) && find_loan_behind(path, real)) {
+        path = real;
+    }
+    int result = NEXT(linkat)(folder, path, new_folder, new, flags);
+    return changed(result, new_folder, new, AT_SYMLINK_NOFOLLOW);
 }
 
-#define HOOK_TRUNCATE(name)                                            \
-    HOOK(int, name, const char *path, off_t size) {                    \
-        LEAD_BACK(path);                                               \
-        if (view_count && path) before_emptying(AT_FDCWD, path);       \
-        int result = NEXT(name)(path, size);                           \
-        if (!result && view_count) note_changed(AT_FDCWD, path, true); \
-        return result;                                                 \
+HOOK(int, link, const char *path, const char *new) {
+    return changed(NEXT(link)(path, new), AT_FDCWD, new, AT_SYMLINK_NOFOLLOW);
+}
+
+#define HOOK_TRUNCATE(name)                                               \
+    HOOK(int, name, const char *path, off_t size) {                       \
+        LEAD_BACK(path);                                                  \
+        if (view_count && path) before_emptying(AT_FDCWD, path);          \
+        int result = NEXT(name)(path, size);                              \
+        if (!result && view_count) note_changed(AT_FDCWD, path, 0, true); \
+        return result;                                                    \
     }
 HOOK_TRUNCATE(truncate)
 HOOK_TRUNCATE(truncate64)

@@ -33,10 +33,15 @@ HOOK_READ(splice, (fd, at, out, out_at, size, flags), int fd, off_t *at, int out
     HOOK_READ(sendfile, (out, fd, at, size), int out, int fd, off_t *at, size_t size)
 HOOK_READS_AT(pread, preadv, sendfile)
 HOOK_READS_AT(pread64, preadv64, sendfile64)
-HOOK_READ(preadv2, (fd, parts, size, at, flags), int fd, const struct iovec *parts, int size,
-          off_t at, int flags)
-HOOK_READ(preadv64v2, (fd, parts, size, at, flags), int fd, const struct iovec *parts, int size,
-          off_t at, int flags)
+
+/* A program that looks whether libc has one of the newer calls finds ours. */
+#define HOOK_READ_WITH_FLAGS(name)                                                          \
+    HOOK(ssize_t, name, int fd, const struct iovec *parts, int size, off_t at, int flags) { \
+        READ(NEXT_OR(name, (fd, parts, size, at, flags),                                    \
+                     SYS(preadv2, fd, parts, size, at, 0, flags)));                         \
+    }
+HOOK_READ_WITH_FLAGS(preadv2)
+HOOK_READ_WITH_FLAGS(preadv64v2)
 
 /* Within the source it must not fail as one between two file systems does. */
 static bool goes_back_to_copy(int fd, int out) {
@@ -54,10 +59,13 @@ static bool goes_back_to_copy(int fd, int out) {
 HOOK(ssize_t, copy_file_range, int fd, off_t *at, int out, off_t *out_at, size_t size,
      unsigned flags) {
     catch_up(fd);
-    ssize_t length = NEXT(copy_file_range)(fd, at, out, out_at, size, flags);
+#define COPY                                                     \
+    NEXT_OR(copy_file_range, (fd, at, out, out_at, size, flags), \
+            SYS(copy_file_range, fd, at, out, out_at, size, flags))
+    ssize_t length = COPY;
     bool is_due_again =
         length < 0 ? goes_back_to_copy(fd, out) : !length && size && follow_at_end(fd) > 0;
-    return is_due_again ? NEXT(copy_file_range)(fd, at, out, out_at, size, flags) : length;
+    return is_due_again ? COPY : length;
 }
 
 #define HOOK_SEEK(name)                                   \
@@ -141,6 +149,15 @@ HOOK(int, inotify_add_watch, int fd, const char *path, uint32_t mask) {
     return NEXT(inotify_add_watch)(fd, path, mask);
 }
 
+static int copied(int fd) {
+    if (fd >= 0 && view_count) forget_use(fd);
+    return fd;
+}
+
+HOOK(int, dup, int fd) { return copied(NEXT_OR(dup, (fd), SYS(dup, fd))); }
+HOOK(int, dup2, int fd, int to) { return copied(NEXT(dup2)(fd, to)); }
+HOOK(int, dup3, int fd, int to, int flags) { return copied(NEXT(dup3)(fd, to, flags)); }
+
 HOOK(int, flock, int fd, int operation) {
     int error = before_flock(fd, operation);
     return error ? with_errno(error) : NEXT(flock)(fd, operation);
@@ -153,20 +170,22 @@ static bool is_about_locks(int command) {
 }
 
 enum { FCNTL = SYS_fcntl };
-#define HOOK_RANGE_LOCKS(fcntl, lockf)                                       \
-    HOOK(int, fcntl, int fd, int command, ...) {                             \
-        va_list rest;                                                        \
-        va_start(rest, command);                                             \
-        void *argument = va_arg(rest, void *);                               \
-        va_end(rest);                                                        \
-        int error = is_about_locks(command) ? before_range_lock(fd) : 0;     \
-        if (error) return with_errno(error);                                 \
-        return NEXT_OR(fcntl, (fd, command, argument),                       \
-                       SYS_WITH(FCNTL, fd, command, argument, 0, 0, 0));     \
-    }                                                                        \
-    HOOK(int, lockf, int fd, int command, off_t length) {                    \
-        int error = before_range_lock(fd);                                   \
-        return error ? with_errno(error) : NEXT(lockf)(fd, command, length); \
+#define HOOK_RANGE_LOCKS(fcntl, lockf)                                         \
+    HOOK(int, fcntl, int fd, int command, ...) {                               \
+        va_list rest;                                                          \
+        va_start(rest, command);                                               \
+        void *argument = va_arg(rest, void *);                                 \
+        va_end(rest);                                                          \
+        int error = is_about_locks(command) ? before_range_lock(fd) : 0;       \
+        if (error) return with_errno(error);                                   \
+        int result = NEXT_OR(fcntl, (fd, command, argument),                   \
+                             SYS_WITH(FCNTL, fd, command, argument, 0, 0, 0)); \
+        bool copies = command == F_DUPFD || command == F_DUPFD_CLOEXEC;        \
+        return copies ? copied(result) : result;                               \
+    }                                                                          \
+    HOOK(int, lockf, int fd, int command, off_t length) {                      \
+        int error = before_range_lock(fd);                                     \
+        return error ? with_errno(error) : NEXT(lockf)(fd, command, length);   \
     }
 HOOK_RANGE_LOCKS(fcntl, lockf)
 HOOK_RANGE_LOCKS(fcntl64, lockf64)

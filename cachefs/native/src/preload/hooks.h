@@ -38,6 +38,12 @@ static inline void *next_function(struct next *next) {
 #define NEXT_OR(name, arguments, system_call) \
     (hooks_are_ready && next_##name.function ? NEXT(name) arguments : with_errno(system_call))
 
+/* Takes the result of a call that changes a file's attributes, with its AT_ flags. */
+static inline int changed(int result, int folder, const char *path, int flags) {
+    if (!result && view_count) note_changed(folder, path ? path : "", flags, false);
+    return result;
+}
+
 static inline bool may_name_a_loan(const char *path) {
     return view_count && path && (starts_with(path, "/proc/") || starts_with(path, "/dev/")) &&
            (strstr(path, "/fd/") || !strcmp(path, "/dev/stdin"));

@@ -53,11 +53,16 @@ void note_lent(const struct finding *found, const struct stat *cache_file) {
     places[cache_file->st_ino % REMEMBERED] = found->at;
 }
 
-void note_opened(int fd, uint32_t alerts) {
-    if (fd >= KNOWN_NUMBERS) return;
-    USE(fd).alerts = alerts;
-    USE(fd).opened = ticks_now(views->header);
+/* It only makes the next use look again, since the child of a vfork writes its parent's `uses`. */
+void forget_use(int fd) {
+    USE(fd).alerts = 0;
+    USE(fd).opened = 0;
     USE(fd).at_end = 0;
+}
+
+void note_opened(int fd) {
+    forget_use(fd);
+    if (fd < KNOWN_NUMBERS) USE(fd).opened = ticks_now(views->header);
 }
 
 void note_progress(int fd) {
@@ -90,7 +95,10 @@ bool find_loan_as(int fd, struct identity identity, struct loan *loan) {
     if (!S_ISREG(identity.mode)) return false;
     EACH_VIEW(view) {
         *loan = (struct loan){.found.view = view, .fd = fd, .ino = identity.ino};
-        if (is_beside_source(view, identity.device)) return SYS(fcntl, fd, F_GETSIG) == ON_MOUNT;
+        if (is_beside_source(view, identity.device)) {
+            long label = SYS(fcntl, fd, F_GETSIG);
+            return label == ON_MOUNT || label == LOCKED_ON_MOUNT;
+        }
         if (!is_cache_device(view->header, identity.device) || (identity.mode & 0777) != 0600)
             continue;
         if (!find_record(view, fd, identity.ino, &loan->found)) continue;
@@ -162,10 +170,10 @@ static OWN_FRAME bool path_beneath(const struct loan *loan, char path[PATH_BYTES
     return true;
 }
 
-enum whereabouts { GONE, IN_PLACE, RENAMED };
+enum location { GONE, IN_PLACE, RENAMED };
 
 /* No descriptor keeps the real file alive, so a new one may have been given its inode number. */
-static enum whereabouts locate(const struct loan *loan, char path[PATH_BYTES], struct stat *found) {
+static enum location locate(const struct loan *loan, char path[PATH_BYTES], struct stat *found) {
     if (loan->is_cache_file && loan->found.record->notes & REMOVED) return GONE;
     if (!(loan->is_cache_file ? path_of_record(&loan->found, path) : path_beneath(loan, path)))
         return GONE;
@@ -174,9 +182,9 @@ static enum whereabouts locate(const struct loan *loan, char path[PATH_BYTES], s
 }
 
 /* If the job has just moved it, the daemon is about to put the new path in the record. */
-static enum whereabouts locate_patiently(const struct loan *loan, char path[PATH_BYTES],
-                                         struct stat *found) {
-    enum whereabouts where = locate(loan, path, found);
+static enum location await_location(const struct loan *loan, char path[PATH_BYTES],
+                                    struct stat *found) {
+    enum location where = locate(loan, path, found);
     const struct header *header = loan->found.view->header;
     for (int tries = 0; !where && loan->is_cache_file && tries < MOVE_TRIES; tries++) {
         bool may_be_moving = header->moved && ticks_now(header) - header->moved < TICKS_A_SECOND;
@@ -190,7 +198,7 @@ static enum whereabouts locate_patiently(const struct loan *loan, char path[PATH
 int real_path(const struct loan *loan, char path[PATH_BYTES]) {
     struct stat found;
     const struct facts *facts = &loan->found.facts;
-    enum whereabouts where = locate_patiently(loan, path, &found);
+    enum location where = await_location(loan, path, &found);
     if (where != RENAMED || !loan->is_cache_file || loan->found.record->notes & WRITTEN)
         return where ? 0 : -ESTALE;
     return (uint64_t)found.st_size == facts->size && nanos_of(found.st_mtim) == facts->mtime
@@ -213,19 +221,19 @@ static void replace(int fd, int by) {
 }
 
 /* The descriptors of one open file are told by the thread that has just named itself its owner. */
-struct twins {
+struct copies {
     int original, by;
     struct f_owner_ex owner;
 };
 
-static void replace_twin(int fd, const void *wish) {
-    const struct twins *twins = wish;
+static void replace_copy(int fd, const void *wish) {
+    const struct copies *copies = wish;
     struct f_owner_ex owner;
     struct identity its, ours;
-    if (fd == twins->original || SYS(fcntl, fd, F_GETOWN_EX, &owner)) return;
-    if (owner.type != F_OWNER_TID || owner.pid != twins->owner.pid) return;
-    if (!identify(fd, &its) || !identify(twins->original, &ours)) return;
-    if (its.device == ours.device && its.ino == ours.ino) replace(fd, twins->by);
+    if (fd == copies->original || SYS(fcntl, fd, F_GETOWN_EX, &owner)) return;
+    if (owner.type != F_OWNER_TID || owner.pid != copies->owner.pid) return;
+    if (!identify(fd, &its) || !identify(copies->original, &ours)) return;
+    if (its.device == ours.device && its.ino == ours.ino) replace(fd, copies->by);
 }
 
 /* Where the job's other handles on it are, if a writer goes through the mount. */
@@ -248,16 +256,18 @@ static void swap(const struct loan *loan, int real) {
         now.is_cache_file != loan->is_cache_file)
         return;
     if (SYS(fcntl, loan->fd, F_GETSIG) == SHARES_LOCK) SYS(flock, real, LOCK_SH | LOCK_NB);
-    struct twins twins = {loan->fd, real, {F_OWNER_TID, SYS(gettid, 0)}};
+    struct copies copies = {loan->fd, real, {F_OWNER_TID, SYS(gettid, 0)}};
     SYS(lseek, real, SYS(lseek, loan->fd, 0, SEEK_CUR), SEEK_SET);
-    if (!SYS(fcntl, loan->fd, F_SETOWN_EX, &twins.owner)) each_descriptor(replace_twin, &twins);
+    if (!SYS(fcntl, loan->fd, F_SETOWN_EX, &copies.owner)) each_descriptor(replace_copy, &copies);
     SYS(fcntl, loan->fd, F_SETOWN, 0); /* other processes may keep it */
     replace(loan->fd, real);
 }
 
-/* One on the mount stays if it can write, or if writers do: its locks and pages are theirs. */
+/* One on the mount stays if it can write, or if writers do: its locks and pages are theirs. It also
+ * stays while it has an flock, which could not be moved without a gap. */
 static bool stays_on_mount(const struct loan *loan) {
     if (loan->is_cache_file) return false;
+    if (SYS(fcntl, loan->fd, F_GETSIG) == LOCKED_ON_MOUNT) return true;
     bool may_write = (SYS(fcntl, loan->fd, F_GETFL) & O_ACCMODE) != O_RDONLY;
     return may_write || route_of(loan->found.view, loan->ino) == WRITES_MOUNT;
 }
@@ -308,7 +318,7 @@ OWN_FRAME void put_back_if_unchanged(const struct loan *loan) {
     }
     char path[PATH_BYTES];
     struct stat found;
-    if (locate_patiently(loan, path, &found)) put_back_if_alike(loan, path);
+    if (await_location(loan, path, &found)) put_back_if_alike(loan, path);
 }
 
 static void put_back_if_of(int fd, const void *ino) {
@@ -327,13 +337,17 @@ void heed_alerts(int fd, uint32_t alerts) {
     struct loan loan;
     bool is_known = fd >= 0 && fd < KNOWN_NUMBERS;
     if (is_known && USE(fd).alerts == alerts) return;
-    if (find_loan(fd, &loan) && is_written(&loan)) put_back(&loan);
-    if (is_known) USE(fd).alerts = alerts;
+    int error = find_loan(fd, &loan) && is_written(&loan) ? put_back(&loan) : 0;
+    if (is_known && (!error || error == -ESTALE)) USE(fd).alerts = alerts;
+}
+
+bool is_lent(const struct finding *found, const void *unused) {
+    (void)unused;
+    return found->record->notes & LENT;
 }
 
 bool is_held(const struct finding *found, const void *unused) {
-    (void)unused;
-    if (!(found->record->notes & LENT)) return false;
+    if (!is_lent(found, unused)) return false;
     SCOPED int fd = open_cache_file(found, O_NONBLOCK);
     struct flock lock = {
         .l_type = F_WRLCK, .l_start = lock_offset(found->view->header, found->at), .l_len = 1};
@@ -358,7 +372,7 @@ static OWN_FRAME int ask_source(const struct loan *loan, struct stat *found) {
     const struct facts *facts = &loan->found.facts;
     char path[PATH_BYTES];
     uint32_t now = ticks_now(loan->found.view->header);
-    if (!(is_polling(loan->fd) ? locate_patiently : locate)(loan, path, found)) return -ESTALE;
+    if (!(is_polling(loan->fd) ? await_location : locate)(loan, path, found)) return -ESTALE;
     if (has_stamps(facts, found)) {
         loan->found.record->checked = now;
         return UNCHANGED;

@@ -6,7 +6,7 @@
 #include "views.h"
 
 /* F_SETSIG labels an open file, and means nothing for a regular file that has no lease. */
-enum label { UNLABELLED, ON_MOUNT = 60, SHARES_LOCK };
+enum label { UNLABELLED, ON_MOUNT = 60, SHARES_LOCK, LOCKED_ON_MOUNT };
 
 struct loan {
     struct finding found; /* only its `view`, for a descriptor on the mount */
@@ -22,8 +22,9 @@ bool find_loan(int fd, struct loan *);
 /* The same for a name such as /proc/self/fd/3. Gives the real file's path. */
 bool find_loan_behind(const char *name, char path[PATH_BYTES]);
 void note_lent(const struct finding *, const struct stat *cache_file);
-/* `alerts` is their number from before the descriptor's place was chosen. */
-void note_opened(int fd, uint32_t alerts);
+void note_opened(int fd);
+/* What was learnt of a descriptor's number no longer holds. */
+void forget_use(int fd);
 
 /* The path at which its real file is now. Returns 0 or a negative errno. */
 int real_path(const struct loan *, char path[PATH_BYTES]);
@@ -33,6 +34,7 @@ int put_back(const struct loan *);
 void put_back_if_unchanged(const struct loan *);
 /* That for each of this process's loans of an inode. */
 void put_back_all(uint64_t ino);
+bool is_lent(const struct finding *, const void *unused);
 bool is_held(const struct finding *, const void *unused);
 bool starts_as(int fd, const char *magic);
 

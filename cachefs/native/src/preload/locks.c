@@ -39,7 +39,8 @@ int before_range_lock(int fd) {
         locked[bit / 64] |= 1ull << bit % 64;
         if (may_have_loans(ino)) put_back_all(ino);
     }
-    return error && was_removed(&loan) ? 0 : error;
+    /* The mount takes the lock on the file that it has open, wherever that is now. */
+    return error && loan.is_cache_file && !was_removed(&loan) ? error : 0;
 }
 
 struct attempt {
@@ -62,14 +63,23 @@ static bool stays_here(const struct loan *loan, int kind) {
            starts_as(loan->fd, "\211HDF\r\n\032\n");
 }
 
+/* The mount passes it on to the source. The job's writers must come there too, to be seen. */
+static void before_flock_on_mount(const struct loan *loan, int kind) {
+    bool is_kept = !stays_here(loan, kind);
+    SYS(fcntl, loan->fd, F_SETSIG, is_kept ? LOCKED_ON_MOUNT : ON_MOUNT);
+    if (is_kept) claim_route(loan->found.view, loan->ino, WRITES_MOUNT);
+    else forget_use(loan->fd);
+}
+
 int before_flock(int fd, int operation) {
     struct identity identity;
     struct loan loan;
     struct finding found;
     int kind = operation & ~LOCK_NB, error = 0;
     if (!view_count || !identify(fd, &identity) || !S_ISREG(identity.mode)) return 0;
-    /* The mount passes a flock on to the source. */
-    if (find_loan_as(fd, identity, &loan) && loan.is_cache_file) {
+    bool is_loan = find_loan_as(fd, identity, &loan);
+    if (is_loan && !loan.is_cache_file) before_flock_on_mount(&loan, kind);
+    if (is_loan && loan.is_cache_file) {
         bool is_local = stays_here(&loan, kind);
         SYS(fcntl, fd, F_SETSIG, is_local && kind == LOCK_SH ? SHARES_LOCK : UNLABELLED);
         if (is_local) return 0;

@@ -11,6 +11,7 @@
 #include "opens.h"
 
 #include "changes.h"
+#include "lmdb.h"
 #include "locks.h"
 
 #define SETTLE_SECONDS 2 /* as in model.py */
@@ -116,7 +117,6 @@ static OWN_FRAME int borrow_by_path(int folder, const char *path, int flags) {
     struct view *view = view_of_spelling(folder, path, buffer, &relative);
     if (!view || !view_is_usable(view) || !find_by_path(view, relative, is_vouched, NULL, &found))
         return -1;
-    uint32_t alerts = count_alerts();
     int fd = has_range_lock(found.facts.ino) ? -1 : open_cache_file(&found, flags & O_NONBLOCK);
     if (fd < 0 || is_program(fd, found.facts.mode) || !borrow(&found, fd)) {
         close_file(&fd);
@@ -125,7 +125,7 @@ static OWN_FRAME int borrow_by_path(int folder, const char *path, int flags) {
     if (!(flags & O_CLOEXEC)) SYS(fcntl, fd, F_SETFD, 0);
     found.record->checked = ticks_now(view->header);
     count_loan(&found);
-    note_opened(fd, alerts);
+    note_opened(fd);
     return fd;
 }
 
@@ -185,7 +185,7 @@ static enum outcome lend(const struct opening *opening, uint32_t epoch) {
 }
 
 /* The mount's descriptor of the same file, or a negative number. */
-static int open_twin(const struct opening *opening, bool must_match) {
+static int reopen_on_mount(const struct opening *opening, bool must_match) {
     const struct header *header = opening->view->header;
     /* The mount has other inode numbers for the files of another device. */
     if (opening->found.st_dev != header->source_device) return -1;
@@ -193,20 +193,20 @@ static int open_twin(const struct opening *opening, bool must_match) {
     *mount_folder_of(opening->view, opening->relative) = true;
     int fd = open_on_mount(opening->view, opening->relative, flags & ~O_TRUNC);
     struct stat found;
-    bool is_twin = fd >= 0 && !SYS(fstat, fd, &found) && found.st_dev == header->mount_device &&
+    bool is_same = fd >= 0 && !SYS(fstat, fd, &found) && found.st_dev == header->mount_device &&
                    found.st_ino == opening->found.st_ino;
-    if (is_twin && must_match) is_twin = is_same_version(&found, &opening->found);
-    if (is_twin && flags & O_TRUNC) is_twin = !SYS(ftruncate, fd, 0);
-    if (is_twin && !SYS(fcntl, fd, F_SETSIG, ON_MOUNT)) return fd;
+    if (is_same && must_match) is_same = is_same_version(&found, &opening->found);
+    if (is_same && flags & O_TRUNC) is_same = !SYS(ftruncate, fd, 0);
+    if (is_same && !SYS(fcntl, fd, F_SETSIG, ON_MOUNT)) return fd;
     close_file(&fd);
     return -1;
 }
 
 static bool read_on_mount(const struct opening *opening, enum route route) {
-    SCOPED int twin = open_twin(opening, route != WRITES_MOUNT);
-    if (twin < 0 || claim_route(opening->view, opening->found.st_ino, READS_MOUNT) == WRITES_SOURCE)
+    SCOPED int fd = reopen_on_mount(opening, route != WRITES_MOUNT);
+    if (fd < 0 || claim_route(opening->view, opening->found.st_ino, READS_MOUNT) == WRITES_SOURCE)
         return false;
-    if (!take_place_of(opening, twin)) return false;
+    if (!take_place_of(opening, fd)) return false;
     post_open(opening->view, OPENED_ON_MOUNT, opening->relative, &opening->found, -1);
     return true;
 }
@@ -285,11 +285,6 @@ static bool is_held_as_it_is(const struct finding *found, const void *real) {
     return has_stamps(&found->facts, real) && is_held(found, NULL);
 }
 
-static bool is_lent(const struct finding *found, const void *unused) {
-    (void)unused;
-    return found->record->notes & LENT;
-}
-
 static bool needs_mirroring(struct opening *opening, uint64_t ino, enum route route) {
     struct finding found;
     if (opening->flags & (O_TRUNC | O_APPEND) || route == WRITES_SOURCE) return false;
@@ -299,9 +294,27 @@ static bool needs_mirroring(struct opening *opening, uint64_t ino, enum route ro
     if (route != READS_MOUNT &&
         !find_by_inode(opening->view, ino, is_held_as_it_is, &opening->found, &found))
         return false;
-    /* Its readers have locks, which have put them back; and in WAL mode those are on another file.
-     */
+    /* Its readers have locks, which have put them back. In WAL mode those are on another file. */
     return !starts_as(opening->fd, "SQLite format 3");
+}
+
+/* Returns whether the descriptor is the mount's now. */
+static bool route_writer(struct opening *opening, enum route before, uint64_t database) {
+    struct view *view = opening->view;
+    uint64_t ino = opening->found.st_ino;
+    /* LMDB's locks are held by a writer, so none can be lost unless the source has one of those. */
+    bool may_divert = (database || !has_range_lock(ino)) && view_is_usable(view);
+    bool wants_mount = may_divert && before != WRITES_SOURCE;
+    if (wants_mount && before != WRITES_MOUNT)
+        wants_mount = database ? lock_file_suits_mount(view, opening->fd, database)
+                               : needs_mirroring(opening, ino, before);
+    bool must_match = before != WRITES_MOUNT && !database;
+    SCOPED int first = wants_mount ? reopen_on_mount(opening, must_match) : -1;
+    if (claim_route(view, ino, first < 0 ? WRITES_SOURCE : WRITES_MOUNT) != WRITES_MOUNT)
+        return false;
+    /* Another writer has just chosen the mount. */
+    SCOPED int late = may_divert && !wants_mount ? reopen_on_mount(opening, false) : -1;
+    return (first >= 0 || late >= 0) && take_place_of(opening, first < 0 ? late : first);
 }
 
 static OWN_FRAME void place_writer(struct opening *opening) {
@@ -317,18 +330,11 @@ static OWN_FRAME void place_writer(struct opening *opening) {
         return alert_readers(view, identity.ino, opening->fd, WRITTEN | MIRRORED, false);
     }
     opening->found = (struct stat){.st_dev = identity.device, .st_ino = identity.ino};
-    bool may_divert = !has_range_lock(identity.ino) && view_is_usable(view);
-    bool wants_mount =
-        may_divert && (before == WRITES_MOUNT || needs_mirroring(opening, identity.ino, before));
-    SCOPED int twin = wants_mount ? open_twin(opening, before != WRITES_MOUNT) : -1;
-    enum route route = claim_route(view, identity.ino, twin < 0 ? WRITES_SOURCE : WRITES_MOUNT);
-    /* Another writer has just chosen the mount. */
-    SCOPED int late_twin =
-        route == WRITES_MOUNT && !wants_mount && may_divert ? open_twin(opening, false) : -1;
-    bool is_mirrored = route == WRITES_MOUNT && (twin >= 0 || late_twin >= 0) &&
-                       take_place_of(opening, twin < 0 ? late_twin : twin);
+    uint64_t database = database_of(buffer, opening->flags);
+    bool is_mirrored = route_writer(opening, before, database);
     alert_readers(view, identity.ino, opening->fd, is_mirrored ? WRITTEN | MIRRORED : WRITTEN,
                   before == READS_MOUNT);
+    if (database) join_lock_file(view, database, is_mirrored);
     if (is_mirrored || opening->flags & O_EXCL) return;
     if (opening->flags & O_TRUNC) {
         struct finding found;
@@ -341,7 +347,7 @@ static OWN_FRAME void place_writer(struct opening *opening) {
 }
 
 void divert(int fd, int folder, const char *path, int flags, int64_t began) {
-    note_opened(fd, count_alerts());
+    note_opened(fd);
     if (flags & (O_PATH | O_DIRECTORY) || is_of_the_system(path)) return;
     struct opening opening = {.fd = fd, .folder = folder, .flags = flags, .began = began};
     if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC) place_writer(&opening);

@@ -11,6 +11,7 @@
  *   opens.c       where a new descriptor goes
  *   changes.c     the job's own writes and renames
  *   locks.c       locks, which only the real file can take
+ *   lmdb.c        where LMDB's lock file goes
  *   hook_*.c      the functions of libc that it stands in for
  */
 #pragma once

@@ -213,8 +213,7 @@ int open_on_mount(const struct view *view, const char *relative, int flags) {
 
 static bool is_mark_of(uint64_t mark, uint64_t hash) { return mark && !((mark ^ hash) & MARK_KEY); }
 
-/* A writer that finds its line full leaves no mark, so a full line stands for a writer of any file.
- */
+/* A writer that finds its line full leaves no mark, so a full line stands for any file's. */
 enum route route_of(const struct view *view, uint64_t ino) {
     uint64_t hash = hash_number(ino);
     enum route otherwise = WRITES_SOURCE;
@@ -283,8 +282,9 @@ bool post_hint(const struct view *view, enum hint_kind kind, const char *path, c
 
 /* The program's own reads then find the client's pages. The hash is taken in private memory,
  * because a process that was held up may still be writing to this part of the ring. */
-static struct spooled spool_file(struct view *view, int fd, size_t size) {
+static struct spooled spool_file(struct view *view, int fd, const struct hinted_stat *seen) {
     struct header *header = view->header;
+    size_t size = seen->size;
     struct spooled bytes = {0};
     struct spool *spool =
         header->terms & TAKES_BYTES ? block_at(view, header->spool, sizeof *spool) : NULL;
@@ -292,7 +292,7 @@ static struct spooled spool_file(struct view *view, int fd, size_t size) {
     SCRATCH(own, size);
     if (!own.bytes || SYS(pread64, fd, own.bytes, size, 0) != (long)size) return bytes;
     header->counters[OWN_READ_BYTES] += size;
-    bytes.hash = XXH3_64bits(own.bytes, size);
+    bytes.hash = hash_spooled(own.bytes, seen);
     bytes.offset = atomic_fetch_add(&header->spooled, size) % SPOOL_BYTES;
     bytes.length = size;
     memcpy(spool->bytes + bytes.offset, own.bytes, size);
@@ -303,7 +303,7 @@ bool post_open(struct view *view, enum hint_kind kind, const char *path, const s
                int fd) {
     struct hint hint = {.kind = kind};
     if (!add_path(&hint, path)) return false;
-    hint.seen = (struct sighting){
+    hint.seen = (struct hinted_stat){
         .ino = found->st_ino,
         .size = found->st_size,
         .device = found->st_dev,
@@ -316,7 +316,7 @@ bool post_open(struct view *view, enum hint_kind kind, const char *path, const s
         .uid = found->st_uid,
         .gid = found->st_gid,
     };
-    hint.bytes = spool_file(view, fd, found->st_size);
+    hint.bytes = spool_file(view, fd, &hint.seen);
     post(view, &hint);
     return true;
 }

@@ -119,6 +119,13 @@ METHOD(set_offered) {
     return PyBool_FromLong(state & OFFERED);
 }
 
+METHOD(is_offered) {
+    unsigned long long file;
+    PARSE("K", &file);
+    struct record *record = writer_find(&writer, file);
+    return PyBool_FromLong(record && record->facts.state & OFFERED);
+}
+
 METHOD(notes) {
     unsigned long long file;
     PARSE("K", &file);
@@ -173,24 +180,25 @@ METHOD(take_uses) {
 }
 
 /* None if later files have overwritten them. */
-static PyObject *spooled_bytes(struct spooled bytes) {
+static PyObject *spooled_bytes(const struct hint *hint) {
+    struct spooled bytes = hint->bytes;
     place spool = writer.header->spool;
-    if (!bytes.length || !spool || bytes.offset >= SPOOL_BYTES || bytes.length > TABLE_CHUNK)
-        Py_RETURN_NONE;
+    if (!bytes.length || bytes.length != hint->seen.size) Py_RETURN_NONE;
+    if (!spool || bytes.offset >= SPOOL_BYTES || bytes.length > TABLE_CHUNK) Py_RETURN_NONE;
     const char *shared = ((struct spool *)writer_at(&writer, spool))->bytes + bytes.offset;
     PyObject *copy = PyBytes_FromStringAndSize(shared, bytes.length);
-    if (!copy || XXH3_64bits(PyBytes_AS_STRING(copy), bytes.length) == bytes.hash) return copy;
+    if (!copy || hash_spooled(PyBytes_AS_STRING(copy), &hint->seen) == bytes.hash) return copy;
     Py_DECREF(copy);
     Py_RETURN_NONE;
 }
 
 /* The attributes are in the order of `Attrs` in model.py, with the kernel's device number. */
 static PyObject *describe(const struct hint *hint) {
-    const struct sighting *seen = &hint->seen;
+    const struct hinted_stat *seen = &hint->seen;
     return Py_BuildValue("iy#(KKLLKIIIIiKLi)N", hint->kind, hint->paths, (Py_ssize_t)hint->length,
                          seen->ino, seen->size, seen->mtime, seen->ctime, seen->device, seen->mode,
                          seen->nlink, seen->uid, seen->gid, 0, seen->blocks, seen->atime, 0,
-                         spooled_bytes(hint->bytes));
+                         spooled_bytes(hint));
 }
 
 /* A hint that is still incomplete at the next call is that of a process that was killed. */
@@ -261,6 +269,7 @@ static PyMethodDef methods[] = {
     ENTRY(offer),    ENTRY(set_offered),        ENTRY(notes),     ENTRY(remove),
     ENTRY(file_at),  ENTRY(take_use),           ENTRY(take_uses), ENTRY(take_hints),
     ENTRY(counters), ENTRY(take_sweep_request), ENTRY(marks),     ENTRY(clear_marks),
+    ENTRY(is_offered),
     {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_table", .m_size = -1,

@@ -100,7 +100,7 @@ enum hint_kind { WANTED, OPENED_ON_MOUNT, READ_PAST, LEADS_OUTSIDE, MOVED, DROPP
 #define HINTS 2048
 struct hint {
     _Atomic uint64_t ticket; /* one more than its number, once it is complete */
-    struct sighting {
+    struct hinted_stat {
         uint64_t ino, size, device, blocks;
         int64_t mtime, ctime, atime;
         uint32_t mode, nlink, uid, gid;
@@ -175,6 +175,11 @@ struct header {
 
 static inline uint64_t hash_number(uint64_t number) { return XXH3_64bits(&number, sizeof number); }
 static inline uint64_t hash_path(const char *path) { return XXH3_64bits(path, strlen(path)); }
+
+/* It covers the attributes, since a process that was held up may overwrite half of a later hint. */
+static inline uint64_t hash_spooled(const char *bytes, const struct hinted_stat *seen) {
+    return XXH3_64bits_withSeed(bytes, seen->size, XXH3_64bits(seen, sizeof *seen));
+}
 
 /* A file's digest starts at 0, and takes in the hash of each chunk. */
 static inline uint64_t digest_with(uint64_t digest, uint64_t hash) {
