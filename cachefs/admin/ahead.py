@@ -21,8 +21,9 @@ from typing import NamedTuple
 import trio
 
 from cachefs.admin.order import Item, Order, sample
+from cachefs.admin.renewals import Renewals
 from cachefs.admin.report import MAX_LISTED, Report
-from cachefs.cache.awaited import Sighting, rank_announced
+from cachefs.cache.awaited import Uses, rank_announced
 from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import Entry
 from cachefs.cache.eviction import Claim
@@ -42,9 +43,6 @@ _ITEMS_A_LOOK = 64
 _POLL_SECONDS, _IDLE_POLL_SECONDS = 0.02, 0.1
 _NO_ROOM_SECONDS = 1.0
 _MEASURE_SECONDS = 2.0
-# Names are renewed in rounds, for the files that the job will open within a few of them.
-_ROUNDS_A_TTL, _ROUNDS_AHEAD = 10, 3
-_SHORTEST_ROUND_SECONDS, _LONGEST_ROUND_SECONDS = 0.05, 0.5
 
 
 class Part(NamedTuple):
@@ -116,7 +114,7 @@ class _Follower:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._fill_window, nursery)
-                nursery.start_soon(self._renew)
+                nursery.start_soon(Renewals(self._vfs, self._order, self._nodes, self._who).run)
                 nursery.start_soon(self._watch, progress, nursery.cancel_scope)
                 try:
                     while True:
@@ -173,8 +171,8 @@ class _Follower:
     async def _search_queue(self) -> None:
         order = self._order
         if some := sample(order.queue, _ITEMS_A_LOOK):
-            sightings = await self._awaited.sightings([item.key for item in some])
-            if found := order.found_in_queue(zip(some, sightings, strict=True)):
+            uses = await self._awaited.uses([item.key for item in some])
+            if found := order.found_in_queue(zip(some, uses, strict=True)):
                 with tolerate(SOURCE_FAULTS | {errno.EXDEV}):  # its use may be none of the caller's
                     await self._vfs.namespace.links.resolve(found.path, self._who)
                     self._forgotten = max(self._forgotten, found.position)
@@ -182,8 +180,8 @@ class _Follower:
     async def _observe(self, items: list[Item]) -> bool:
         """Let go of those that the job has opened. Returns whether there were any."""
         order, opened = self._order, []
-        sightings = await self._awaited.sightings([item.key for item in items]) if items else []
-        for item, seen in zip(items, sightings, strict=True):
+        uses = await self._awaited.uses([item.key for item in items]) if items else []
+        for item, seen in zip(items, uses, strict=True):
             if order.has(item) and order.observe(
                 item, self._with_handles(item, seen), self._clock()
             ):
@@ -191,7 +189,7 @@ class _Follower:
         self._leave(opened)
         return bool(opened)
 
-    def _with_handles(self, item: Item, seen: Sighting) -> Sighting:
+    def _with_handles(self, item: Item, seen: Uses) -> Uses:
         """The ledger is behind for a file that is in use."""
         if not (file := self._files.get(self._nodes[item])):
             return seen
@@ -204,27 +202,6 @@ class _Follower:
             self._awaited.remove(item.key, item.seen.file)
             self._table.forget_later(self._nodes.pop(item), 1)
         self._changed.set()
-
-    async def _renew(self) -> None:
-        """A file may wait in the window for longer than the TTL. The job's open should not."""
-        order, expiry, passes = self._order, self._vfs.inodes.expiry, 0
-        limiter, ttl = trio.CapacityLimiter(_LOOKUPS), expiry.delegation_seconds(self._table.root)
-        seconds = min(ttl / _ROUNDS_A_TTL, _LONGEST_ROUND_SECONDS)
-
-        async def renew(item: Item) -> None:
-            async with limiter:
-                if node := self._nodes.get(item):
-                    with self._table.holding(node), tolerate(SOURCE_FAULTS):
-                        await self._vfs.namespace.refresher.refresh(node, self._who)
-
-        while seconds >= _SHORTEST_ROUND_SECONDS:
-            await trio.sleep(seconds)
-            pace, passes = order.passes - passes, order.passes
-            soon = trio.current_time() + _ROUNDS_AHEAD * seconds
-            async with trio.open_nursery() as nursery:
-                for item in itertools.islice(order.window.values(), _ROUNDS_AHEAD * pace):
-                    if expiry.delegation_end(self._nodes[item]) < soon:
-                        nursery.start_soon(renew, item)
 
     # Fetching
 

@@ -15,7 +15,7 @@ import random
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from cachefs.cache.awaited import Sighting
+from cachefs.cache.awaited import Uses
 
 _REMEMBERED = 16_384
 # A job that has opened nothing in the window for this long may be beyond it.
@@ -34,7 +34,7 @@ class Item:
     size: int = 0  # its share of the window
     start: int = 0  # the bytes before it in the list
     was_unread: bool = False  # at some look
-    seen: Sighting = Sighting(0, 0.0, 0.0)  # noqa: RUF009
+    seen: Uses = Uses(0, 0.0, 0.0)  # noqa: RUF009
 
 
 def sample(items: Collection[Item], most: int) -> list[Item]:
@@ -89,7 +89,7 @@ class Order:
         self.size += size
         self._length += size
 
-    def observe(self, item: Item, seen: Sighting, now: float) -> bool:
+    def observe(self, item: Item, seen: Uses, now: float) -> bool:
         """Returns whether the job has opened it."""
         item.seen = seen
         if not self._is_opened(item, seen, item.since):
@@ -103,6 +103,15 @@ class Order:
 
     def is_beyond_front(self, item: Item) -> bool:
         return item.position > self._front_position
+
+    def around_front(self, count: int) -> list[Item]:
+        """What the job will open next: that many beyond its furthest open, and as many before."""
+        before, items = collections.deque[Item](maxlen=count), iter(self.window.values())
+        for item in items:
+            if self.is_beyond_front(item):
+                return [*before, item, *itertools.islice(items, count - 1)]
+            before.append(item)
+        return list(before)
 
     def skipped(self, budget: int, before: int) -> list[Item]:
         """What the job will not open any more. It has left all positions `before` behind."""
@@ -125,11 +134,11 @@ class Order:
     def is_lost(self, now: float) -> bool:
         return now - self.progressed > _LOST_SECONDS
 
-    def found_in_queue(self, sightings: Iterable[tuple[Item, Sighting]]) -> Item | None:
+    def found_in_queue(self, uses: Iterable[tuple[Item, Uses]]) -> Item | None:
         """The furthest item that the job has opened since it was last seen in the window."""
         keys = {
             item.key
-            for item, seen in sightings
+            for item, seen in uses
             if item.key not in self._left and item.key not in self.window
             if self._is_opened(item, seen._replace(is_open=False), self.progressed)
         }
@@ -148,5 +157,5 @@ class Order:
         patience = _LOST_SECONDS if is_at_end else _TAIL_SECONDS if has_begun else math.inf
         return not self.window or now - self.progressed > patience
 
-    def _is_opened(self, item: Item, seen: Sighting, since: float) -> bool:
+    def _is_opened(self, item: Item, seen: Uses, since: float) -> bool:
         return item.position < self._taken and (seen.is_open or seen.last_use > since)

@@ -18,7 +18,7 @@ SELECT total(charge) FROM (SELECT charge FROM files WHERE standing < {eviction.N
 """
 
 
-class Sighting(NamedTuple):
+class Uses(NamedTuple):
     """What the cache knows of a path's uses."""
 
     file: int  # 0 if it is not cached
@@ -27,7 +27,7 @@ class Sighting(NamedTuple):
     is_open: bool = False
 
 
-def rank_announced(entry: Entry, seen: Sighting, asked: float, is_passing: bool) -> None:
+def rank_announced(entry: Entry, seen: Uses, asked: float, is_passing: bool) -> None:
     """A new entry, before it asks for room. It takes up the remembered uses of its path.
 
     Its last use is when it was `asked` for, so that an open during its fetch comes later.
@@ -84,9 +84,9 @@ class Awaited:
         totals, rows = await self._records.call(lambda: (ledger.totals(), ledger.read(_EXPENDABLE)))
         return totals.pinned, int(rows[0][0]) if rows else 0
 
-    async def sightings(self, paths: list[bytes]) -> list[Sighting]:
+    async def uses(self, paths: list[bytes]) -> list[Uses]:
         """For a few hundred paths at most. Raises `DiskHung`."""
-        found = await self._records.call(functools.partial(self._sightings, paths))
+        found = await self._records.call(functools.partial(self._uses, paths))
         return [
             seen._replace(last_use=when)
             if (when := self._opens.get(path, 0)) > seen.last_use
@@ -94,17 +94,17 @@ class Awaited:
             for path, seen in zip(paths, found, strict=True)
         ]
 
-    def _sightings(self, paths: list[bytes]) -> list[Sighting]:
-        records, found, uses = self._records, [], {}
+    def _uses(self, paths: list[bytes]) -> list[Uses]:
+        records, found, taken = self._records, [], {}
         rows, open_files = records.ledger.by_paths(paths), set(records.index.open_files())
         for path in paths:
             if row := rows.get(path):
                 if when := records.index.take_use(row.id):
-                    uses[row.id] = when
+                    taken[row.id] = when
                 last_use = max(when, row.last_use)
-                found.append(Sighting(row.id, row.prior_use, last_use, row.id in open_files))
+                found.append(Uses(row.id, row.prior_use, last_use, row.id in open_files))
             else:
-                found.append(Sighting(0, *records.history(path)[1:]))
-        if uses:
-            records.note_uses(uses)
+                found.append(Uses(0, *records.history(path)[1:]))
+        if taken:
+            records.note_uses(taken)
         return found

@@ -48,6 +48,10 @@ class Expiry:
         self._job_began = self._doubted_before = trio.current_time()
         self._announce_doubt()
 
+    @property
+    def ttl(self) -> float:
+        return self._finite_ttl
+
     def covers(self, folder: Directory) -> bool:
         """Whether all that is in a folder is immutable."""
         return self._immutable.covers(folder)

@@ -16,6 +16,16 @@ def create(
 def take_over(fd: int, /) -> tuple[int, int]: ...
 def renew(seconds: float, ttl: float, terms: int, clock_ahead: int, /) -> None: ...
 def doubt_paths() -> None: ...
+def doubt_checks() -> None: ...
+def needs_check(path: bytes, seconds: float, /) -> bool:
+    """Whether a file is on offer there, whose open would ask the source within that time."""
+
+def begin_check(path: bytes, /) -> tuple[int, int, int] | None:
+    """Before the source is asked about a path. None if nothing there can be vouched for."""
+
+def vouch(check: tuple[int, int, int], version: tuple[int, ...], /) -> None:
+    """If the source has shown the record's version, its opens need not ask for a while."""
+
 def offer(file: int, path: bytes, attrs: bytes, hashes: bytes, state: int, /) -> bool: ...
 def set_offered(file: int, is_offered: bool, /) -> bool:
     """Returns whether it was."""

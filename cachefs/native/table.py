@@ -11,7 +11,7 @@ OFFERED, HASHED, IMMUTABLE = 1, 2, 4
 # What libraries note on it.
 LENT, WRITTEN, MIRRORED, REMOVED, REWRITTEN = 1, 4, 8, 16, 32
 # What the daemon says of all of them.
-MISSES_USE_MOUNT, HAS_IMMUTABLE, TAKES_BYTES, OPENS_HOLD_NAMES = 1, 2, 4, 8
+MISSES_USE_MOUNT, OPENS_BY_PATH, TAKES_BYTES, OPENS_HOLD_NAMES = 1, 2, 4, 8
 
 PLACE_BITS = 32  # the offset of a loan's lock is the table's tag, and then its record's place
 _TAG_BITS = 29
@@ -29,6 +29,7 @@ class Hint(enum.IntEnum):
 
 class Counts(NamedTuple):
     processes: int = 0
+    processes_on_source: int = 0
     lent_opens: int = 0
     lent_bytes: int = 0
     check_nanos: int = 0  # what those opens waited for the source
@@ -81,12 +82,16 @@ class SharedTable:
         return Counts(*_table.counters()) if self.tag else Counts()
 
     def doubt_paths(self) -> None:
-        """Each file in an --immutable tree is opened on the source once more."""
+        """Each file that is immutable or announced is opened on the source once more."""
         if self.tag:
             _table.doubt_paths()
 
     # Only once there is a table.
     renew = staticmethod(_table.renew)
+    doubt_checks = staticmethod(_table.doubt_checks)
+    needs_check = staticmethod(_table.needs_check)
+    begin_check = staticmethod(_table.begin_check)
+    vouch = staticmethod(_table.vouch)
     offer = staticmethod(_table.offer)
     set_offered = staticmethod(_table.set_offered)
     remove = staticmethod(_table.remove)

@@ -15,8 +15,8 @@ from cachefs.journal import FdStore
 from cachefs.logs import chore
 from cachefs.model import Attrs, Spawn
 from cachefs.native.table import (
-    HAS_IMMUTABLE,
     MISSES_USE_MOUNT,
+    OPENS_BY_PATH,
     OPENS_HOLD_NAMES,
     TAKES_BYTES,
     Hint,
@@ -65,6 +65,7 @@ class Lender:
             raise UserError(f"no table in {table_file.FOLDER}: {explain(error)}") from None
         with trio.move_on_after(_LOAD_WAIT_SECONDS):
             await self._loaded.wait()
+        self._table.doubt_checks()
         self._renew()
         return str(path)
 
@@ -133,7 +134,7 @@ class Lender:
 
     def _renew(self) -> None:
         config = self._config
-        terms = HAS_IMMUTABLE * bool(config.immutable)
+        terms = OPENS_BY_PATH * bool(config.immutable)
         terms |= MISSES_USE_MOUNT * bool(config.peers or not self._loaded.is_set())
         terms |= TAKES_BYTES * (self._may_spool and self._misses.expects_room)
         terms |= OPENS_HOLD_NAMES * self._vfs.source.devices.is_smb(0)

@@ -35,9 +35,8 @@ CASES = [
     Case("files, no order", None, floor=None),
     Case("files, warm --ahead", by_command=True),
     Case("files, cachefs.ahead"),
-    Case("files, further ahead than the TTL", "100%", ("--ttl", "0.5"), by_command=True),
-    Case("files, in a run with --immutable", flags=("--immutable", "files"), in_run=True),
-    Case("files, in a run", in_run=True, floor=None),  # each open waits for the NAS
+    Case("files, further ahead than the TTL", "100%", ("--ttl", "1"), by_command=True),
+    Case("files, in a run", in_run=True),
     Case("HDF5 rows, no order", None, of_rows=True, floor=None),
     Case("HDF5 rows, cachefs.ahead", of_rows=True),
     Case("HDF5 rows, in a run", of_rows=True, in_run=True),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -21,6 +22,8 @@ def read_files(paths: list[str], size: str | None) -> Iterator[bytes]:
 
 
 def read_rows(path: str, order: list[int], size: str | None) -> Iterator[bytes]:
+    with open(path, "rb") as file:  # the kernel may still have the last epoch
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     rows = h5py.File(path)["records"]
     first, length = rows.id.get_offset(), rows.shape[1]
 

@@ -3,17 +3,15 @@
 import contextlib
 import itertools
 import os
-import re
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
-from preloadkit import Place
+from preloadkit import Place, running
 
 from admin.plain_users import public  # noqa: F401
 from rig import plain_user
-from rig.running import Running
 from rig.slow import SlowSource
 
 _NUMBERS = itertools.count()
@@ -37,14 +35,6 @@ def grounds(privileges):
     with plain_user.fuse_device(top / "device"), nas:
         yield nas
     shutil.rmtree(top)
-
-
-@contextlib.contextmanager
-def running(source, home, nobody, *flags, expect="^$"):
-    with Running(source, home, *flags, **nobody) as job:
-        yield job
-        assert [line for line in job.warnings() if not re.search(expect, line)] == []
-    job.await_unmount()
 
 
 @pytest.fixture(scope="module")

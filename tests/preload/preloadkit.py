@@ -3,9 +3,11 @@
 import contextlib
 import os
 import random
+import re
 
 from rig.mounts import MIB, settle, wait_until
 from rig.plain_user import NOBODY
+from rig.running import Running
 
 TTL = 0.5
 SMALL, LARGE = 100_000, 3 * MIB + 5
@@ -34,6 +36,15 @@ def md5(data):
 
 def content(size, seed=0):
     return random.Random(seed).randbytes(size)
+
+
+@contextlib.contextmanager
+def running(source, home, nobody, *flags, expect="^$"):
+    with Running(source, home, *flags, **nobody) as job:
+        yield job
+        unexpected = [line for line in job.warnings() if not re.search(expect, line)]
+        assert not unexpected, "\n".join(unexpected)
+    job.await_unmount()
 
 
 class Place(contextlib.ExitStack):

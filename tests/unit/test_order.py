@@ -5,7 +5,7 @@ import random
 import pytest
 
 from cachefs.admin.order import Item, Order, sample
-from cachefs.cache.awaited import Sighting
+from cachefs.cache.awaited import Uses
 
 BUDGET, COUNT = 16, 200
 
@@ -18,7 +18,7 @@ class Follower:
         self.order.announce([Item(n, key, key) for n, key in enumerate(keys)], float("inf"), True)
 
     def seen(self, item):
-        return Sighting(1, 0, self.uses.get(item.key, 0))
+        return Uses(1, 0, self.uses.get(item.key, 0))
 
     def open(self, key):
         self.now += 0.001

@@ -69,15 +69,17 @@ static bool is_plain(const char *relative) {
 /* A name under an odd spelling, or a folder's, may have been the way to any record. */
 static void doubt_paths(void) {
     EACH_VIEW(view) {
-        if (view->header->terms & HAS_IMMUTABLE) view->header->epoch++;
+        if (!(view->header->terms & OPENS_BY_PATH)) continue;
+        view->header->epoch++;
+        doubt_checks(view->header);
     }
 }
 
-/* Its folder with no symlinks, and its own name. Only --immutable needs that for sure. */
+/* Its folder with no symlinks, and its own name. Only an open by path needs that for sure. */
 static struct view *view_of_name(int folder, const char *path, char buffer[PATH_BYTES],
                                  const char **relative) {
     const char *slash = strrchr(path, '/');
-    if (!any_has_immutable() || !slash || !slash[1])
+    if (!any_opens_by_path() || !slash || !slash[1])
         return view_of_spelling(folder, path, buffer, relative);
     if (!add_text(buffer, buffer, path)) return NULL;
     buffer[slash - path + 1] = 0;
@@ -94,7 +96,7 @@ OWN_FRAME void note_renamed(int folder, const char *path, int new_folder, const 
     struct view *view = view_of_name(folder, path, buffer, &old);
     struct view *new_view = new_path ? view_of_name(new_folder, new_path, new_buffer, &new) : NULL;
     if (!view && !new_view) return;
-    if (new_path && any_has_immutable())
+    if (new_path && any_opens_by_path())
         if (!identify_at(new_folder, new_path, AT_SYMLINK_NOFOLLOW, &moved) || !S_ISREG(moved.mode))
             doubt_paths();
     if (view && new_path) view->header->moved = ticks_now(view->header);
@@ -123,6 +125,7 @@ void note_changed(int folder, const char *path, int flags, bool has_new_bytes) {
         find_by_inode(view, identity.ino, doubt, NULL, &found);
         bool is_of_source = identity.device == view->header->source_device ||
                             identity.device == view->header->mount_device;
+        if (is_of_source && S_ISDIR(identity.mode)) doubt_checks(view->header); /* its rights */
         if (!has_new_bytes || !is_of_source) continue;
         enum route before = route_of(view, identity.ino);
         claim_route(view, identity.ino, view->is_on_mount ? WRITES_MOUNT : WRITES_SOURCE);

@@ -113,6 +113,7 @@ HOOK(long, syscall, long number, ...) {
     long result = NEXT_OR(syscall, (number, a[0], a[1], a[2], a[3], a[4], a[5]),
                           system_call(number, a[0], a[1], a[2], a[3], a[4], a[5]));
     if (result) return result;
+    if (number == SYS_flock) return after_lock(0, a[0]);
     if (number == SYS_fstat) return described(0, a[0], (struct stat *)a[1]);
     if (number == SYS_newfstatat && names_descriptor((char *)a[1], a[3]))
         return described(0, a[0], (struct stat *)a[2]);

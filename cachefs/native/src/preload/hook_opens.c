@@ -32,7 +32,7 @@ static int64_t open_begins(int folder, const char *path, int flags) {
     const char *given = path;                                                                 \
     LEAD_BACK(path);                                                                          \
     if (path != given && (flags & O_NOFOLLOW || (!*path && only_reads(flags)))) path = given; \
-    int fd = view_count && path ? open_immutable(folder, path, flags) : -1;                   \
+    int fd = view_count && path ? open_by_path(folder, path, flags) : -1;                     \
     if (fd >= 0) return fd;                                                                   \
     int64_t began = open_begins(folder, path, flags);                                         \
     fd = NEXT_OR(name, arguments, SYS(openat, folder, path, flags, mode));                    \
@@ -92,9 +92,9 @@ static FILE *diverted(FILE *stream, const char *path, int flags, int64_t began) 
     return stream;
 }
 
-static FILE *immutable_stream(const char *path, const char *mode) {
+static FILE *stream_by_path(const char *path, const char *mode) {
     int fd = view_count && path && !strchr(mode, ',')
-                 ? open_immutable(AT_FDCWD, path, flags_of(mode))
+                 ? open_by_path(AT_FDCWD, path, flags_of(mode))
                  : -1;
     FILE *stream = fd < 0 ? NULL : fdopen(fd, mode);
     if (!stream) close_file(&fd);
@@ -106,7 +106,7 @@ static FILE *immutable_stream(const char *path, const char *mode) {
         const char *given = path;                                                    \
         LEAD_BACK(path);                                                             \
         if (path != given && !*path && only_reads(flags_of(mode))) path = given;     \
-        FILE *stream = immutable_stream(path, mode);                                 \
+        FILE *stream = stream_by_path(path, mode);                                   \
         if (stream) return stream;                                                   \
         int64_t began = open_begins(AT_FDCWD, path, flags_of(mode));                 \
         return diverted(NEXT(fopen)(path, mode), path, flags_of(mode), began);       \

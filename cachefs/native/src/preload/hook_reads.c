@@ -160,7 +160,7 @@ HOOK(int, dup3, int fd, int to, int flags) { return copied(NEXT(dup3)(fd, to, fl
 
 HOOK(int, flock, int fd, int operation) {
     int error = before_flock(fd, operation);
-    return error ? with_errno(error) : NEXT(flock)(fd, operation);
+    return error ? with_errno(error) : after_lock(NEXT(flock)(fd, operation), fd);
 }
 
 static bool is_about_locks(int command) {
@@ -180,12 +180,14 @@ enum { FCNTL = SYS_fcntl };
         if (error) return with_errno(error);                                   \
         int result = NEXT_OR(fcntl, (fd, command, argument),                   \
                              SYS_WITH(FCNTL, fd, command, argument, 0, 0, 0)); \
+        if (is_about_locks(command)) return after_lock(result, fd);            \
         bool copies = command == F_DUPFD || command == F_DUPFD_CLOEXEC;        \
         return copies ? copied(result) : result;                               \
     }                                                                          \
     HOOK(int, lockf, int fd, int command, off_t length) {                      \
         int error = before_range_lock(fd);                                     \
-        return error ? with_errno(error) : NEXT(lockf)(fd, command, length);   \
+        if (error) return with_errno(error);                                   \
+        return after_lock(NEXT(lockf)(fd, command, length), fd);               \
     }
 HOOK_RANGE_LOCKS(fcntl, lockf)
 HOOK_RANGE_LOCKS(fcntl64, lockf64)

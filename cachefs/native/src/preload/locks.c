@@ -97,3 +97,14 @@ int before_flock(int fd, int operation) {
     }
     return error;
 }
+
+int after_lock(int result, int fd) {
+    struct identity identity;
+    if (result || !any_opens_by_path() || !identify(fd, &identity)) return result;
+    EACH_VIEW(view) {
+        struct header *header = view->header;
+        if (identity.device == header->source_device || identity.device == header->mount_device)
+            doubt_checks(header);
+    }
+    return 0;
+}

@@ -7,3 +7,5 @@ bool has_range_lock(uint64_t ino);
 /* Each returns 0 if the lock call may go ahead, or a negative errno. */
 int before_range_lock(int fd);
 int before_flock(int fd, int operation);
+/* Takes and returns the lock call's result. The holder's opens then ask the source. */
+int after_lock(int result, int fd);

@@ -66,8 +66,6 @@ static OWN_FRAME bool has_digest(int fd, const struct facts *facts) {
     return digest == facts->digest;
 }
 
-static bool has_writer(enum route route) { return route == WRITES_SOURCE || route == WRITES_MOUNT; }
-
 /* Pins a cache file that is open as `fd`, and returns whether it may be handed out. */
 static bool borrow(const struct finding *found, int fd) {
     struct record *record = found->record;
@@ -104,10 +102,12 @@ static bool is_offered(const struct finding *found) {
            !(found->record->notes & (WRITTEN | REMOVED | REWRITTEN));
 }
 
-static bool is_vouched(const struct finding *found, const void *unused) {
+/* A mount knows of locks that no library has seen, so it is asked unless the file is immutable. */
+static bool needs_no_source(const struct finding *found, const void *unused) {
     (void)unused;
-    return is_offered(found) && found->facts.state & IMMUTABLE &&
-           found->record->vouched == found->view->header->epoch;
+    unsigned state = found->facts.state;
+    return is_offered(found) && (state & IMMUTABLE || !found->view->is_on_mount) &&
+           is_vouched(found->view->header, state, found->record->vouched, 0);
 }
 
 static OWN_FRAME int borrow_by_path(int folder, const char *path, int flags) {
@@ -115,15 +115,17 @@ static OWN_FRAME int borrow_by_path(int folder, const char *path, int flags) {
     const char *relative;
     struct finding found;
     struct view *view = view_of_spelling(folder, path, buffer, &relative);
-    if (!view || !view_is_usable(view) || !find_by_path(view, relative, is_vouched, NULL, &found))
-        return -1;
+    if (!view || !view_is_usable(view)) return -1;
+    if (!find_by_path(view, relative, needs_no_source, NULL, &found)) return -1;
     int fd = has_range_lock(found.facts.ino) ? -1 : open_cache_file(&found, flags & O_NONBLOCK);
     if (fd < 0 || is_program(fd, found.facts.mode) || !borrow(&found, fd)) {
         close_file(&fd);
         return -1;
     }
     if (!(flags & O_CLOEXEC)) SYS(fcntl, fd, F_SETFD, 0);
-    found.record->checked = ticks_now(view->header);
+    uint32_t vouched = found.record->vouched;
+    if (found.facts.state & IMMUTABLE) found.record->checked = ticks_now(view->header);
+    else if (!(vouched & BEING_CHECKED)) found.record->checked = vouched;
     count_loan(&found);
     note_opened(fd);
     return fd;
@@ -137,8 +139,8 @@ static bool is_of_the_system(const char *path) {
     return is_special && !strstr(path, "/fd/") && !view_of(path, &unused);
 }
 
-int open_immutable(int folder, const char *path, int flags) {
-    bool may_be = any_has_immutable() && suits_a_cache_file(flags) && !is_of_the_system(path);
+int open_by_path(int folder, const char *path, int flags) {
+    bool may_be = any_opens_by_path() && suits_a_cache_file(flags) && !is_of_the_system(path);
     return may_be ? borrow_by_path(folder, path, flags) : -1;
 }
 

@@ -35,6 +35,7 @@ static bool attach(struct view *view, const char *setting) {
         !strcmp(header->mountpoint, view->top) || below(header->mountpoint, view->top);
     view->root = is_at_point ? header->mountpoint : header->source;
     header->counters[PROCESSES]++;
+    header->counters[PROCESSES_ON_SOURCE] += !view->is_on_mount;
     return true;
 }
 
@@ -211,19 +212,7 @@ int open_on_mount(const struct view *view, const char *relative, int flags) {
     return add_text(path, end, relative) ? open_file(path, flags | O_NOFOLLOW) : -ENAMETOOLONG;
 }
 
-static bool is_mark_of(uint64_t mark, uint64_t hash) { return mark && !((mark ^ hash) & MARK_KEY); }
-
-/* A writer that finds its line full leaves no mark, so a full line stands for any file's. */
-enum route route_of(const struct view *view, uint64_t ino) {
-    uint64_t hash = hash_number(ino);
-    enum route otherwise = WRITES_SOURCE;
-    for (int way = 0; way < MARK_WAYS; way++) {
-        uint64_t mark = view->header->marks[hash % MARK_LINES][way];
-        if (is_mark_of(mark, hash)) return mark & MARK_ROUTE;
-        if (!mark) otherwise = NO_ROUTE;
-    }
-    return otherwise;
-}
+enum route route_of(const struct view *view, uint64_t ino) { return route_in(view->header, ino); }
 
 /* A mark that has moved is not cleared by a sweep that began before. */
 static uint64_t counted(uint64_t mark) { return (mark & ~MARK_COUNT) | ((mark + 4) & MARK_COUNT); }

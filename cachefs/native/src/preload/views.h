@@ -34,9 +34,9 @@ struct view *view_of(const char *path, const char **relative);
 struct view *view_of_spelling(int folder, const char *, char buffer[PATH_BYTES],
                               const char **relative);
 
-static inline bool any_has_immutable(void) {
+static inline bool any_opens_by_path(void) {
     EACH_VIEW(view) {
-        if (view->header->terms & HAS_IMMUTABLE) return true;
+        if (view->header->terms & OPENS_BY_PATH) return true;
     }
     return false;
 }

@@ -69,7 +69,7 @@ METHOD(renew) {
     PARSE("ddIi", &seconds, &ttl, &terms, &clock_ahead);
     if (terms & TAKES_BYTES) writer_add_spool(&writer);
     struct header *header = writer.header;
-    header->terms = terms;
+    header->terms = terms | (header->terms & OPENS_BY_PATH);
     header->ttl = ttl * TICKS_A_SECOND < INT32_MAX ? ttl * TICKS_A_SECOND : INT32_MAX;
     header->clock_ahead = clock_ahead;
     header->deadline = seconds ? ticks_now(header) + seconds * TICKS_A_SECOND : 0;
@@ -79,6 +79,51 @@ METHOD(renew) {
 METHOD(doubt_paths) {
     PARSE("");
     writer.header->epoch++;
+    doubt_checks(writer.header);
+    Py_RETURN_NONE;
+}
+
+METHOD(doubt_checks) {
+    PARSE("");
+    doubt_checks(writer.header);
+    Py_RETURN_NONE;
+}
+
+METHOD(needs_check) {
+    const char *path;
+    double seconds;
+    PARSE("yd", &path, &seconds);
+    const struct record *record = writer_find_offered(&writer, path);
+    return PyBool_FromLong(record && !is_vouched(writer.header, record->facts.state,
+                                                 record->vouched, seconds * TICKS_A_SECOND));
+}
+
+/* A writer of the job makes its mark and then clears `vouched`, so one of us sees the other. */
+METHOD(begin_check) {
+    static uint32_t checks;
+    const char *path;
+    PARSE("y", &path);
+    struct header *header = writer.header;
+    struct record *record = writer_find_offered(&writer, path);
+    if (!record) Py_RETURN_NONE;
+    uint32_t token = BEING_CHECKED | ++checks;
+    header->terms |= OPENS_BY_PATH;
+    record->vouched = token;
+    if (has_writer(route_in(header, record->facts.ino))) Py_RETURN_NONE;
+    uint32_t when = record->facts.state & IMMUTABLE ? header->epoch : ticks_now(header);
+    return Py_BuildValue("KII", (unsigned long long)record->facts.file, token, when);
+}
+
+METHOD(vouch) {
+    unsigned long long file, ino, size;
+    long long mtime, ctime;
+    uint32_t token, when;
+    PARSE("(KII)(KKLL)", &file, &token, &when, &ino, &size, &mtime, &ctime);
+    struct record *record = writer_find(&writer, file);
+    const struct facts *facts = record ? &record->facts : NULL;
+    if (facts && facts->ino == ino && facts->size == size)
+        if (facts->mtime == mtime && facts->ctime == ctime)
+            atomic_compare_exchange_strong(&record->vouched, &token, when);
     Py_RETURN_NONE;
 }
 
@@ -270,6 +315,7 @@ static PyMethodDef methods[] = {
     ENTRY(file_at),  ENTRY(take_use),           ENTRY(take_uses), ENTRY(take_hints),
     ENTRY(counters), ENTRY(take_sweep_request), ENTRY(marks),     ENTRY(clear_marks),
     ENTRY(is_offered),
+    ENTRY(vouch),    ENTRY(begin_check),        ENTRY(needs_check), ENTRY(doubt_checks),
     {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_table", .m_size = -1,

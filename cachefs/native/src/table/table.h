@@ -22,7 +22,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#define TABLE_MAGIC 0x3162617473666863ull /* it changes with the layout */
+#define TABLE_MAGIC 0x3262617473666863ull /* it changes with the layout */
 #define UNIT 8                            /* a `place` counts these from the table's start */
 #define PATH_BYTES 4096
 #define TABLE_CHUNK (1 << 20)
@@ -74,8 +74,10 @@ struct record {
     _Atomic uint64_t cache_ino;
     _Atomic uint32_t device;
     _Atomic uint32_t used, checked; /* ticks: the last open, and the last look at the source */
-    _Atomic uint32_t vouched;       /* the `epoch` in which an open found it at its path */
+    _Atomic uint32_t vouched;       /* when it was last found at its path: see `is_vouched` */
 };
+/* In `vouched`, with a count: the daemon is asking the source, and no job has changed it since. */
+#define BEING_CHECKED 0x80000000u
 struct path {
     struct block block;
     char text[];
@@ -126,6 +128,7 @@ struct spool {
 /* In the order of `Counts` in native/table.py. */
 enum counter {
     PROCESSES,
+    PROCESSES_ON_SOURCE,
     LENT_OPENS,
     LENT_BYTES,
     CHECK_NANOS,
@@ -140,7 +143,7 @@ enum counter {
 
 /* The header's `terms`, as in native/table.py. */
 #define MISSES_USE_MOUNT 1 /* small ones too: a peer or the ledger may have them */
-#define HAS_IMMUTABLE 2
+#define OPENS_BY_PATH 2    /* some records are immutable, or announced. It stays once it is set. */
 #define TAKES_BYTES 4      /* a small miss is likely to be stored */
 #define OPENS_HOLD_NAMES 8 /* the source refuses to replace or remove a file that is open */
 
@@ -162,6 +165,7 @@ struct header {
     _Atomic uint32_t epoch;  /* rises when any path may have come to lead elsewhere */
     _Atomic uint32_t alerts; /* rises when some process must put descriptors back */
     _Atomic uint32_t moved;  /* the tick of the job's last rename */
+    _Atomic uint32_t doubted; /* the tick up to which the daemon's checks do not count */
     _Atomic uint32_t awaits_sweep;
     _Atomic uint32_t block_size;
     _Atomic uint64_t cache_devices[MOST_DISKS];
@@ -200,4 +204,40 @@ static inline int64_t clock_nanos(clockid_t clock) {
 static inline uint32_t ticks_now(const struct header *header) {
     return (clock_nanos(CLOCK_MONOTONIC_COARSE) - header->began) / (1000000000 / TICKS_A_SECOND) +
            1;
+}
+
+/* Whether a record's path is sure to lead to it for `ticks` more. An immutable one keeps the epoch
+ * in which that was seen. Another keeps the tick at which the daemon asked, for half a TTL. */
+static inline bool is_vouched(const struct header *header, unsigned state, uint32_t vouched,
+                              uint32_t ticks) {
+    if (state & IMMUTABLE) return vouched == header->epoch;
+    return vouched > header->doubted && !(vouched & BEING_CHECKED) &&
+           ticks_now(header) + ticks - vouched < header->ttl / 2;
+}
+
+/* A lock's holder and a new job must see all that was done before. */
+static inline void doubt_checks(struct header *header) {
+    uint32_t now = ticks_now(header), old = header->doubted;
+    while (old < now && !atomic_compare_exchange_weak(&header->doubted, &old, now)) {
+    }
+}
+
+static inline bool is_mark_of(uint64_t mark, uint64_t hash) {
+    return mark && !((mark ^ hash) & MARK_KEY);
+}
+
+/* A writer that finds its line full leaves no mark, so a full line stands for any file's. */
+static inline enum route route_in(const struct header *header, uint64_t ino) {
+    uint64_t hash = hash_number(ino);
+    enum route otherwise = WRITES_SOURCE;
+    for (int way = 0; way < MARK_WAYS; way++) {
+        uint64_t mark = header->marks[hash % MARK_LINES][way];
+        if (is_mark_of(mark, hash)) return mark & MARK_ROUTE;
+        if (!mark) otherwise = NO_ROUTE;
+    }
+    return otherwise;
+}
+
+static inline bool has_writer(enum route route) {
+    return route == WRITES_SOURCE || route == WRITES_MOUNT;
 }

@@ -194,6 +194,15 @@ struct record *writer_find(const struct writer *writer, uint64_t file) {
     return NULL;
 }
 
+struct record *writer_find_offered(const struct writer *writer, const char *path) {
+    for (place at = *head(writer, BY_PATH, hash_path(path)); at;) {
+        struct record *record = writer_at(writer, at);
+        if (record->facts.state & OFFERED && !strcmp(path_of(writer, record), path)) return record;
+        at = record->next[BY_PATH];
+    }
+    return NULL;
+}
+
 static void set_facts(struct record *record, const struct facts *facts) {
     record->sequence++;
     atomic_thread_fence(memory_order_release);
@@ -240,6 +249,7 @@ int writer_offer(struct writer *writer, struct facts facts, const char *path) {
     if (record) record->notes &= ~MATCHED;
     if (record && record->facts.ino == facts.ino && !strcmp(path_of(writer, record), path)) {
         facts.path = record->facts.path;
+        if (facts.ctime != record->facts.ctime) record->vouched = 0;
         if (memcmp(&facts, &record->facts, sizeof facts)) set_facts(record, &facts);
         return 0;
     }

@@ -26,6 +26,7 @@ int writer_offer(struct writer *, struct facts, const char *path);
 void writer_add_spool(struct writer *);
 
 struct record *writer_find(const struct writer *, uint64_t file);
+struct record *writer_find_offered(const struct writer *, const char *path);
 void writer_set_state(struct record *, unsigned state);
 void writer_remove(struct writer *, struct record *);
 /* The next record of a pass over all of them, or NULL at its end. */
