@@ -74,6 +74,14 @@ def test_data_behind_a_symlink_that_leaves_the_source_is_named(node, samples, so
     assert all(each["path"].startswith(f"{source}/train") for each in told["uncached"])
 
 
+def test_a_file_that_the_library_leaves_on_the_nas_is_named(node, source):
+    (data := source / "data.mdb").write_bytes(bytes(5 * MIB))
+    data.chmod(0o666)
+    told = node.summary(source, "--", *PYTHON, f"open('{data}', 'r+b').read()")
+    assert told["headline"].startswith(f"{data} was read past the cache")
+    assert told["nas_bytes_at_most"] == 5 * MIB and told["cache_share_about"] == 0
+
+
 def test_a_cache_with_room_enough_is_not_called_too_small(node, dataset, samples):
     flags = samples.parent, "--cache-size", "15M"
     node.run(*flags, "--", "cachefs", "warm", dataset)
@@ -83,14 +91,14 @@ def test_a_cache_with_room_enough_is_not_called_too_small(node, dataset, samples
     assert is_stored or told["advice"].startswith("the cache is large enough")
 
 
-def test_the_size_that_is_advised_holds_the_data(node, samples):
-    told = node.summary(samples, "--no-preload", "--cache-size", "3M", *epochs(samples, 2))
+@both_ways
+def test_the_size_that_is_advised_holds_the_data(node, samples, way):
+    told = node.summary(samples, *way, "--cache-size", "3M", *epochs(samples, 2))
     assert told["headline"] == told["advice"]
     megabytes = int(re.search(r"too small: .* Give --cache-size (\d+)M", told["advice"])[1])
     assert FILES * FILE_BYTES < megabytes * MIB < 1.4 * FILES * FILE_BYTES
-    job = samples, "--cache-size", f"{megabytes}M", *epochs(samples, 1)
-    assert node.summary(*job)["advice"] is None
-    assert node.summary(*job)["source_bytes"] == 0
+    job = samples, "--cache-size", f"{megabytes}M", "--", "cachefs", "warm", samples
+    assert node.summary(*job)["cached_bytes"] == FILES * FILE_BYTES
 
 
 def test_a_job_that_only_waits_for_checks_is_advised_immutable(node, slow, dataset, work):
@@ -103,6 +111,16 @@ def test_a_job_that_only_waits_for_checks_is_advised_immutable(node, slow, datas
     assert 0.8 <= told["check_seconds"] <= told["seconds"]
     is_much = told["check_seconds"] >= told["seconds"] / 4
     assert told["headline"].endswith(f"give --immutable '{nas.path}'") == is_much
+
+
+@both_ways
+def test_a_job_that_has_immutable_is_not_advised_it(node, slow, samples, way):
+    nas = slow(samples)
+    node.run(nas.path, "--", "cachefs", "warm", *(nas.path / f"00{n}" for n in range(10)))
+    nas.set_link(latency=0.1)
+    job = "--immutable", nas.path, "--", "cat", *(nas.path / f"00{n}" for n in range(5))
+    told = node.summary(nas.path, *way, *job, **QUIET)
+    assert told["source_bytes"] == 0 and "--immutable" not in told["told"]
 
 
 def test_a_glob_that_matches_nothing_is_told_and_status_shows_the_settings(node, dataset):

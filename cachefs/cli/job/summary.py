@@ -98,7 +98,7 @@ class Meter:
             **_traffic(total),
             "peers": [peer for end in answered.values() for peer in end["peers"]],
             "waited_seconds_at_most": round(min(seconds, total["source_seconds"]), 3),
-            "check_seconds": round(_check_seconds(total, seconds), 3),
+            "check_seconds": round(_check_seconds(total, seconds, ends), 3),
             "errors": dict(total["errors"]),
             "cached_bytes": sum(end["cached_bytes"] for end in answered.values()),
             "room": self._room(total, answered),
@@ -175,10 +175,12 @@ class Meter:
             for link, target in _targets(named("outside_paths")).items()
             if not (self._is_in_a_source(target) or target.startswith(_SYSTEM_FOLDERS))
         ]
+        targets = [os.fsencode(each["target"]) for each in found]
         if total["direct_opens"] > total["direct_reasons"]["cold"]:
             found += [{"path": path, "reason": "direct"} for path in named("direct_paths")]
         for reason, is_inside in (("static", True), ("outside", False)):
             paths = [p for p in strays if self._is_in_a_source(os.fsdecode(p)) == is_inside]
+            paths = [p for p in paths if is_inside or not _is_beside_one_of(p, targets)]
             if len(paths) >= _STRAY_FILES or sum(map(strays.__getitem__, paths)) >= _STRAY_BYTES:
                 paths.sort(key=lambda path: -strays[path])
                 found += [{"path": os.fsdecode(p), "reason": reason} for p in paths[:_MOST_PATHS]]
@@ -229,13 +231,24 @@ def _traffic(total: Message) -> Message:
     }
 
 
-def _check_seconds(total: Message, seconds: float) -> float:
-    """The daemon's time on the NAS went into checks only if it moved next to no data."""
+def _check_seconds(total: Message, seconds: float, ends: Sequence[Message]) -> float:
+    """The daemon's time on the NAS went into checks only if it moved next to no data.
+
+    And the job has waited for those only if it opened its files on the mount. What is left
+    under --immutable is the first look at each file, which no flag saves.
+    """
     moved = total["source_bytes"] + total["written_bytes"]
-    is_warm = total["cached_opens"] and 100 * moved <= total["cached_open_bytes"]
+    is_on_mount = total["cached_opens"] > 2 * total["preload_opens"]
+    has_flag = any("--immutable" in end.get("settings", ()) for end in ends)
+    is_warm = is_on_mount and not has_flag and 100 * moved <= total["cached_open_bytes"]
     return float(
         total["preload_check_seconds"] + bool(is_warm) * min(seconds, total["source_seconds"])
     )
+
+
+def _is_beside_one_of(path: bytes, others: Sequence[bytes]) -> bool:
+    """Then the advice on that one covers it."""
+    return any(relative_to(path, os.path.dirname(other)) is not None for other in others)
 
 
 def _targets(links: Sequence[str]) -> dict[str, str]:

@@ -151,6 +151,16 @@ def _on_uncached(report: Message) -> Iterator[str]:
             f"{static[0]} was read past the cache. For a static or Go program give --namespace, "
             "and with --at read $CACHEFS_MOUNTPOINT"
         )
+    reasons = report["direct_reasons"]
+    # A cold file that the library leaves on the NAS has one chunk at most.
+    left = report["direct_open_bytes"] - reasons.get("cold", 0) * CHUNK
+    is_much = left > max(_UNREAD_BYTES, report["open_bytes"] / 2)
+    is_written = reasons.get("written", 0) > reasons.get("changing", 0) + reasons.get("other", 0)
+    if is_much and is_written and (direct := _paths(report, "direct")):
+        yield (
+            f"{direct[0]} was read past the cache, since the job had it open for writing. "
+            "If it only reads it, open it read-only or give --namespace"
+        )
     if outside := _paths(report, "outside"):
         yield f"the job also read {outside[0]}, uncached. Make {_folder_of(outside)} a source too"
     if count := report["links_past_cache"]:

@@ -182,7 +182,7 @@ static enum outcome lend(const struct opening *opening, uint32_t epoch) {
     found.record->device = opening->found.st_dev;
     if (!view->header->block_size) view->header->block_size = opening->found.st_blksize;
     count_loan(&found);
-    view->header->counters[CHECK_NANOS] += waited;
+    if (!(found.facts.state & IMMUTABLE)) view->header->counters[CHECK_NANOS] += waited;
     return LENT_IT;
 }
 
