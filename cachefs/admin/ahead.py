@@ -226,7 +226,8 @@ class _Follower:
             return self._note_error(item, cause(error))
         if not stat.S_ISREG(node.attrs.mode):
             return self._note_error(item, "an order lists files, and this is none")
-        if node.state is State.STABLE and (key := self._paths.key(node)):
+        # Nothing would tell of an empty file's open.
+        if node.state is State.STABLE and node.attrs.size and (key := self._paths.key(node)):
             self._table.hold(node)
             self._nodes[item], item.key = node, key
 

@@ -154,8 +154,8 @@ class Order:
             return False
         is_at_end = self._front_position >= self._last_position
         has_begun = self.passes > 0 or self._taken < math.inf
-        patience = _LOST_SECONDS if is_at_end else _TAIL_SECONDS if has_begun else math.inf
-        return not self.window or now - self.progressed > patience
+        seconds = _LOST_SECONDS if is_at_end else _TAIL_SECONDS if has_begun else math.inf
+        return not self.window or now - self.progressed > seconds
 
     def _is_opened(self, item: Item, seen: Uses, since: float) -> bool:
         return item.position < self._taken and (seen.is_open or seen.last_use > since)

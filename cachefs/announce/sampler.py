@@ -123,6 +123,18 @@ class Sampler(Generic[T]):
             raise AttributeError(name)
         return getattr(self._items, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._items, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A trainer that does not see a `DistributedSampler` would split a rank's share again."""
+        is_more = hasattr(self._items, "__getitem__") or hasattr(self._items, "__next__")
+        return Sampler if is_more else type(self._items)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Sampler, (self._items, self._where, self._size)
 

@@ -24,7 +24,7 @@ from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
 
 FORMAT = 1
 SNAPSHOT = "ledger.copy"
-_PATIENCE = 4  # the ledger of a million files has 250 MB
+_TIMEOUTS = 4  # the ledger of a million files has 250 MB
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Copies:
                     numbers[shard] = (spare := spare + 1) if shard in taken else shard
                     with tolerate(CACHE_DISK_FAULTS):
                         move = functools.partial(member.store.move_shard, shard, numbers[shard])
-                        member.call(move, _PATIENCE)
+                        member.call(move, _TIMEOUTS)
                 taken.update(numbers.values())
                 if member in new and not member.loss:
                     with tolerate(CACHE_DISK_FAULTS):
@@ -115,7 +115,7 @@ class Copies:
             if self._tried[member] != (state := f"{found.st_ino} {found.st_mtime_ns}"):
                 self._tried[member], known = state, self.known[member.folder]
                 write = functools.partial(self._write, member, ledger)
-                known.stamps, known.sent = member.call(write, _PATIENCE), state
+                known.stamps, known.sent = member.call(write, _TIMEOUTS), state
                 self.save()
 
     def save(self) -> None:
@@ -140,7 +140,7 @@ class Copies:
             for name in ("ledger.db", "ledger.db-journal", "pins.json"):
                 with contextlib.suppress(FileNotFoundError):
                     copy = functools.partial(_copy, member.store.path / name, Path(scratch, name))
-                    member.call(copy, _PATIENCE)
+                    member.call(copy, _TIMEOUTS)
             if with_pins and (theirs := Pins(Path(scratch)).paths):
                 (pins := Pins(self._home.path)).replace(pins.paths | theirs)
             with contextlib.closing(Ledger(Path(scratch))) as other:

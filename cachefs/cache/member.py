@@ -98,11 +98,11 @@ class Member:
         if self._store:
             self._store.announce_closing()
 
-    def call(self, work: Callable[[], T], patience: int = 1) -> T:
+    def call(self, work: Callable[[], T], timeouts: int = 1) -> T:
         """On a disk that is lost, or is found to hang, every file is missing."""
         if self.loss:
             raise os_error(errno.ENOENT)
-        return self._wait_for(work, patience)
+        return self._wait_for(work, timeouts)
 
     def shards(self) -> dict[int, os.stat_result]:
         """But for the first, which holds only the file that tries the disk."""
@@ -157,7 +157,7 @@ class Member:
             if not self._stuck and not self._wait_for(self._has_left):
                 self._wait_for(self._try_storing)
                 for shard in self._wait_for(self.store.shards):
-                    self._wait_for(functools.partial(self.store.empty_shard, shard), patience=6)
+                    self._wait_for(functools.partial(self.store.empty_shard, shard), timeouts=6)
                 self.loss = self.refusal = None
 
     def _absence(self, was_on: str) -> str | None:
@@ -168,7 +168,7 @@ class Member:
             return f"nothing is mounted on {was_on} any more"
         return None
 
-    def _wait_for(self, work: Callable[[], T], patience: int = 1) -> T:
+    def _wait_for(self, work: Callable[[], T], timeouts: int = 1) -> T:
         result, done, was_lost = Future[T](), threading.Event(), self.loss
 
         def run() -> None:
@@ -178,7 +178,7 @@ class Member:
                 result.set_exception(error)
 
         trio.lowlevel.start_thread_soon(run, lambda _: done.set())
-        for _ in range(patience * _LOOKS_TO_HANG):
+        for _ in range(timeouts * _LOOKS_TO_HANG):
             if done.wait(_LOOK_SECONDS):
                 return result.result()
             if self.hangs and not was_lost:

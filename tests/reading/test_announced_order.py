@@ -2,6 +2,7 @@
 depends on who is faster."""
 
 import contextlib
+import copy
 import errno
 import itertools
 import json
@@ -248,6 +249,19 @@ def test_a_sampler_that_saves_its_place_is_not_read_ahead(at):
     with pytest.warns(UserWarning, match="state_dict"):
         next(iter(sampler))
     assert sampler.state_dict() == {"place": 1}
+
+
+def test_a_wrapped_sampler_is_still_of_its_kind_and_takes_settings():
+    class Share:
+        seed = 0
+
+        def __iter__(self):
+            return iter([f"/{self.seed}"])
+
+    sampler = cachefs.ahead(Share())
+    sampler.seed = 7
+    assert isinstance(sampler, Share) and list(sampler) == list(copy.deepcopy(sampler)) == ["/7"]
+    assert not isinstance(cachefs.ahead([]), list)
 
 
 def test_a_hung_source_does_not_hold_up_the_sampler(data, slow, mount):
