@@ -120,12 +120,13 @@ void note_changed(int folder, const char *path, int flags, bool has_new_bytes) {
     struct identity identity;
     struct finding found;
     flags = *path ? flags & AT_SYMLINK_NOFOLLOW : AT_EMPTY_PATH;
-    if (!identify_at(folder, path, flags, &identity) || !S_ISREG(identity.mode)) return;
+    if (!identify_at(folder, path, flags, &identity)) return;
     EACH_VIEW(view) {
-        find_by_inode(view, identity.ino, doubt, NULL, &found);
         bool is_of_source = identity.device == view->header->source_device ||
                             identity.device == view->header->mount_device;
         if (is_of_source && S_ISDIR(identity.mode)) doubt_checks(view->header); /* its rights */
+        if (!S_ISREG(identity.mode)) continue;
+        find_by_inode(view, identity.ino, doubt, NULL, &found);
         if (!has_new_bytes || !is_of_source) continue;
         enum route before = route_of(view, identity.ino);
         claim_route(view, identity.ino, view->is_on_mount ? WRITES_MOUNT : WRITES_SOURCE);
