@@ -35,14 +35,18 @@ def test_one_column_of_a_parquet_file_is_all_that_is_fetched(site, stock):
         print(table["c"].to_numpy().sum())
     """
     read = """if True:
-        import sys, pyarrow.parquet
-        print(pyarrow.parquet.ParquetFile(sys.argv[1]).read(["c"])["c"].to_numpy().sum())
+        import os, sys, pyarrow.parquet
+        for _ in range(2):
+            with open(sys.argv[1], "rb", buffering=0) as file:
+                # What the kernel reads ahead looks like any read, and differs between its versions.
+                for advice in os.POSIX_FADV_RANDOM, os.POSIX_FADV_DONTNEED:
+                    os.posix_fadvise(file.fileno(), 0, 0, advice)
+                print(pyarrow.parquet.ParquetFile(file).read(["c"])["c"].to_numpy().sum())
     """
     total = python(write, folder / "table.parquet")
     settle(folder)
     at = site(folder, "--no-fill")
-    for _ in range(2):
-        assert python(read, at.seen / "table.parquet") == total
+    assert python(read, at.seen / "table.parquet").split() == [total] * 2
     # Each group's 2 MiB of the column touch three chunks. Then there is the footer.
     assert GROUPS * 2 * MIB <= at.fetched() <= (GROUPS * 3 + 2) * MIB
 
