@@ -31,6 +31,8 @@ _CHUNKS_IN_FLIGHT = 8
 # For this long after a job had to wait for the source, one fetch runs at a time, with pauses.
 _YIELD_SECONDS = 0.5
 _PAUSE_SECONDS = 0.05
+# Many new files can stall a healthy cache disk for a while.
+_STALL_SECONDS = 60.0
 
 
 async def _in_parallel(
@@ -124,6 +126,7 @@ class Warmer:
         await _in_parallel(functools.partial(self._fetch_batch, plan, claim), batches(small))
         rest = (node for node, is_done in plan.files.items() if not is_done)
         await _in_parallel(functools.partial(self._fetch_file, plan, claim), rest)
+        await self._outwait_stall(plan)
         self._catalog.save_active()
         await self._records.call(self._records.ledger.commit)
         total, done = plan.progress["total"], plan.progress["done"]
@@ -213,6 +216,7 @@ class Warmer:
             await self._namespace.refresher.refresh(node, plan.who)
 
     async def _fetch_batch(self, plan: Plan, claim: Claim, nodes: list[Node]) -> None:
+        await self._outwait_stall(plan)
         entries: list[Entry] = []
 
         def prepare(entry: Entry) -> None:
@@ -228,9 +232,10 @@ class Warmer:
             for node in await self._politely(plan, load):
                 plan.files[node] = True
                 plan.progress["done"] += node.attrs.size
-        plan.is_out_of_room |= any(entry.was_refused for entry in entries)
+        plan.is_out_of_room |= any(map(self._found_no_room, entries))
 
     async def _fetch_file(self, plan: Plan, claim: Claim, node: Node) -> None:
+        await self._outwait_stall(plan)
         path, size = self._table.path(node), self._wanted_bytes(plan, node)
         try:
             with self._files.holding(node) as file:
@@ -272,7 +277,18 @@ class Warmer:
             await self._politely(plan, functools.partial(file.fetcher.connect, claim))
         await file.fetcher.load_all(claim, turn, plan.only_owned)
         count(recount=True)
-        plan.is_out_of_room |= counted < self._wanted_bytes(plan, file.node) and entry.was_refused
+        is_short = counted < self._wanted_bytes(plan, file.node)
+        plan.is_out_of_room |= is_short and self._found_no_room(entry)
+
+    def _found_no_room(self, entry: Entry) -> bool:
+        return entry.was_refused and not self._records.disk.hangs
+
+    async def _outwait_stall(self, plan: Plan) -> None:
+        """After one that lasts, nothing more is fetched."""
+        deadline = trio.current_time() + _STALL_SECONDS
+        while self._records.disk.hangs and not plan.is_out_of_room:
+            await trio.sleep(_PAUSE_SECONDS)
+            plan.is_out_of_room |= trio.current_time() > deadline
 
     async def _politely(self, plan: Plan, fetch: Callable[[], Awaitable[T]]) -> T:
         if self._jobs_are_waiting():
