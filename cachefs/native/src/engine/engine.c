@@ -95,17 +95,25 @@ static void assign(struct worker *worker, struct order *order, enum lane lane) {
     engine.running[lane]++;
 }
 
-static void end_step(struct worker *worker) {
-    if (!worker->is_given_up) engine.running[worker->lane]--;
-    worker->is_given_up = false;
-    worker->order = NULL;
-    if (!is_on_source(worker->lane)) return;
+static void count_source_call(int64_t began) {
     engine.answered = nanos_on(CLOCK_MONOTONIC);
-    int64_t took = engine.answered - worker->since;
+    int64_t took = engine.answered - began;
     size_t bucket = 0;
     while (bucket < bound_count && bounds[bucket] < took) bucket++;
     engine.calls.counts[bucket]++;
     engine.calls.nanos += took;
+}
+
+void engine_count_source_call(int64_t began) {
+    LOCKED;
+    count_source_call(began);
+}
+
+static void end_step(struct worker *worker) {
+    if (!worker->is_given_up) engine.running[worker->lane]--;
+    worker->is_given_up = false;
+    worker->order = NULL;
+    if (is_on_source(worker->lane)) count_source_call(worker->since);
 }
 
 static enum lane run_step(struct order *order, enum lane lane) {

@@ -219,8 +219,17 @@ bool probe_begin(int device, const struct fuse_in_header *in, const struct quest
     pthread_mutex_unlock(&lock);
     /* Its caller now waits for the source, so polling for its next request would be in vain. */
     affinity_end_run();
-    turn_step_aside();
-    engine_submit(&probe->order, LANE_ASK);
+    /* Waking a worker costs a tenth of a warm open. Only they take on identities, and an open that
+     * a reader concludes could be taken from it on a hung cache disk. */
+    if (identity || in->opcode == FUSE_OPEN || !turn_begin_wait()) {
+        turn_step_aside();
+        engine_submit(&probe->order, LANE_ASK);
+        return true;
+    }
+    ask_source(&probe->order);
+    engine_count_source_call(probe->began);
+    conclude(&probe->order);
+    turn_end_wait();
     return true;
 }
 

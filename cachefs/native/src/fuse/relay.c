@@ -246,7 +246,7 @@ int relay_start(int fuse_device, int pyfuse3_socket, int extras_socket, int even
     cold_opens_attach(device);
     reads_start();
     runs_attach(device, relay);
-    turns_start(processors);
+    turns_start(processors, readers);
     affinity_attach(turn_call, interrupt_follower);
     follower = &threads[thread_count];
     int error = spawn(follow_callers, true);

@@ -21,6 +21,8 @@
 static sem_t called;
 static int processors; /* the job's, not the host's */
 static atomic_int listeners; /* a listener is back at the device within microseconds */
+static atomic_int waiters;   /* for the source */
+static int most_waiters;
 static atomic_uint run;
 static atomic_bool ended;
 static _Thread_local bool listening;
@@ -93,12 +95,25 @@ void turn_step_aside(void) {
     if (!--listeners && !affinity_is_following()) turn_call();
 }
 
+bool turn_begin_wait(void) {
+    if (!listening) return false;
+    if (++waiters > most_waiters) {
+        waiters--;
+        return false;
+    }
+    turn_step_aside();
+    return true;
+}
+
+void turn_end_wait(void) { waiters--; }
+
 void turn_call(void) {
     int calls;
     if (sem_getvalue(&called, &calls) || calls < 1) sem_post(&called);
 }
 
-void turns_start(int usable_processors) {
+void turns_start(int usable_processors, int readers) {
+    most_waiters = readers / 2;
     sem_init(&called, 0, 0);
     processors = usable_processors;
 }

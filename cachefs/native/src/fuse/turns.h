@@ -6,6 +6,9 @@
  * may take long. */
 void turn_await(int device, const struct fuse_in_header *hit); /* its last request, or NULL */
 void turn_step_aside(void);
+/* The same for a wait that may never end. False if too few would be left, or this is no listener. */
+bool turn_begin_wait(void);
+void turn_end_wait(void);
 void turn_call(void); /* one more listener; this takes no lock */
-void turns_start(int usable_processors);
+void turns_start(int usable_processors, int readers);
 void turns_stop(void);
