@@ -1,10 +1,11 @@
 """Warm epochs that outlast the TTL, on a fast NAS"""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -88,6 +89,13 @@ def costs(
     yield Figure(f"{label}: CPU", spent / opens * 1e6, "µs an open", at_most=120)
 
 
+def _rclone_lap(stage: Stage, root: Path, tree: SmallFiles, seconds: float) -> Callable[[], Lap]:
+    """Over a part of the tree, since all of it would take minutes to fill."""
+    part = dataclasses.replace(tree, count=tree.count // 40)
+    stage.check_tree(root, part, range(part.count))
+    return functools.partial(epoch, Contender(root, reader=0), part, seconds)
+
+
 def _measure_shared(stage: Stage, tree: SmallFiles, seconds: float) -> Iterator[Result]:
     """There the source is also asked for each user's right to each file."""
     with contextlib.ExitStack() as stack:
@@ -102,18 +110,21 @@ def _measure_shared(stage: Stage, tree: SmallFiles, seconds: float) -> Iterator[
 
 
 def measure(stage: Stage) -> Iterator[Result]:
-    tree, seconds = _tree(stage), stage.pick(10, 0.5)
+    tree, seconds = _tree(stage), stage.pick(6, 0.5)
     for label, lists_attributes in ("listings with attributes", True), ("a call a name", False):
         with contextlib.ExitStack() as stack:
             nas = stack.enter_context(fast_nas(stage.data, stage.folder / "fast", lists_attributes))
-            mount = stack.enter_context(stage.cachefs(source=nas.path, plain=True))
+            cache = stage.folder / "kept/cache"
+            cache.mkdir(parents=True, exist_ok=True)
+            mount = stack.enter_context(stage.cachefs(source=nas.path, cache=cache, plain=True))
             fill(stage, nas, mount, tree)
             yield from costs(label, nas, mount, tree, seconds)
             roots = {"source": Contender(nas.path), "cachefs": Contender(mount.path)}
+            laps: dict[str, Callable[[], Lap]] = {
+                name: functools.partial(epoch, root, tree, seconds) for name, root in roots.items()
+            }
             if lists_attributes and (rclone := stack.enter_context(stage.rclone(nas.path))):
-                stage.check_tree(rclone, tree, range(tree.count))
-                roots["rclone"] = Contender(rclone, reader=0)
-            laps = {n: functools.partial(epoch, root, tree, seconds) for n, root in roots.items()}
+                laps["rclone"] = _rclone_lap(stage, rclone, tree, seconds / 3)
             race = stage.race(f"warm, {label}", "files/s", laps)
         yield race
         yield race.speed("cachefs", "source", 1.5)
