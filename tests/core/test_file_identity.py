@@ -180,9 +180,10 @@ def test_readers_of_a_file_that_is_replaced_all_the_time_get_whole_versions(
     at = anywhere(stock.folder(), "--ttl", ttl)
     readers = [start_job() for _ in range(2)]
     with repeating(replace_status, at.real):
-        for reader in readers:
-            reader.begin(tally, 150, read_status, at.seen / "status")
-        assert [reader.result() for reader in readers] == [{"whole": 150}] * 2
+        for _ in range(6):  # on a busy machine all at once would look like a hang
+            for reader in readers:
+                reader.begin(tally, 25, read_status, at.seen / "status")
+            assert [reader.result() for reader in readers] == [{"whole": 25}] * 2
 
 
 def open_and_close(folder, number, mode):
