@@ -7,6 +7,7 @@ import trio
 
 from cachefs.native import engine
 from cachefs.native.engine import DiskHung as DiskHung
+from cachefs.system import ticks
 from cachefs.system.threads import Threads
 
 T = TypeVar("T")
@@ -61,7 +62,7 @@ class Disk:
 
     async def watch(self) -> None:
         while True:
-            await trio.sleep(_WATCH_SECONDS)
+            await ticks.tick(_WATCH_SECONDS)
             ages = list(self._ages.values())
             for age in ages:
                 age[0] += 1

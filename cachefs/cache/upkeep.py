@@ -17,6 +17,7 @@ from cachefs.cache.sharing import Demand
 from cachefs.cache.space import Space
 from cachefs.cache.sweep import Sweep
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
+from cachefs.system import ticks
 
 TICK_SECONDS = 0.5
 _SLICE_SECONDS = 0.02
@@ -64,7 +65,7 @@ class Upkeep:
         with tolerate(CACHE_DISK_FAULTS):  # the first tick reports it
             await self._meet_demands()
         for tick in itertools.count():
-            await trio.sleep(TICK_SECONDS)
+            await ticks.tick(TICK_SECONDS)
             try:
                 await self._tick(tick)
             except OSError as error:

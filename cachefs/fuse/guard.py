@@ -15,9 +15,9 @@ from cachefs.errors import ENOTSUPP
 from cachefs.fuse.sent_back import SentBacks
 from cachefs.journal import Journal
 from cachefs.model import Caller
-from cachefs.system import processes
+from cachefs.system import processes, ticks
 
-_WATCH_SECONDS = 0.2
+_WATCH_SECONDS = 0.25
 _FIRST_KERNEL_ERRNO = 512
 
 
@@ -75,7 +75,7 @@ class Guard:
     async def watch(self) -> None:
         while True:
             earlier = list(self._waiting)
-            await trio.sleep(_WATCH_SECONDS)
+            await ticks.tick(_WATCH_SECONDS)
             for scope in earlier:
                 if (pid := self._waiting.get(scope)) and processes.is_killed(pid):
                     del self._waiting[scope]

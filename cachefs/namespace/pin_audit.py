@@ -12,6 +12,7 @@ from cachefs.inodes.node import Directory
 from cachefs.logs import chore
 from cachefs.model import Attrs, join, relative_to
 from cachefs.source.source import Source
+from cachefs.system import ticks
 
 _ROUND_SECONDS = 600.0
 _PAUSE_SECONDS = 0.25
@@ -37,7 +38,7 @@ class PinAudit:
     async def run(self) -> None:
         next_round = trio.current_time() + _ROUND_SECONDS
         while True:
-            await trio.sleep(_PAUSE_SECONDS)
+            await ticks.tick(_PAUSE_SECONDS)
             if trio.current_time() > next_round and self._records.pins.paths:
                 next_round, self._suspects[b""] = trio.current_time() + _ROUND_SECONDS, True
             while self._suspects and not self._source.link.problem:

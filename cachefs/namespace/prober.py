@@ -11,6 +11,7 @@ from cachefs.namespace.dentries import DentryCache
 from cachefs.namespace.refresher import Refresher
 from cachefs.native.probes import Probes
 from cachefs.source.source import Source
+from cachefs.system import ticks
 
 # Only Python knows what to answer while the source is away, and when a caller has been killed.
 _PATIENCE_SECONDS = 0.25
@@ -51,7 +52,7 @@ class Prober:
         while True:
             self._expiry.publish_terms()  # a file system that was met meanwhile may change them
             probes.allow(not link.problem, self._refresher.is_near)
-            await trio.sleep(_PATIENCE_SECONDS)
+            await ticks.tick(_PATIENCE_SECONDS)
             probes.hand_over(_PATIENCE_SECONDS)
             busy_seconds, round_trips = probes.take_times()
             link.busy.add(busy_seconds)

@@ -13,6 +13,7 @@ import trio
 
 from cachefs.errors import EXHAUSTED, SOURCE_FAULTS, tolerate
 from cachefs.journal import FdStore
+from cachefs.system import ticks
 
 _REPORT = "closer 1"
 _LOOK_SECONDS, _WATCH_SECONDS = 0.01, 1.0
@@ -46,7 +47,7 @@ class Closer:
 
     async def watch(self) -> None:
         while True:
-            await trio.sleep(_WATCH_SECONDS)
+            await ticks.tick(_WATCH_SECONDS)
             self.replace_if_dead()
 
     def rely_on(self) -> None:

@@ -19,6 +19,7 @@ from cachefs.native import engine, runs
 from cachefs.source.in_flight import InFlightChanges
 from cachefs.source.paths import Paths
 from cachefs.source.stopwatch import Stopwatch
+from cachefs.system import ticks
 from cachefs.system.threads import Threads
 
 T = TypeVar("T")
@@ -221,7 +222,7 @@ class Link:
         outage = logs.Spell(self._paths.path, "source: ")
         while True:
             fetched = self._fetching.seconds
-            await trio.sleep(_WATCH_SECONDS)
+            await ticks.tick(_WATCH_SECONDS)
             doubt = self._doubted or bool(self._outage) or self._has_slow_calls()
             doubt |= self.times_round_trips and self._fetching.seconds > fetched
             self._doubted = False

@@ -30,6 +30,7 @@ from cachefs.model import Attrs, Who
 from cachefs.namespace.refresher import Refresher
 from cachefs.native.index import Index
 from cachefs.source.source import Source
+from cachefs.system import ticks
 
 T = TypeVar("T")
 
@@ -72,7 +73,7 @@ class OpenWatch:
 
     async def run(self) -> None:
         while True:
-            await trio.sleep(_POLL_SECONDS)
+            await ticks.tick(_POLL_SECONDS)
             due = self._find_due()
             if due and not self._source.link.problem:
                 began = trio.current_time()

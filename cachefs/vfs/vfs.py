@@ -23,7 +23,7 @@ from cachefs.model import Spawn
 from cachefs.namespace.namespace import Namespace
 from cachefs.quirks.quirks import Quirks
 from cachefs.source.source import Source
-from cachefs.system import syscalls
+from cachefs.system import syscalls, ticks
 from cachefs.transfer.guesses import Guesser
 from cachefs.transfer.prefetch import Prefetcher
 from cachefs.transfer.small_files import SmallFiles
@@ -97,7 +97,7 @@ class Vfs:
             if self._config.protect and not self._config.read_only:
                 nursery.start_soon(self._prune_kept)
             for tick in itertools.count():
-                await trio.sleep(_TICK_SECONDS)
+                await ticks.tick(_TICK_SECONDS)
                 self.files.deferred.tick()
                 self.files.closer.tick()
                 self._count_fast_lookups()
