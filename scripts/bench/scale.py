@@ -21,13 +21,18 @@ def _trees(stage: Stage) -> list[SmallFiles]:
     return [SmallFiles(count, 1024, stage.pick(1000, 100)) for count in counts]
 
 
-def _flat_trees(stage: Stage) -> list[SmallFiles]:
-    return [SmallFiles(count, 1, count) for count in stage.pick((1000, 300_000), (100, 3000))]
+def _flat_trees(stage: Stage) -> dict[str, SmallFiles]:
+    few, many = stage.pick((1000, 300_000), (100, 3000))
+    return {
+        f"{few:,} files": SmallFiles(few, 1, few),
+        f"{many:,} files": SmallFiles(many, 1, many),
+        "empty files": SmallFiles(few, 0, few),
+    }
 
 
 def prepare(stage: Stage) -> None:
-    for tree in _flat_trees(stage):
-        tree.write(stage.data / f"flat{tree.count}")
+    for label, tree in _flat_trees(stage).items():
+        tree.write(stage.data / label)
     for tree in _trees(stage):
         tree.write(stage.data / str(tree.count))
 
@@ -74,12 +79,22 @@ def _first_listing(stage: Stage, tree: SmallFiles) -> Lap:
     return lap
 
 
-def _first_opens(stage: Stage, tree: SmallFiles) -> Lap:
+def _first_opens(stage: Stage, label: str, tree: SmallFiles) -> Lap:
     """The median of the cold opens that a job begins with."""
-    with stage.cachefs(source=stage.nas.path / f"flat{tree.count}") as mount:
+    with stage.cachefs(source=stage.nas.path / label) as mount:
         paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)[:50]]
         laps = [timed(read_files([path], tree.size)) for path in paths]
     return Lap(1, 0, statistics.median(lap.seconds for lap in laps))
+
+
+def _measure_first_opens(stage: Stage) -> Iterator[Result]:
+    trees = _flat_trees(stage)
+    laps = {name: functools.partial(_first_opens, stage, name, trees[name]) for name in trees}
+    race = stage.race("first opens in one folder", "files/s", laps)
+    yield race
+    usual, *others = trees
+    for other in others:
+        yield race.time(other, usual, at_most=1.2)
 
 
 def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
@@ -133,12 +148,7 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
 def measure(stage: Stage) -> Iterator[Result]:
     """The link has no delay, which would hide how the daemon's costs grow."""
     stage.nas.set_link(0, 0)
-    flat = {
-        _label(tree): functools.partial(_first_opens, stage, tree) for tree in _flat_trees(stage)
-    }
-    race = stage.race("first opens in one folder", "files/s", flat)
-    yield race
-    yield race.time(*reversed(flat), at_most=1.2)
+    yield from _measure_first_opens(stage)
 
     few, many = trees = _trees(stage)
     for tree in trees:
