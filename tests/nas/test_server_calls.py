@@ -117,7 +117,7 @@ def test_a_checkpoint_costs_at_most_1_3_times_as_much(site, calls):
     assert ours <= 1.3 * direct
 
 
-def test_an_untar_costs_at_most_1_3_times_as_much(site, calls):
+def test_an_untar_costs_at_most_1_3_times_as_much(site, calls, record_property):
     contents = {str(number): noise(number, 500 + 250 * number) for number in range(60)}
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as packing:
@@ -135,7 +135,9 @@ def test_an_untar_costs_at_most_1_3_times_as_much(site, calls):
         """SMB counts a lookup three times. Each file has one open and close of its own."""
         with counted(site.protocol) as traffic:
             count = calls(name, untar, folder)
-        return count - max(0, traffic.opens_and_closes - 2 * len(contents))
+        count -= max(0, traffic.opens_and_closes - 2 * len(contents))
+        record_property(f"{name} with each lookup once", count)
+        return count
 
     bare, cached = written_to(site)
     direct, ours = trips("bare", bare / "bare"), trips("cachefs", cached / "ours")
