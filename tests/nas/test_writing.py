@@ -47,13 +47,22 @@ def test_a_written_file_reads_back_from_the_cache(site):
     """Samba stamps it again after our close, which cannot be told from a rewrite.
 
     Only a write with a stat on each side may outlast the TTL. A stream has no time for those, so it
-    could hide another machine's change, and must be fetched again.
+    could hide another machine's change, and must be fetched again. So must a small file: a stat
+    makes the client flush, which costs more than the fetch.
     """
+    site.warm("big")
+    with opened(site.seen / "big", os.O_WRONLY) as fd:
+        os.write(fd, SMALL)
     (site.seen / "new").write_bytes(SMALL)
     (site.seen / "stream").write_bytes(FRESH)
     site.outlast_caches()
-    assert site.is_warm("new", SMALL)
+    assert site.is_warm("big", SMALL + BIG[len(SMALL) :])
+    assert same(read_afresh(site.seen / "new"), SMALL)
     assert same(read_afresh(site.seen / "stream"), FRESH)
+
+    patient = site.anew("--ttl=1h")
+    (patient.seen / "later").write_bytes(SMALL)
+    assert patient.is_warm("later", SMALL)
 
 
 def test_a_synchronous_write_is_on_the_server_when_it_returns(site):
