@@ -365,6 +365,8 @@ class Entry:
         self._mark(start, end if count else start)
 
     def _bytes_in(self, *states: int) -> int:
+        if len(self.states) == 1:
+            return self.attrs.size if self.states[0] in states else 0
         total = sum([self._tally[state] for state in states]) * CHUNK
         if total and self.states[-1] in states:
             total -= len(self.states) * CHUNK - self.attrs.size

@@ -32,6 +32,7 @@ class Intake:
     def __init__(self, cache: Cache) -> None:
         self._catalog, self._records = cache.catalog, cache.records
         self._space, self._replicas = cache.space, cache.replicas
+        self._is_in_group = cache.group is not None  # where some files rank as replicas
 
     async def take_in(self, newcomers: list[Newcomer]) -> None:
         """The caller closes the entries that exist afterwards, and are not gone."""
@@ -39,7 +40,12 @@ class Intake:
 
     async def admit(self, newcomers: list[Newcomer]) -> list[Newcomer]:
         """Returns those that have got room, and must be stored or removed. No bytes are needed."""
-        if not self._space.spread and self._space.quota.fits(_room_for(newcomers)):
+        entries, size = [each.entry for each in newcomers], _room_for(newcomers)
+        if not self._is_in_group and self._space.admit_all(entries, size):
+            for entry in entries:
+                self._catalog.enrol(entry)
+            return newcomers
+        if not self._space.spread and self._space.quota.fits(size):
             admitted = [each for each in newcomers if await self._admit(each, each.claim)]
         else:
             admitted = await self._admit_by_eviction(newcomers)

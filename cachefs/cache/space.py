@@ -90,6 +90,20 @@ class Space:
             self._catalog.recharge(entry)
         return True
 
+    def admit_all(self, entries: list[Entry], size: int) -> bool:
+        """The same for several that need `size` in all, if that much is free. It is all or none."""
+        has_inodes = self._inodes_left + self.evictor.evictions >= len(entries)
+        is_free = has_inodes and self.quota.is_counted and self.quota.fits(size)
+        if not is_free or self.spread or self._catalog.problem:
+            return False
+        self._inodes_left -= len(entries)
+        for entry in entries:
+            self.sharing.note_room(entry)
+            if entry.states:
+                entry.set(0, RESERVED)
+                self._catalog.recharge(entry)
+        return True
+
     async def materialize(self, entry: Entry, data: bytes | None = None) -> bool:
         """Make its cache file. With `data` that holds all of it, and was admitted before."""
         while (creating := self._creating.get(entry.id)) is not None:

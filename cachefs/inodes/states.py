@@ -22,6 +22,9 @@ class State(enum.Enum):
     LOCAL = "its bytes stay in memory while it is open"
     VIRTUAL = "its bytes stay in memory, and the source does not have it"
 
+    # An enum's own hash is a call in Python, and each open tests several sets.
+    __hash__ = object.__hash__
+
 
 class Event(enum.Enum):
     CHANGED_WHILE_CLOSED = "the source shows other stamps, and it has no handles"

@@ -9,7 +9,6 @@ epoch. Guesses take only free room.
 
 import bisect
 import itertools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -36,7 +35,7 @@ _NAMES_A_TURN = 1024
 _MOST_FILES, _MOST_BYTES = 256, 32 * CHUNK  # on their way
 _ORDERS = 16  # for one tick's guesses
 _SPARE_ROOM = 4 * CHUNK
-_TICK_SECONDS = 0.01
+_TICK_SECONDS = 0.02
 _BUSY_SECONDS, _FORGOTTEN_AFTER_SECONDS = 1.0, 60.0
 
 
@@ -248,5 +247,5 @@ class Guesser:
 
 def _suffix(name: bytes) -> bytes:
     """A job may read the labels that lie beside images, and not the images."""
-    suffix = os.path.splitext(name)[1]
-    return b"" if suffix[1:].isdigit() else suffix
+    _, dot, suffix = name.rpartition(b".")
+    return suffix if dot and not suffix.isdigit() else b""

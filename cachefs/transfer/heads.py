@@ -28,12 +28,11 @@ class Heads:
         self._forget_if_old()
         self._noted_at = trio.current_time()
         self._latest.extend(uses)
-        sizes = [size for _, _, size in self._latest]
-        self.share = sum(min(read, size) for read, _, size in self._latest) / (sum(sizes) or 1)
-        self.share = self.share if any(sizes) else 1.0
-        farthest = max(end for _, end, _ in self._latest)
-        longer = sum(farthest < _MOST_OF_A_FILE * size for size in sizes)
-        self._length = farthest if len(sizes) == _SAMPLE and longer > _SAMPLE // 2 else None
+        reads, ends, sizes = zip(*self._latest, strict=True)
+        self.share = sum(map(min, reads, sizes)) / sum(sizes) if any(sizes) else 1.0
+        farthest, self._length = max(ends), None
+        if len(sizes) == _SAMPLE and farthest < _MOST_OF_A_FILE * sorted(sizes)[_SAMPLE // 2]:
+            self._length = farthest
 
     def length_to_fetch(self, node: Node, size: int, free: Callable[[], int]) -> int:
         """A file is stored only if it is fetched whole."""

@@ -90,14 +90,14 @@ class Prefetcher:
 
     async def find_stored(
         self, nodes: list[Node], only_looks: bool, checks_all: bool = False
-    ) -> tuple[list[Node], set[Node]]:
-        """Those that are coming or not cached, and those that it has made ready."""
-        small, absent, ready = self._small, [], set[Node]()
+    ) -> tuple[dict[Node, bytes], set[Node]]:
+        """The keys of those that are coming or not cached, and those that it has made ready."""
+        small, absent, ready = self._small, dict[Node, bytes](), set[Node]()
         unsure: dict[bytes, Node] = {}
         for node in filter(small.takes, nodes):
             keys = self._inodes.paths.keys(node)
-            if small.is_coming(node) or (keys and not any(map(self._paths.may_hold, keys))):
-                absent.append(node)
+            if keys and (small.is_coming(node) or not any(map(self._paths.may_hold, keys))):
+                absent[node] = keys[0]
             else:
                 unsure |= dict.fromkeys(keys, node)
         if not unsure:
@@ -121,7 +121,9 @@ class Prefetcher:
                     plain = {k: v for k, v in versions.items() if small.is_plain(unsure[k])}
                     lacking = await small.intake.take_stored(plain, on_ready, checks_all)
             held = {node for key, node in unsure.items() if key not in lacking}
-            absent += [node for node in dict.fromkeys(unsure.values()) if node not in held]
+            absent |= {node: key for key, node in unsure.items() if node not in held}
+        # A file may have been renamed meanwhile.
+        absent = {node: key for node, key in absent.items() if key in self._inodes.paths.keys(node)}
         return absent, ready
 
     def note_stored_open(self, folder: Directory) -> None:

@@ -12,7 +12,7 @@ This takes only the plain case. Whatever fails or changes meanwhile is left for 
 import collections
 import itertools
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
@@ -26,18 +26,19 @@ from cachefs.file.files import Files
 from cachefs.inodes.node import Node, PageState
 from cachefs.inodes.states import State
 from cachefs.logs import chore
-from cachefs.model import CHUNK, Attrs, Spawn, Who
+from cachefs.model import CHUNK, Attrs, Spawn, Who, size_and_mode
 from cachefs.namespace.dentries import DentryCache
 from cachefs.native import small_files
 from cachefs.native.small_files import ARRIVED, Body
 from cachefs.transfer.heads import Heads
 from cachefs.transfer.traffic import Traffic
 
-_TICK_SECONDS = 0.01
+_TICK_SECONDS = 0.02
 # A file that stays open for longer is cached whatever that displaces, as its handle may need it.
 _SHORT_OPEN_SECONDS = 0.05
 # Then an open goes the ordinary way, which keeps to --source-timeout and notices a killed caller.
 _PATIENCE_SECONDS = 0.25
+_MOST_SECONDS_IN_MEMORY = 0.5
 _SETTLE_SECONDS = 2.0
 _STORES_AT_ONCE = 4
 _FILES_A_STORE = 256
@@ -53,7 +54,7 @@ Prepare = Callable[[Entry], None]
 class _Arrival:
     node: Node
     attrs: Attrs
-    path: bytes
+    key: bytes
     file: int
     body: Body
     length: int
@@ -86,28 +87,35 @@ class SmallFiles:
         self._group, self._waits = cache.group, cache.catalog.arrivals
         self.intake, self.heads = Intake(cache), Heads()
         self._is_used, self._is_rationed = config.fast_path, bool(config.bandwidth)
+        self._key_prefix = len(self._inodes.paths.key_of(b"name")) - len(b"name")
         self._by_node: dict[int, _Arrival] = {}
         self._pending: dict[_Arrival, None] = {}  # those that are not being stored
         self._latest = collections.deque[int](maxlen=_REPEATS_WITHIN)
         self._spare_ids: list[int] = []  # that never had a file
         self._is_ticking, self._stores, self._settling = False, 0, 0
         self._opened_bytes = self.bytes = 0
+        self._was_away = False
 
     def takes(self, node: Node) -> bool:
         """Whether it is a small file that nobody has in use."""
         if not self._is_used or not self.is_plain(node):
             return False
-        attrs = node.attrs
-        return stat.S_ISREG(attrs.mode) and attrs.size <= CHUNK
+        size, mode = size_and_mode(node.packed)
+        return size <= CHUNK and stat.S_ISREG(mode)
 
     def is_plain(self, node: Node) -> bool:
         return node.parent is not None and node.state is State.STABLE and not self._files.get(node)
 
+    @property
+    def is_source_away(self) -> bool:
+        """While files are on their way, that is as of the last tick."""
+        return self._was_away if self._is_ticking else bool(self._link.problem)
+
     def is_coming(self, node: Node) -> bool:
         return node.id in self._by_node
 
-    def open(self, node: Node, who: Who, request: int) -> bool:
-        """See to an open of a file that it `takes`, and that is coming or not cached.
+    def open(self, node: Node, who: Who, request: int, key: bytes = b"") -> bool:
+        """See to an open of a file that it `takes`, and that is coming, or not cached under `key`.
 
         False if the request must go the ordinary way.
         """
@@ -119,7 +127,7 @@ class SmallFiles:
             length = attrs.size
             if not self._group:
                 length = self.heads.length_to_fetch(node, length, self._room)
-            arrival = self._begin(node, attrs, who, length)
+            arrival = self._begin(node, key, attrs, who, length)
         else:
             return False
         self._note_open(arrival)
@@ -128,16 +136,16 @@ class SmallFiles:
         return True
 
     async def load(
-        self, nodes: Iterable[Node], who: Who, claim: Claim, prepare: Prepare | None, run: int
+        self, keys: dict[Node, bytes], who: Who, claim: Claim, prepare: Prepare | None, run: int
     ) -> set[Node]:
         """Fetch files that are coming or not cached, `run` in an order. Returns the ready ones."""
         arrivals, new = [], []
-        for node in nodes:
+        for node, key in keys.items():
             if not (arrival := self._by_node.get(node.id)):
                 if not self.takes(node) or self._index.delegation(node.id).opens:
                     continue
                 attrs = node.attrs
-                new.append(arrival := self._begin(node, attrs, who, attrs.size))
+                new.append(arrival := self._begin(node, key, attrs, who, attrs.size))
             arrival.claim, arrival.prepare = max(arrival.claim, claim), prepare or arrival.prepare
             arrivals.append(arrival)
         for start in range(0, len(new), run):
@@ -167,18 +175,18 @@ class SmallFiles:
         if self._by_node.get(arrival.node.id) is arrival:  # or its id may be another's by now
             await self._waits.wait_for(arrival.file)
 
-    def _begin(self, node: Node, attrs: Attrs, who: Who, length: int) -> _Arrival:
-        spare, path = self._spare_ids, self._table.path(node)
+    def _begin(self, node: Node, key: bytes, attrs: Attrs, who: Who, length: int) -> _Arrival:
+        spare, path = self._spare_ids, key[self._key_prefix :]
         file = spare.pop() if spare else self._catalog.ids.take(1, attrs.size)[0]
         body = self._reader.body(path, attrs, length, node.id, file)
-        arrival = _Arrival(node, attrs, path, file, body, length, who, trio.current_time())
+        arrival = _Arrival(node, attrs, key, file, body, length, who, trio.current_time())
         self._by_node[node.id], self._pending[arrival] = arrival, None
         self.bytes += length + _OVERHEAD_BYTES
         self._table.hold(node)
         self._waits.expect(file)
         self._files.delegator.for_coming(node, file)
         if not self._is_ticking:
-            self._is_ticking = True
+            self._is_ticking, self._was_away = True, False
             self._spawn(self._tick_while_busy)
         return arrival
 
@@ -193,7 +201,6 @@ class SmallFiles:
         arrival.opened_at = trio.current_time()
         arrival.is_repeat = node.id in self._latest
         self._latest.append(node.id)
-        self._traffic.note_wait()
         if arrival.who:
             self._files.table.note_opener(node.id, arrival.who)
 
@@ -214,7 +221,7 @@ class SmallFiles:
         who = arrivals[0].who
         with chore("a fetch of small files"):
             if self._group and (wanted := [each for each in arrivals if each.length]):
-                files = [(each.path, each.attrs) for each in wanted]
+                files = [(each.key[self._key_prefix :], each.attrs) for each in wanted]
                 found = await self._group.read_files(who, files, arrivals[0].is_urged)
                 for arrival, data in zip(wanted, found, strict=True):
                     small_files.fill(arrival.body, data)
@@ -236,38 +243,44 @@ class SmallFiles:
     def _count(self) -> None:
         totals = small_files.take_totals()
         self._link.count_read(totals.fetched_bytes, totals.fetch_seconds)
+        if totals.opens:
+            self._traffic.note_wait()
         self._traffic.count_cold_opens(totals.opens, totals.open_bytes)
 
     def _find_ripe(self) -> list[_Arrival]:
         """Those that can be stored now. It ends those that never can."""
         ripe, needed, now = [], self._waits.needed, trio.current_time()
         state_of, delegation = small_files.state_of, self._index.delegation
-        is_away, uses = bool(self._link.problem), []
+        is_away = self._was_away = bool(self._link.problem)
+        uses = []
         for arrival in list(self._pending):
             state, is_needed = state_of(arrival.body), arrival.file in needed
             if state < ARRIVED and not is_away:
                 if is_needed:
                     self._urge(arrival)
-                if arrival.opened_at and now - arrival.opened_at > _PATIENCE_SECONDS:
-                    small_files.send_opens_on(arrival.body)
+                if arrival.opened_at:
+                    self._traffic.note_wait()
+                    if now - arrival.opened_at > _PATIENCE_SECONDS:
+                        small_files.send_opens_on(arrival.body)
                 continue
             delegated = delegation(arrival.node.id)
             if state != ARRIVED or delegated.file != arrival.file:
                 self._end(arrival)
                 continue
-            is_young = now - arrival.opened_at < _SHORT_OPEN_SECONDS
-            is_hurried = is_needed or self._settling or now - arrival.asked > _PATIENCE_SECONDS
-            if delegated.opens and is_young and not is_hurried:
-                continue
-            if arrival.opened_at and (is_needed or not delegated.opens):
+            is_head = arrival.length < arrival.attrs.size
+            if delegated.opens and not (is_needed or self._settling):
+                is_young = now - arrival.opened_at < _SHORT_OPEN_SECONDS
+                if (is_young or is_head) and now - arrival.asked < _MOST_SECONDS_IN_MEMORY:
+                    continue
+            if arrival.opened_at:
                 served, reached = small_files.use_of(arrival.body)
-                if not is_needed or reached > arrival.length:
+                if reached or not (is_needed or delegated.opens):
                     uses.append((served, reached, arrival.attrs.size))
             if delegated.opens or is_needed or arrival.is_repeat:
                 arrival.claim = Claim.OPEN
             elif arrival.opened_at:
                 arrival.claim = max(arrival.claim, Claim.MODEST)
-            if arrival.length < arrival.attrs.size:
+            if is_head:
                 self._end(arrival)
             else:
                 ripe.append(arrival)
@@ -303,8 +316,7 @@ class SmallFiles:
         self._stores -= 1
 
     def _introduce(self, arrival: _Arrival) -> Newcomer:
-        key = self._inodes.paths.key_of(arrival.path)
-        entry = self._catalog.draft(arrival.file, key, arrival.attrs)
+        entry = self._catalog.draft(arrival.file, arrival.key, arrival.attrs)
         if arrival.who:
             entry.set_owner(arrival.who.uid)
         if arrival.prepare:

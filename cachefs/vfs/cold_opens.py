@@ -26,35 +26,33 @@ class ColdOpener:
     ) -> None:
         self._table, self._paths = files.inodes.table, files.inodes.paths
         self._index, self._cached_paths = files.cache.index, files.cache.records.paths
-        self._link, self._refresher, self._spawn = files.source.link, refresher, spawn
+        self._refresher, self._spawn = refresher, spawn
         self._small, self._prefetcher, self._guesser = small, prefetcher, guesser
         self._unsure: list[tuple[int, Node, Who]] = []
 
     def open(self, request: int, number: int, caller: Caller) -> None:
         node = self._table.nodes.get(number)
-        if not node or not self._is_plain(node):
+        if not node or self._small.is_source_away or not self._is_plain(node):
             return send_open_on(request)
         if self._small.is_coming(node):
             return self._join(request, node, caller.who)
         keys = self._paths.keys(node)
         if keys and not any(map(self._cached_paths.may_hold, keys)):
-            return self._fetch(request, node, caller.who)
+            return self._fetch(request, node, keys[0], caller.who)
         if not self._unsure:
             self._spawn(self._ask_ledger)
         self._unsure.append((request, node, caller.who))
 
     def _is_plain(self, node: Node) -> bool:
-        if not self._small.takes(node) or self._refresher.is_in_doubt(node, is_cached=False):
-            return False
-        return not self._link.problem
+        return self._small.takes(node) and not self._refresher.is_in_doubt(node, is_cached=False)
 
     def _join(self, request: int, node: Node, who: Who) -> None:
         if not self._small.open(node, who, request):
             send_open_on(request)
 
-    def _fetch(self, request: int, node: Node, who: Who) -> None:
+    def _fetch(self, request: int, node: Node, key: bytes, who: Who) -> None:
         delegation = self._index.delegation(node.id)
-        if delegation.file or delegation.opens or not self._small.open(node, who, request):
+        if delegation.file or delegation.opens or not self._small.open(node, who, request, key):
             return send_open_on(request)
         self._guesser.note_miss(node, who)
 
@@ -63,8 +61,7 @@ class ColdOpener:
         while opens := self._unsure[:_OPENS_A_QUERY]:
             is_shared = opens[0][2] is not None  # then only `Opener` may hand out what is cached
             nodes = [node for _, node, _ in opens]
-            found = await self._prefetcher.find_stored(nodes, is_shared, checks_all=True)
-            absent, ready = set(found[0]), found[1]
+            absent, ready = await self._prefetcher.find_stored(nodes, is_shared, checks_all=True)
             del self._unsure[: len(opens)]
             for request, node, who in opens:
                 if node in ready and node.parent:
@@ -74,4 +71,4 @@ class ColdOpener:
                 elif self._small.is_coming(node):
                     self._join(request, node, who)
                 else:
-                    self._fetch(request, node, who)
+                    self._fetch(request, node, absent[node], who)

@@ -19,6 +19,7 @@
 #define PIPES 4
 #define PIPE_BYTES (256 << 10) /* a header and the longest read */
 #define LEAST_DOUBLED (1 << 20)
+#define DIRTY_SECONDS 30 /* vm.dirty_expire_centisecs, by default */
 #define MOST_DOUBLED (32 << 20)
 #define READ_AHEAD (16 << 20) /* more than a disk's */
 
@@ -85,6 +86,13 @@ static bool read_direct(struct descriptor *file, char *scratch, const struct fus
     return pread(file->direct_fd, scratch, read->size, read->offset) == read->size;
 }
 
+/* Its pages are likely to be dirty, so they could not be dropped. A try would only have the disk
+ * write this file by itself, where the kernel writes many together. */
+static bool is_fresh(int fd) {
+    struct stat stat;
+    return !fstat(fd, &stat) && nanos_on(CLOCK_REALTIME) / NANOS - stat.st_ctime < DIRTY_SECONDS;
+}
+
 /* The mount has the pages that it was given, so the cache file's are a second copy. Dropping them
  * all now and then is cheaper than read by read, and also frees folios that range several reads. */
 static void shed(struct descriptor *file, uint64_t size, const struct fuse_read_in *read,
@@ -93,6 +101,7 @@ static void shed(struct descriptor *file, uint64_t size, const struct fuse_read_
     uint64_t served = file->served += read->size;
     bool is_last = end == size && in_order;
     if (!is_last && served < MOST_DOUBLED && served < LEAST_DOUBLED + size / 16) return;
+    if (size <= LEAST_DOUBLED && is_fresh(file->fd)) return;
     /* Starting the writeback of a fresh file can take long on a healthy disk, so this does not
      * count as a stall. That is safe for one thread. */
     if (atomic_exchange(&shedding, true)) return;
