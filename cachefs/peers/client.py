@@ -18,6 +18,7 @@ from cachefs.peers import nginx_conf, wire
 from cachefs.peers.key import Key
 from cachefs.peers.wire import Answer, Ask, SourceLoad, Verdict
 from cachefs.source.chunks import Arrival
+from cachefs.system.threads import Threads
 
 # It has ended or is starting, or its folder has been deleted.
 NGINX_FAULTS = SOCKET_FAULTS | GONE
@@ -56,7 +57,7 @@ class Client:
         self._path, self._key = path, key
         self._failures = _FAILURES | ({502: _TLS_FAILURE} if tls else {})
         self._idle: list[tuple[socket.socket, float]] = []
-        self._threads = trio.CapacityLimiter(256)
+        self._threads = Threads(256)
 
     def drop_connections(self) -> None:
         while self._idle:
@@ -78,9 +79,7 @@ class Client:
                 raise
 
         try:
-            outcome, is_reusable = await trio.to_thread.run_sync(
-                exchange, limiter=self._threads, abandon_on_cancel=True
-            )
+            outcome, is_reusable = await self._threads.run(exchange, may_leave=True)
         except trio.Cancelled:
             with tolerate(
                 {errno.ENOTCONN, errno.EBADF}

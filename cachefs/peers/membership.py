@@ -79,7 +79,9 @@ class Membership:
         if (member := self._others.get(name)) and member.problem and not member.has_cost_time:
             self._start_check(member)
 
-    async def ask(self, member: Member, who: Who, wants: Sequence[Want]) -> Outcome:
+    async def ask(
+        self, member: Member, who: Who, wants: Sequence[Want], only_stored: bool = False
+    ) -> Outcome:
         """What it has or can get. It may have been set aside afterwards."""
         if not member.was_checked.is_set():
             with trio.move_on_at(self._started + self._timeout):
@@ -90,7 +92,9 @@ class Membership:
             if member.problem:
                 return Outcome()
             started, who = trio.current_time(), who or self._daemon
-            outcome = await self._ask(member, who, wants, may_fail_over=True)
+            outcome = await self._ask(
+                member, who, wants, may_fail_over=True, only_stored=only_stored
+            )
         seconds = trio.current_time() - started
         if outcome.fault:
             has_cost_time = seconds > _QUICK_SECONDS or outcome.fault in (SLOW, _SILENT)
@@ -130,7 +134,12 @@ class Membership:
                     self._start_check(member)
 
     async def _ask(
-        self, member: Member, who: Identity, wants: Sequence[Want], may_fail_over: bool
+        self,
+        member: Member,
+        who: Identity,
+        wants: Sequence[Want],
+        may_fail_over: bool,
+        only_stored: bool = False,
     ) -> Outcome:
         route = wants[0].route if wants else b""
         if not route or self.owner(route) is not member:
@@ -140,7 +149,7 @@ class Membership:
         outcome = Outcome()
         with trio.CancelScope(deadline=deadline) as scope:
             while True:
-                ask = Ask(self._tree, self.me.name, time.time(), who, wants)
+                ask = Ask(self._tree, self.me.name, time.time(), who, wants, only_stored)
                 try:
                     outcome = await self._client.ask(ask, route, may_fail_over)
                 except OSError as error:

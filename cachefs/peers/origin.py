@@ -16,6 +16,7 @@ from cachefs.peers.ring import route_of
 from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import Want
 from cachefs.source.chunks import Arrival
+from cachefs.source.group import Need
 from cachefs.source.source import Source
 from cachefs.source.source_file import SourceFile
 
@@ -32,23 +33,30 @@ _GATHER_SECONDS = 0.025
 class _Queue:
     """Owns the small files that one user waits for from one peer."""
 
-    def __init__(self) -> None:
+    def __init__(self, only_stored: bool) -> None:
+        self.only_stored = only_stored
         self.wants: collections.deque[Want] = collections.deque()
         self._bytes, self._is_urgent = 0, False
         self._is_full = trio.Event()
 
-    def add(self, want: Want, is_urgent: bool) -> None:
-        (self.wants.appendleft if is_urgent else self.wants.append)(want)
-        self._is_urgent |= is_urgent
+    def add(self, want: Want) -> None:
+        self.wants.append(want)
         self._bytes += want.size
-        if self._fills_a_batch():
-            self._is_full.set()
-            self._is_full = trio.Event()
+        self._wake_if_full()
+
+    def hurry(self, want: Want) -> None:
+        """It goes with the next batch, which waits for no more."""
+        if want in self.wants:
+            self.wants.remove(want)
+            self.wants.appendleft(want)
+            self._is_urgent = True
+            self._wake_if_full()
 
     async def gather(self) -> None:
-        with trio.move_on_after(_GATHER_SECONDS):
-            while not self._fills_a_batch():
-                await self._is_full.wait()
+        if not self._fills_a_batch():
+            with trio.move_on_after(_GATHER_SECONDS):
+                while not self._fills_a_batch():
+                    await self._is_full.wait()
 
     def next_batch(self) -> list[Want]:
         batch, room = list[Want](), wire.MAX_BATCH_BYTES
@@ -56,8 +64,13 @@ class _Queue:
             batch.append(self.wants.popleft())
             room -= batch[-1].size
         self._bytes -= wire.MAX_BATCH_BYTES - room
-        self._is_urgent &= bool(self.wants)
+        self._is_urgent = False
         return batch
+
+    def _wake_if_full(self) -> None:
+        if self._fills_a_batch():
+            self._is_full.set()
+            self._is_full = trio.Event()
 
     def _fills_a_batch(self) -> bool:
         is_full = len(self.wants) >= wire.MAX_WANTS or self._bytes >= wire.MAX_BATCH_BYTES
@@ -76,7 +89,7 @@ class GroupOrigin:
             source,
             spawn,
         )
-        self._queues: dict[tuple[Member, Who], _Queue] = {}
+        self._queues: dict[tuple[Member, Who, bool], _Queue] = {}
         self._senders = collections.Counter[_Queue]()
         self._windows: dict[Member, int] = collections.defaultdict(lambda: 1)
         self._served: collections.Counter[tuple[bytes, int]] = collections.Counter()
@@ -126,12 +139,13 @@ class GroupOrigin:
         return (await self._from_peer(who, run)).arrival
 
     async def read_files(
-        self, who: Who, files: Sequence[tuple[bytes, Attrs]], is_urgent: bool
+        self, who: Who, files: Sequence[tuple[bytes, Attrs]], need: Need
     ) -> list[bytes | None]:
         in_order = [self._want(path, version, 0, version.size) for path, version in files]
         wants = dict(zip(in_order, files, strict=True))
         own = [w for w in wants if w not in self._flights and not self.is_remote(w.path, 0)]
         others = [want for want in wants if want not in own]
+        own = [] if need is Need.IF_STORED else own
         found: dict[Want, bytes] = {}
 
         async def from_peers() -> None:
@@ -139,23 +153,25 @@ class GroupOrigin:
                 allowed = await self._source.small.may_read(who, [wants[w] for w in others])
                 wanted = [want for want, may in zip(others, allowed, strict=True) if may]
                 for want in wanted:
-                    self._enqueue(who, want, is_urgent)
+                    self._enqueue(who, want, need)
                 for want, flight in [(w, self._flights.under_way.get(w)) for w in wanted]:
                     if data := await flight.result() if flight else self._flights.recent.get(want):
                         found[want] = data
 
-        async with trio.open_nursery() as nursery:
-            if others:
-                nursery.start_soon(from_peers)
-            with self._flights.leading(own, None) as arrived:
-                if own:
-                    with attempt(own[0].path):
-                        versions = [wants[want] for want in own]
-                        read = await self._source.small.read_versions(who, versions)
-                        arrived |= {w: data for w, data in zip(own, read, strict=True) if data}
+        async def from_source() -> None:
+            with self._flights.leading(own, None) as arrived, attempt(own[0].path):
+                read = await self._source.small.read_versions(who, [wants[want] for want in own])
+                arrived |= {w: data for w, data in zip(own, read, strict=True) if data}
+            found.update(arrived)
             for want in own:
                 self._membership.note_passed_over(who, want)
-        found |= arrived
+
+        if own and others:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(from_peers)
+                await from_source()
+        elif own or others:
+            await (from_source() if own else from_peers())
         return [found.get(want) for want in in_order]
 
     def _want(self, path: bytes, version: Attrs, offset: int, size: int) -> Want:
@@ -184,14 +200,22 @@ class GroupOrigin:
                 return outcome
         return Outcome()
 
-    def _enqueue(self, who: Who, want: Want, is_urgent: bool) -> None:
+    def _enqueue(self, who: Who, want: Want, need: Need) -> None:
         member = self._holder(want.path, 0)
+        if want in self._flights and need is Need.NOW:
+            for only_stored in False, True:
+                if queue := self._queues.get((member, who, only_stored)):
+                    queue.hurry(want)
         if want in self._flights or member is self._membership.me:
             return
         self._membership.note_passed_over(who, want)
         self._flights.start(want, member.name)
-        queue = self._queues.setdefault((member, who), _Queue())
-        queue.add(want, is_urgent)
+        key = member, who, need is Need.IF_STORED
+        if not (queue := self._queues.get(key)):
+            queue = self._queues[key] = _Queue(only_stored=key[2])
+        queue.add(want)
+        if need is Need.NOW:
+            queue.hurry(want)
         self._add_sender(member, who, queue)
 
     def _add_sender(self, member: Member, who: Who, queue: _Queue) -> None:
@@ -205,7 +229,8 @@ class GroupOrigin:
             if not (batch := queue.next_batch()):
                 break
             late = trio.current_time() + _PROMPT_SECONDS + self._source.link.fetch_seconds
-            data = (await self._membership.ask(member, who, batch)).data or [None] * len(batch)
+            outcome = await self._membership.ask(member, who, batch, queue.only_stored)
+            data = outcome.data or [None] * len(batch)
             for want, part in zip(batch, data, strict=True):
                 self._flights.land(want, part)
             window = self._windows[member] + (1 if trio.current_time() < late else -1)
@@ -213,4 +238,4 @@ class GroupOrigin:
             self._add_sender(member, who, queue)
         self._senders[queue] -= 1
         if not self._senders[queue]:
-            del self._queues[member, who], self._senders[queue]
+            del self._queues[member, who, queue.only_stored], self._senders[queue]

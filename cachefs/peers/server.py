@@ -70,7 +70,7 @@ class Server:
         try:
             with trio.move_on_after(_WORK_SECONDS), self._origin.serving(ask.wants):
                 if ask.wants[0].is_whole_file:
-                    found += await self._stock.small_files(who, ask.wants)
+                    found += await self._stock.small_files(who, ask.wants, ask.only_stored)
                 else:
                     # The header decides what nginx sends of a file, and only the body is signed.
                     by_name = http_range == wire.http_range(ask.wants)

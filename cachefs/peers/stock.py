@@ -64,15 +64,17 @@ class Stock:
                 del self._lingering[file]
                 file.release()
 
-    async def small_files(self, who: Who, wants: Sequence[Want]) -> list[Found | None]:
+    async def small_files(
+        self, who: Who, wants: Sequence[Want], only_stored: bool
+    ) -> list[Found | None]:
         allowed = [want for want in wants if await self._may_have(who, want)]
         found = {want: Found(hash_of(data), data) for want, data in self._recent(allowed)}
         found |= await self._stored([want for want in allowed if want not in found])
-        missing = [want for want in allowed if want not in found]
-        async with trio.open_nursery() as nursery:
-            for start in range(0, len(missing), _FILES_A_FETCH):
-                some = missing[start : start + _FILES_A_FETCH]
-                nursery.start_soon(self._fetch_small, who, some, found)
+        if not only_stored and (missing := [want for want in allowed if want not in found]):
+            async with trio.open_nursery() as nursery:
+                for start in range(0, len(missing), _FILES_A_FETCH):
+                    some = missing[start : start + _FILES_A_FETCH]
+                    nursery.start_soon(self._fetch_small, who, some, found)
         return [found.get(want) for want in wants]
 
     async def parts(self, who: Who, run: Sequence[Want], by_name: bool) -> list[Found | None]:

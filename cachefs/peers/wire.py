@@ -11,7 +11,7 @@ from cachefs.peers.key import Key
 from cachefs.peers.ring import route_of
 from cachefs.source.chunks import STRIPE_CHUNKS
 
-VERSION = 2
+VERSION = 3
 URL = f"/cachefs/{VERSION}"
 MAX_WANTS = 32
 MAX_BATCH_BYTES = 4 * CHUNK
@@ -68,19 +68,20 @@ class Ask(NamedTuple):
     sent: float  # by the wall clock
     who: Identity
     wants: Sequence[Want]
+    only_stored: bool = False  # whole files that the peer lacks are not to be fetched
 
     def encode(self) -> bytes:
         wants = [(want.path.decode("latin-1"), *want[1:]) for want in self.wants]
-        return json.dumps([*self[:4], wants], separators=(",", ":")).encode()
+        return json.dumps([*self[:4], wants, self.only_stored], separators=(",", ":")).encode()
 
     @classmethod
     def decode(cls, body: bytes) -> "Ask":
         """Raises ValueError."""
         try:
-            tree, sender, sent, (uid, gid, groups), rows = json.loads(body)
+            tree, sender, sent, (uid, gid, groups), rows, only_stored = json.loads(body)
             who = Identity(int(uid), int(gid), tuple(map(int, groups)))
             wants = [Want(row[0].encode("latin-1"), *map(int, row[1:])) for row in rows]
-            ask = cls(str(tree), str(sender), float(sent), who, wants)
+            ask = cls(str(tree), str(sender), float(sent), who, wants, bool(only_stored))
         except (TypeError, AttributeError, LookupError, OverflowError, RecursionError) as error:
             raise ValueError(error) from None
         is_batch = len(wants) <= MAX_WANTS and all(want.is_whole_file for want in wants)

@@ -1,11 +1,20 @@
 """What the layers below peers/ know of a group of nodes."""
 
+import enum
 from collections.abc import Sequence
 from typing import Protocol
 
 from cachefs.model import Attrs, Who
 from cachefs.source.chunks import Arrival
 from cachefs.source.source_file import SourceFile
+
+
+class Need(enum.Enum):
+    """How much a small file is wanted."""
+
+    NOW = "a job waits for it"
+    SOON = "it may wait for others to share its question"
+    IF_STORED = "it is a guess, for which no node is to read the source"
 
 
 class Group(Protocol):
@@ -28,6 +37,6 @@ class Group(Protocol):
         """Bytes within a chunk, or whole chunks of a stripe. None if no peer has sent them all."""
 
     async def read_files(
-        self, who: Who, files: Sequence[tuple[bytes, Attrs]], is_urgent: bool
+        self, who: Who, files: Sequence[tuple[bytes, Attrs]], need: Need
     ) -> list[bytes | None]:
-        """Like `SmallReader.read_versions`. A job waits for those that are urgent."""
+        """Like `SmallReader.read_versions`."""

@@ -5,12 +5,16 @@ share of what the job has read, in each folder and in all together. Within that 
 only a few guesses at first. More follow if those are used, as by a reader that goes in order, or
 once the job has opened so much of the folder that it is likely to want the rest, as in a shuffled
 epoch. Guesses take only free room.
+
+What peers have stored costs the source only an open. So in a group the guesses are bolder, and ask
+for nothing else, for as long as the peers turn out to have most of them.
 """
 
 import bisect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import trio
 
@@ -21,22 +25,31 @@ from cachefs.logs import chore
 from cachefs.model import CHUNK, NEVER, Spawn, Who
 from cachefs.namespace.scanner import BYTES_A_NAME, Scanner
 from cachefs.native import small_files
+from cachefs.source.group import Need
 from cachefs.transfer.prefetch import BYTECODE_FOLDER, Prefetcher
-from cachefs.transfer.small_files import SmallFiles
+from cachefs.transfer.small_files import Pace, SmallFiles
 
-_UNUSED_SHARE = 0.4
 _LEAST_READ_SHARE = 0.95  # of each file's bytes: a job that takes less has read less than we count
 _OPENS_TO_START = 16
 _FIRST_GUESSES, _GUESSES_A_USE = 4, 2
-_LIKELY_SHARE = 0.2  # of a folder
 _IN_ORDER_SHARE = 0.6  # of the steps between misses
 _NAMES_AN_OPEN = 64  # pay for a listing
 _NAMES_A_TURN = 1024
 _MOST_FILES, _MOST_BYTES = 256, 32 * CHUNK  # on their way
 _ORDERS = 16  # for one tick's guesses
+_FILES_A_QUESTION = 4  # in a group each order costs Python as much as several files
 _SPARE_ROOM = 4 * CHUNK
 _TICK_SECONDS = 0.02
 _BUSY_SECONDS, _FORGOTTEN_AFTER_SECONDS = 1.0, 60.0
+
+
+class _Terms(NamedTuple):
+    need: Need
+    unused_share: float  # of what the job has read
+    likely_share: float  # of a folder: a job that has opened this much is likely to want the rest
+
+
+_FROM_SOURCE, _FROM_PEERS = _Terms(Need.SOON, 0.4, 0.2), _Terms(Need.IF_STORED, 2.0, 0.03)
 
 
 @dataclass(slots=True)
@@ -48,9 +61,9 @@ class _Account:
     unused_files: int = 0
     unused_size: int = 0
 
-    def allows(self, size: int) -> bool:
-        has_files = self.unused_files + 1 <= _UNUSED_SHARE * self.files
-        return has_files and self.unused_size + size <= _UNUSED_SHARE * self.size
+    def allows(self, size: int, share: float) -> bool:
+        has_files = self.unused_files + 1 <= share * self.files
+        return has_files and self.unused_size + size <= share * self.size
 
     def note_open(self, size: int) -> None:
         self.files += 1
@@ -93,10 +106,12 @@ class Guesser:
         self._scanner, self._small, self._prefetcher = scanner, small, prefetcher
         self._space, self._index = files.cache.space, files.cache.index
         self._link, self._spawn = files.source.link, spawn
-        self._is_in_group = files.cache.group is not None
+        self._replicas, self._key = files.cache.replicas, files.inodes.paths.key
+        self._terms = self._first_terms = _FROM_PEERS if files.cache.group else _FROM_SOURCE
         self._total, self._folders = _Account(), dict[tuple[int, Who], _Siblings]()
         self._unused: dict[int, tuple[_Siblings, int]] = {}  # by node, with its size
         self._due: dict[_Siblings, None] = {}
+        self._least_run = _FILES_A_QUESTION if files.cache.group else 1
         self._loading, self._active_at = 0, NEVER
         self._rest: trio.CancelScope | None = None
 
@@ -138,15 +153,19 @@ class Guesser:
             self._guess()
         small_files.keep_open_log(False)
         self._total, self._folders, self._unused, self._due = _Account(), {}, {}, {}
+        self._terms = self._first_terms
 
     def _take_uses(self) -> None:
         for number in small_files.take_open_log():
-            if guess := self._unused.pop(number, None):
-                siblings, size = guess
-                self._total.note_guess(-1, size)
-                siblings.account.note_guess(-1, size)
-                self._note_open(siblings, size)
+            if number in self._unused:
+                self._note_open(*self._refund(number))
                 self._active_at = trio.current_time()
+
+    def _refund(self, number: int) -> tuple[_Siblings, int]:
+        siblings, size = self._unused.pop(number)
+        self._total.note_guess(-1, size)
+        siblings.account.note_guess(-1, size)
+        return siblings, size
 
     def _guess(self) -> None:
         small, space = self._small, self._space
@@ -174,7 +193,7 @@ class Guesser:
                     break
         for who, nodes in chosen.items():
             self._loading += len(nodes)
-            self._spawn(self._load, nodes, who)
+            self._spawn(self._load, nodes, who, self._terms.need)
 
     def _choose(self, siblings: _Siblings) -> Iterator[tuple[Node, int]]:
         """Each is charged as it is yielded."""
@@ -184,11 +203,14 @@ class Guesser:
             return
         if siblings.names is None and not self._find_names(siblings, is_bytecode):
             return
-        is_likely = is_bytecode or account.files >= _LIKELY_SHARE * siblings.length
+        is_likely = is_bytecode or account.files >= self._terms.likely_share * siblings.length
         most = _FIRST_GUESSES + _GUESSES_A_USE * (account.files - siblings.misses)
+        share = self._terms.unused_share
         for node in self._candidates(siblings):
             size = node.attrs.size
-            is_allowed = self._total.allows(size) and (is_bytecode or account.allows(size))
+            is_allowed = self._total.allows(size, share) and (
+                is_bytecode or account.allows(size, share)
+            )
             if not is_allowed or not (is_likely or account.unused_files < most):
                 siblings.held_back = node
                 return
@@ -205,7 +227,8 @@ class Guesser:
             node = siblings.folder.children.get(name)
             if node and not self._index.delegation(node.id).file and node.id not in self._unused:
                 if _suffix(name) in siblings.suffixes and self._small.takes(node):
-                    yield node
+                    if self._terms is _FROM_SOURCE or self._replicas.is_remote(self._key(node), 0):
+                        yield node
             if count == _NAMES_A_TURN:
                 self._due[siblings] = None
                 return
@@ -236,13 +259,24 @@ class Guesser:
             names = names[place:] + names[:place]
         siblings.names, siblings.length = iter(names), len(names)
 
-    async def _load(self, nodes: list[Node], who: Who) -> None:
-        run = len(nodes) if self._is_in_group else -(-len(nodes) // _ORDERS)
-        try:
-            with chore("a prefetch"):
-                await self._prefetcher.load_batch(nodes, who, Claim.FREE, None, bool(who), run)
-        finally:
-            self._loading -= len(nodes)
+    async def _load(self, nodes: list[Node], who: Who, need: Need) -> None:
+        pace, ready = Pace(max(self._least_run, -(-len(nodes) // _ORDERS)), need), set[Node]()
+        with chore("a prefetch"):
+            ready = await self._prefetcher.load_batch(nodes, who, Claim.FREE, None, bool(who), pace)
+        self._loading -= len(nodes)
+        if need is Need.IF_STORED:
+            # One that the job has opened meanwhile is no longer among the unused.
+            lacking = [node for node in nodes if node not in ready and node.id in self._unused]
+            for node in lacking:
+                self._refund(node.id)
+            if 2 * len(lacking) > len(nodes):
+                self._fall_back_on_source()
+
+    def _fall_back_on_source(self) -> None:
+        if self._terms is _FROM_PEERS:
+            self._terms = _FROM_SOURCE
+            for siblings in self._folders.values():
+                siblings.names = None
 
 
 def _suffix(name: bytes) -> bytes:

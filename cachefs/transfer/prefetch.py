@@ -15,7 +15,7 @@ from cachefs.inodes.node import Directory, Node
 from cachefs.logs import chore
 from cachefs.model import Spawn, Who
 from cachefs.namespace.namespace import Namespace
-from cachefs.transfer.small_files import Prepare, SmallFiles
+from cachefs.transfer.small_files import Pace, Prepare, SmallFiles
 
 MAX_FILES = 16
 MAX_BYTES = 1 << 20
@@ -76,16 +76,15 @@ class Prefetcher:
         claim: Claim | None,
         prepare: Prepare | None = None,
         only_fetch: bool = False,
-        run: int = MAX_FILES,
+        pace: Pace = Pace(),  # noqa: B008
     ) -> set[Node]:
         """Returns those that are ready now. With no claim, only what is cached is made ready.
 
-        `prepare` sees each new entry before it asks for room. The source sends `run` files one
-        after the other.
+        `prepare` sees each new entry before it asks for room.
         """
         absent, ready = await self.find_stored(nodes, only_fetch)
         if absent and claim is not None and not self._link.problem:
-            ready |= await self._small.load(absent, who, claim, prepare, run)
+            ready |= await self._small.load(absent, who, claim, prepare, pace)
         return ready
 
     async def find_stored(

@@ -14,6 +14,7 @@ import itertools
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import trio
 
@@ -30,6 +31,7 @@ from cachefs.model import CHUNK, Attrs, Spawn, Who, size_and_mode
 from cachefs.namespace.dentries import DentryCache
 from cachefs.native import small_files
 from cachefs.native.small_files import ARRIVED, Body
+from cachefs.source.group import Need
 from cachefs.transfer.heads import Heads
 from cachefs.transfer.traffic import Traffic
 
@@ -48,6 +50,13 @@ _OVERHEAD_BYTES = 4096
 _REPEATS_WITHIN = 16  # cold opens: a reader that reopens a file for each record makes one use of it
 
 Prepare = Callable[[Entry], None]
+
+
+class Pace(NamedTuple):
+    """How files are fetched that no job waits for."""
+
+    run: int = 16  # the source sends so many one after the other
+    need: Need = Need.SOON
 
 
 @dataclass(slots=True, eq=False)
@@ -136,9 +145,9 @@ class SmallFiles:
         return True
 
     async def load(
-        self, keys: dict[Node, bytes], who: Who, claim: Claim, prepare: Prepare | None, run: int
+        self, keys: dict[Node, bytes], who: Who, claim: Claim, prepare: Prepare | None, pace: Pace
     ) -> set[Node]:
-        """Fetch files that are coming or not cached, `run` in an order. Returns the ready ones."""
+        """Fetch files that are coming, or not cached under these keys. Returns the ready ones."""
         arrivals, new = [], []
         for node, key in keys.items():
             if not (arrival := self._by_node.get(node.id)):
@@ -148,8 +157,8 @@ class SmallFiles:
                 new.append(arrival := self._begin(node, key, attrs, who, attrs.size))
             arrival.claim, arrival.prepare = max(arrival.claim, claim), prepare or arrival.prepare
             arrivals.append(arrival)
-        for start in range(0, len(new), run):
-            self._order(new[start : start + run])
+        for start in range(0, len(new), pace.run):
+            self._order(new[start : start + pace.run], pace.need)
         for arrival in arrivals:
             await self._wait_for(arrival)
         return {each.node for each in arrivals if each.is_ready and each.who == who}
@@ -209,27 +218,29 @@ class SmallFiles:
         if not arrival.is_urged:
             arrival.is_urged = True
             if small_files.state_of(arrival.body) == small_files.WAITING:
-                self._order([arrival])
+                self._order([arrival], Need.NOW)
 
-    def _order(self, arrivals: list[_Arrival]) -> None:
+    def _order(self, arrivals: list[_Arrival], need: Need) -> None:
         if self._group or self._is_rationed:
-            self._spawn(self._fetch_in_turn, arrivals)
+            self._spawn(self._fetch_in_turn, arrivals, need)
         else:
             self._reader.start(arrivals[0].who, [each.body for each in arrivals])
 
-    async def _fetch_in_turn(self, arrivals: list[_Arrival]) -> None:
+    async def _fetch_in_turn(self, arrivals: list[_Arrival], need: Need) -> None:
         who = arrivals[0].who
         with chore("a fetch of small files"):
             if self._group and (wanted := [each for each in arrivals if each.length]):
                 files = [(each.key[self._key_prefix :], each.attrs) for each in wanted]
-                found = await self._group.read_files(who, files, arrivals[0].is_urged)
+                found = await self._group.read_files(who, files, need)
                 for arrival, data in zip(wanted, found, strict=True):
-                    small_files.fill(arrival.body, data)
+                    if data:
+                        small_files.fill(arrival.body, data)
             if rest := [each for each in arrivals if not (self._group and each.length)]:
                 size = sum(each.length for each in rest)
                 await self._reader.read(who, [each.body for each in rest], size)
         for arrival in arrivals:
-            small_files.fill(arrival.body, None)
+            if need is Need.NOW or not arrival.is_urged:  # or its own order may yet bring it
+                small_files.fill(arrival.body, None)
 
     async def _tick_while_busy(self) -> None:
         try:

@@ -14,6 +14,7 @@ from cachefs.peers.origin import GroupOrigin
 from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import SourceLoad
 from cachefs.source.chunks import Arrival
+from cachefs.source.group import Need
 
 NAMES = [f"n{number}:1" for number in range(16)]
 VERSION = Attrs(1, 1 << 40, *[0] * 10)
@@ -142,7 +143,7 @@ def test_a_node_does_not_make_a_busy_peer_slow_with_its_own_batches(seconds_a_fi
             origin, peers = join_group(nursery, 2, math.inf, QueuedPeers(seconds_a_file))
             paths = [path for n in range(1000) if origin.is_remote(path := b"%d" % n, 0)]
             files = [(path, Attrs(1, 4, *[0] * 10)) for path in paths]
-            assert await origin.read_files(None, files, False) == [b"peer"] * len(files)
+            assert await origin.read_files(None, files, Need.SOON) == [b"peer"] * len(files)
             assert peers.most_asked == most_asked
             nursery.cancel_scope.cancel()
 

@@ -165,7 +165,7 @@ def test_the_key_never_crosses_the_wire_and_by_default_no_name_or_byte(cluster, 
         with reader.network.entered():
             link = stranger.wrap_socket(socket.create_connection((peer.host, DEFAULT_PORT), 30))
         with link:
-            link.sendall(b"POST /cachefs/2 HTTP/1.0\r\nContent-Length: 0\r\n\r\n")
+            link.sendall(b"POST /cachefs/3 HTTP/1.0\r\nContent-Length: 0\r\n\r\n")
             assert b" 400 " in link.recv(100)
 
 
