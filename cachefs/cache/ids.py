@@ -25,6 +25,10 @@ class Ids:
         self.end = max(self.end, taken.stop)
         return taken
 
+    def skip(self, file: int) -> None:
+        """An earlier daemon's handle has this id, which may have got neither a row nor a shard."""
+        self.end = max(self.end, file + 1)
+
     def _open_shards(self) -> None:
         first, disks = -(-self.end >> SHARD_BITS), self._store.disk_count
         self._left = {

@@ -137,6 +137,7 @@ class Takeover:
             if native := native_part(fh):
                 file, backing = PAIR.unpack(journal.get(Kind.NATIVE, node) or b"")
                 journal.adopt_handle(node, file, self._table.get(node).packed, native, backing)
+                self._vfs.cache.catalog.ids.skip(file)
                 nodes.add(node)
                 backings.add(backing)
         for node in set(journal.keys(Kind.NATIVE)) - nodes:

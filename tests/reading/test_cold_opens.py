@@ -103,3 +103,22 @@ def test_kills_among_cold_opens_fail_no_reader_and_cache_no_wrong_byte(files, sl
     for name in files:
         read(name)
     assert not mounted.report("verify", mounted.path)["bad_chunks"]
+
+
+def test_a_handle_on_a_file_that_found_no_room_never_reads_a_later_files_copy(source, mount):
+    """Its id is in no row and no shard, so only the journal tells the next daemon of it."""
+    files = {name: noise(name, 500_000) for name in ("pinned", "held", "later")}
+    for name, data in files.items():
+        (source / name).write_bytes(data)
+    settle(source)
+    mounted = mount("--cache-size=1M", expect="took over")
+    mounted.run("pin", mounted / "pinned")
+    mounted.remount()
+    with opened(mounted / "held") as fd:
+        assert mounted.status()["cached_files"] == 1
+        mounted.crash()
+        mounted.run("unpin", mounted / "pinned")
+        with opened(mounted / "later"):
+            mounted.status()
+        mounted.crash()
+        assert os.pread(fd, MIB, 0) == files["held"]
