@@ -9,7 +9,7 @@ class Arrivals:
     def __init__(self) -> None:
         self._ends: dict[int, trio.Event | None] = {}
         self.needed: set[int] = set()  # by a file in use, which cannot go on without its entry
-        self._pause: trio.CancelScope | None = None
+        self._pause = trio.CancelScope()  # the present one, or else the next
 
     def expect(self, file: int) -> None:
         self._ends[file] = None
@@ -31,10 +31,11 @@ class Arrivals:
         await ended.wait()
 
     def hurry(self) -> None:
-        if self._pause:
-            self._pause.cancel()
+        self._pause.cancel()
 
     async def pause(self, seconds: float) -> None:
         """For the one task that sees to them, which `hurry` wakes."""
-        with trio.move_on_after(seconds) as self._pause:
+        self._pause.deadline = trio.current_time() + seconds
+        with self._pause:
             await trio.sleep_forever()
+        self._pause = trio.CancelScope()

@@ -64,6 +64,10 @@ class PathResolver:
         root = self._source.path
         return root.rstrip(b"/") + b"/" + path if path else root
 
+    def path_of(self, key: bytes) -> bytes:
+        """The reverse, for a file."""
+        return key[len(self._source.path.rstrip(b"/")) + 1 :]
+
     def key(self, node: Node, name: bytes = b"") -> bytes:
         """The same for a node, or a name in it. Empty if it is lost."""
         top, path = node.route()

@@ -86,7 +86,7 @@ class _Siblings:
     last_miss: bytes = b""
     suffixes: set[bytes] = field(default_factory=set)
     names: Iterator[bytes] | None = None  # those yet to be considered
-    held_back: Node | None = None  # for lack of credit
+    held_back: bytes = b""  # for lack of credit
     length: int = 0
 
 
@@ -212,7 +212,7 @@ class Guesser:
                 is_bytecode or account.allows(size, share)
             )
             if not is_allowed or not (is_likely or account.unused_files < most):
-                siblings.held_back = node
+                siblings.held_back = node.name
                 return
             self._total.note_guess(1, size)
             account.note_guess(1, size)
@@ -221,8 +221,8 @@ class Guesser:
 
     def _candidates(self, siblings: _Siblings) -> Iterator[Node]:
         assert siblings.names is not None
-        first, siblings.held_back = siblings.held_back, None
-        names = itertools.chain([first.name] if first else (), siblings.names)
+        first, siblings.held_back = siblings.held_back, b""
+        names = itertools.chain([first] if first else (), siblings.names)
         for count, name in enumerate(names):
             node = siblings.folder.children.get(name)
             if node and not self._index.delegation(node.id).file and node.id not in self._unused:

@@ -35,7 +35,7 @@ from cachefs.source.group import Need
 from cachefs.transfer.heads import Heads
 from cachefs.transfer.traffic import Traffic
 
-_TICK_SECONDS = 0.02
+_TICK_SECONDS = 0.01
 # A file that stays open for longer is cached whatever that displaces, as its handle may need it.
 _SHORT_OPEN_SECONDS = 0.05
 # Then an open goes the ordinary way, which keeps to --source-timeout and notices a killed caller.
@@ -96,11 +96,11 @@ class SmallFiles:
         self._group, self._waits = cache.group, cache.catalog.arrivals
         self.intake, self.heads = Intake(cache), Heads()
         self._is_used, self._is_rationed = config.fast_path, bool(config.bandwidth)
-        self._key_prefix = len(self._inodes.paths.key_of(b"name")) - len(b"name")
+        self._path_of = self._inodes.paths.path_of
         self._by_node: dict[int, _Arrival] = {}
         self._pending: dict[_Arrival, None] = {}  # those that are not being stored
         self._latest = collections.deque[int](maxlen=_REPEATS_WITHIN)
-        self._spare_ids: list[int] = []  # that never had a file
+        self._spare_ids: list[int] = []  # that never had a file, and that nobody will ask for
         self._is_ticking, self._stores, self._settling = False, 0, 0
         self._opened_bytes = self.bytes = 0
         self._was_away = False
@@ -185,7 +185,7 @@ class SmallFiles:
             await self._waits.wait_for(arrival.file)
 
     def _begin(self, node: Node, key: bytes, attrs: Attrs, who: Who, length: int) -> _Arrival:
-        spare, path = self._spare_ids, key[self._key_prefix :]
+        spare, path = self._spare_ids, self._path_of(key)
         file = spare.pop() if spare else self._catalog.ids.take(1, attrs.size)[0]
         body = self._reader.body(path, attrs, length, node.id, file)
         arrival = _Arrival(node, attrs, key, file, body, length, who, trio.current_time())
@@ -230,7 +230,7 @@ class SmallFiles:
         who = arrivals[0].who
         with chore("a fetch of small files"):
             if self._group and (wanted := [each for each in arrivals if each.length]):
-                files = [(each.key[self._key_prefix :], each.attrs) for each in wanted]
+                files = [(self._path_of(each.key), each.attrs) for each in wanted]
                 found = await self._group.read_files(who, files, need)
                 for arrival, data in zip(wanted, found, strict=True):
                     if data:
@@ -364,7 +364,7 @@ class SmallFiles:
         if not (entry and entry.exists):
             if not self._index.revoke(file):
                 self._index.withdraw(file)  # its handles go on from the source
-            elif not (entry and entry.gone):
+            elif not (entry and entry.gone) and file not in self._waits.needed:
                 self._spare_ids.append(file)
         small_files.end(arrival.body)
         self._waits.end(file)

@@ -2,6 +2,7 @@
 
 from cachefs.file.files import Files
 from cachefs.inodes.node import Node
+from cachefs.logs import chore
 from cachefs.model import Caller, Spawn, Who
 from cachefs.namespace.refresher import Refresher
 from cachefs.native.small_files import send_open_on
@@ -58,10 +59,13 @@ class ColdOpener:
 
     async def _ask_ledger(self) -> None:
         """The opens that come meanwhile share the next query."""
+        find_stored = self._prefetcher.find_stored
         while opens := self._unsure[:_OPENS_A_QUERY]:
             is_shared = opens[0][2] is not None  # then only `Opener` may hand out what is cached
             nodes = [node for _, node, _ in opens]
-            absent, ready = await self._prefetcher.find_stored(nodes, is_shared, checks_all=True)
+            absent, ready = dict[Node, bytes](), set[Node]()
+            with chore("a look for cached files"):  # an ordinary open has a reply for any error
+                absent, ready = await find_stored(nodes, is_shared, checks_all=True)
             del self._unsure[: len(opens)]
             for request, node, who in opens:
                 if node in ready and node.parent:

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import psutil
 
-from bench.contenders import bare_server
+from bench.contenders import Contender, bare_server
 from bench.epochs import LATENCY, READERS, cpu_seconds, fast_nas
 from bench.results import Figure, Result
 from bench.stage import Stage, finish_writeback
 from bench.timing import Lap, read_files, timed_together
 from rig.datasets import SmallFiles, shuffled
 from rig.mounts import Mount
+from rig.plain_user import NOBODY
 from rig.slow import SlowSource
 
 SIZE, HEAD = 100_000, 4096
@@ -24,7 +25,7 @@ CONTROLS = {"bare FUSE": "bare.c", "bare FUSE that stores": "bare_store.c"}
 
 
 def _tree(stage: Stage, size: int = SIZE) -> SmallFiles:
-    return SmallFiles(stage.pick(8000, 400), size, stage.pick(1000, 200))
+    return SmallFiles(stage.pick(5000, 400), size, stage.pick(1000, 200))
 
 
 def prepare(stage: Stage) -> None:
@@ -32,10 +33,12 @@ def prepare(stage: Stage) -> None:
         _tree(stage, size).write(stage.data / str(size))
 
 
-def _read(root: Path, tree: SmallFiles, numbers: Sequence[int], size: int | None = None) -> Lap:
+def _read(
+    root: Path, tree: SmallFiles, numbers: Sequence[int], size: int = 0, reader: int = NOBODY
+) -> Lap:
     paths = [f"{root}/{tree.name(number)}" for number in numbers]
-    size = tree.size if size is None else size
-    return timed_together([read_files(paths[start::READERS], size) for start in range(READERS)])
+    shares = [read_files(paths[start::READERS], size or tree.size) for start in range(READERS)]
+    return Contender(root, reader=reader).run(lambda _: timed_together(shares))
 
 
 def _nas(stage: Stage, tree: SmallFiles) -> SlowSource:
@@ -67,7 +70,8 @@ def _speeds(stage: Stage, cores: int) -> Iterator[Result]:
             lap = _read(mount.path, tree, order)
             mount.status()  # which waits for the last files to be stored
             cpu[name].append((cpu_seconds(mount) - before) / tree.count * 1e6)
-            stage.check_tree(mount.path, tree, range(0, tree.count, 20))
+            sample = range(0, tree.count, 20)
+            Contender(mount.path).run(lambda root: stage.check_tree(root, tree, sample))
         return lap
 
     def through(server: str) -> Lap:
@@ -75,13 +79,14 @@ def _speeds(stage: Stage, cores: int) -> Iterator[Result]:
             code = CONTROLS.get(server)
             with bare_server(stage, code, nas.path) if code else stage.rclone(nas.path) as path:
                 assert path
-                lap = _read(path, tree, order)
+                lap = _read(path, tree, order, reader=NOBODY if code else 0)
         for name in "bare-store", "rclone-cache":
             shutil.rmtree(stage.folder / name, ignore_errors=True)
         return lap
 
     contenders = {"source": direct} | {name: functools.partial(cached, name) for name in cpu}
     others = [*CONTROLS, "rclone"] if shutil.which("rclone") else [*CONTROLS]
+    others = others if cores > 1 else []
     contenders |= {name: functools.partial(through, name) for name in others}
     yield (race := stage.race(title, "files/s", contenders))
     for name, spent in cpu.items():

@@ -1,6 +1,5 @@
 """A PyTorch DataLoader epoch"""
 
-import contextlib
 import functools
 import time
 from collections.abc import Iterator
@@ -8,13 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.results import Race, Result
-from bench.stage import Stage, expect, finish_writeback
+from bench.contenders import DISK, PLAIN, RCLONE, Contender, check, lined_up, race
+from bench.results import Result
+from bench.stage import ATTR_TIMEOUT, BANDWIDTH, LATENCY, Stage, expect, finish_writeback
 from bench.timing import Lap
 from rig.datasets import FILES, HDF5, LMDB, Format, Reader, Records, records, shuffled
 from rig.mounts import drop_pages
+from rig.slow import SlowSource
 
 RECORD, BATCH, WORKERS = 65_536, 32, 2
+# Each with the most that a cold epoch may take, in times that of no cache.
+LINKS = {
+    "2 ms and 100 MB/s": ({"latency": LATENCY, "bandwidth": BANDWIDTH}, 1.1),
+    "0.2 ms": ({"latency": 0.0002}, None),
+}
 
 
 class _Dataset:
@@ -40,51 +46,57 @@ def prepare(stage: Stage) -> None:
         kind.write(stage.data / kind.name, _records(stage, kind))
 
 
-def _race(stage: Stage, kind: Format, warm: Path, rclone: Path | None) -> Race:
-    # It takes seconds to import, and no other group needs it.
+def _epoch(kind: Format, original: Records, root: Path, most: int | None = None) -> Lap:
+    # It takes seconds to import, and few groups need it.
     from torch.utils.data import DataLoader
 
-    original = _records(stage, kind)
-    order = shuffled(len(original))
+    order = shuffled(len(original))[:most]
+    loader = DataLoader(_Dataset(kind, root), BATCH, sampler=order, num_workers=WORKERS)
+    start = time.monotonic()
+    batches = list(loader)
+    lap = Lap(len(order), start, time.monotonic())
+    for first, batch in zip(range(0, len(order), BATCH), batches, strict=True):
+        expect(np.array_equal(batch, original[order[first : first + BATCH]]), root / kind.name)
+    return lap
 
-    def epoch(root: Path) -> Lap:
-        loader = DataLoader(_Dataset(kind, root), BATCH, sampler=order, num_workers=WORKERS)
-        start = time.monotonic()
-        batches = list(loader)
-        lap = Lap(len(order), start, time.monotonic())
-        expect(np.array_equal(np.concatenate(batches), original[order]), root / kind.name)
-        return lap
 
-    def cold_epoch() -> Lap:
-        with stage.cachefs() as mount:
-            return epoch(mount.path)
+def _races(stage: Stage, kind: Format, warm: dict[str, Contender]) -> Iterator[Result]:
+    epoch = functools.partial(_epoch, kind, _records(stage, kind))
+    # Readers may be closed out of this Python's folders, so all that an epoch imports is loaded.
+    epoch(stage.data, BATCH)
 
-    def warm_epoch(root: Path) -> Lap:
-        drop_pages(*(root / name for name in kind.large_files))
-        return epoch(root)
+    def on_new_client(link: dict[str, float], is_cached: bool) -> Lap:
+        finish_writeback(stage.folder)
+        options = {"attr_timeout": ATTR_TIMEOUT, "kind": "nfs", **link}
+        with SlowSource(stage.data, stage.folder / "client", **options) as nas:
+            if not is_cached:
+                return Contender(nas.path).run(epoch)
+            with stage.cachefs(source=nas.path, plain=True) as mount:
+                return Contender(mount.path).run(epoch)
 
-    slow = {"source": lambda: epoch(stage.nas.path), "cold": cold_epoch}
-    fast = {"warm": lambda: warm_epoch(warm), "local copy": lambda: epoch(stage.data)}
-    if rclone:
-        fast["rclone, warm"] = lambda: warm_epoch(rclone)
-    # The short epochs are the noisy ones, and can afford more runs.
-    race = stage.race(kind.title, "records/s", slow)
-    race.runs |= stage.race(kind.title, "records/s", fast, runs=5).runs
-    return race
+    for title, (link, most) in LINKS.items():
+        laps = {
+            name: functools.partial(on_new_client, link, name == "cold")
+            for name in ("source", "cold")
+        }
+        yield (found := stage.race(f"{kind.title}, {title}", "records/s", laps))
+        yield found.time("cold", "source", most)
+
+    def drop(contender: Contender) -> None:
+        if contender.cache:
+            contender.run(lambda root: drop_pages(*(root / name for name in kind.large_files)))
+
+    yield (found := race(stage, f"{kind.title}, warm", "records/s", warm, epoch, drop))
+    yield found.time(PLAIN, DISK)
 
 
 def measure(stage: Stage) -> Iterator[Result]:
-    with contextlib.ExitStack() as stack:
-        warm, rclone = stack.enter_context(stage.cachefs()), stack.enter_context(stage.rclone())
-        for root in filter(None, [warm.path, rclone]):
-            stage.check(root, [name for name in stage.names() if name.name != "lock.mdb"])
-        finish_writeback(stage.folder)
+    with lined_up(stage, PLAIN, RCLONE) as warm:
+        check(stage, warm, [name for name in stage.names() if name.name != "lock.mdb"])
         for kind in HDF5, LMDB, FILES:
-            race = _race(stage, kind, warm.path, rclone)
-            yield race
-            yield race.time("cold", "source", 1.1)
-            yield race.time("warm", "local copy", None if kind is FILES else 1.1)
+            yield from _races(stage, kind, warm)
     yield (
         f"{len(_records(stage, HDF5)):,} records of {RECORD // 1024} KiB (half as many small "
-        f"files), shuffled, in batches of {BATCH} from {WORKERS} workers."
+        f"files), shuffled, in batches of {BATCH} from {WORKERS} workers. The mount is a plain "
+        "user's. Before a warm epoch it drops its pages of the large files."
     )
