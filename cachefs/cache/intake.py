@@ -143,7 +143,9 @@ class Intake:
         """Files of one claim. Where the strongest finds no victim, the others need not look."""
         newcomers.sort(key=lambda each: each.entry.third_last_use, reverse=True)
         admitted, weakest = [], newcomers[-1].entry
-        may_scout = claim == Claim.MODEST and is_owned and not self._space.spread
+        # Room that is freed ahead would belong to no disk, and count against no user's share.
+        is_pooled = not (self._space.spread or self._space.evictor.shares)
+        may_scout = claim == Claim.MODEST and is_owned and is_pooled
         for place, each in enumerate(newcomers):
             was_short = not self._space.quota.fits(_room_for([each]))
             if not await self._admit(each, claim):

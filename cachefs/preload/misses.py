@@ -14,8 +14,9 @@ from cachefs.admin.warm import Warmer
 from cachefs.cache.entry import stored_attrs
 from cachefs.cache.eviction import Claim
 from cachefs.cache.intake import Newcomer
+from cachefs.cache.reopens import Reopens
 from cachefs.logs import chore
-from cachefs.model import CHUNK, NEVER, USE_GAP_SECONDS, Attrs
+from cachefs.model import CHUNK, Attrs
 from cachefs.native import small_files
 from cachefs.vfs.vfs import Vfs
 
@@ -24,7 +25,6 @@ _MOST_WAITING = 100_000
 _MOST_BYTES = 128 << 20
 _FILES_A_BATCH = 64
 _WORKERS = 8
-_REPEATS_WITHIN = 16  # opens: a reader that reopens a file for each record makes one use of it
 
 
 class Miss(NamedTuple):
@@ -47,7 +47,7 @@ class Misses:
         self._waiting: dict[bytes, Miss] = {}
         self._under_way: set[bytes] = set()
         self._to_warm: dict[bytes, None] = {}  # the first are being fetched
-        self._latest: dict[bytes, float] = {}
+        self._reopens = Reopens()
         self._bytes, self._were_admitted = 0, False
         self._arrived, self._warm_arrived = trio.Event(), trio.Event()
 
@@ -63,11 +63,7 @@ class Misses:
         return has_room and self._bytes < _MOST_BYTES and not self._space.problem
 
     def add(self, miss: Miss) -> None:
-        now, path = trio.current_time(), miss.path
-        is_repeat = now - self._latest.pop(path, NEVER) < USE_GAP_SECONDS
-        self._latest[path] = now
-        if len(self._latest) > _REPEATS_WITHIN:
-            del self._latest[next(iter(self._latest))]
+        is_repeat = self._reopens.is_repeat(path := miss.path)
         if path in self._under_way or self._bypass.match(path):
             return
         if known := self._waiting.get(path):

@@ -9,7 +9,6 @@ its misses little.
 This takes only the plain case. Whatever fails or changes meanwhile is left for an ordinary open.
 """
 
-import collections
 import itertools
 import stat
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from cachefs.access.passes import Passes
 from cachefs.cache.entry import Entry
 from cachefs.cache.eviction import Claim
 from cachefs.cache.intake import Intake, Newcomer
+from cachefs.cache.reopens import Reopens
 from cachefs.config import Config
 from cachefs.file.files import Files
 from cachefs.inodes.node import Node, PageState
@@ -47,7 +47,6 @@ _FILES_A_STORE = 256
 # Past this, files that a job has read and closed are not stored: the cache disk is behind.
 _MOST_BYTES = 64 << 20
 _OVERHEAD_BYTES = 4096
-_REPEATS_WITHIN = 16  # cold opens: a reader that reopens a file for each record makes one use of it
 
 Prepare = Callable[[Entry], None]
 
@@ -99,7 +98,7 @@ class SmallFiles:
         self._path_of = self._inodes.paths.path_of
         self._by_node: dict[int, _Arrival] = {}
         self._pending: dict[_Arrival, None] = {}  # those that are not being stored
-        self._latest = collections.deque[int](maxlen=_REPEATS_WITHIN)
+        self._reopens = Reopens()
         self._spare_ids: list[int] = []  # that never had a file, and that nobody will ask for
         self._is_ticking, self._stores, self._settling = False, 0, 0
         self._opened_bytes = self.bytes = 0
@@ -208,8 +207,7 @@ class SmallFiles:
                 self._inodes.kernel.drop_idle_pages(node.id)
             node.note_pages_dropped()
         arrival.opened_at = trio.current_time()
-        arrival.is_repeat = node.id in self._latest
-        self._latest.append(node.id)
+        arrival.is_repeat = self._reopens.is_repeat(node.id)
         if arrival.who:
             self._files.table.note_opener(node.id, arrival.who)
 

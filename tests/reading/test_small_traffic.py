@@ -117,7 +117,9 @@ def test_a_new_set_of_small_files_takes_over_a_full_cache(cold):
         read(at, new)
     drawn(at)
     read(at, new)
-    assert drawn(at) == 0
+    assert drawn(at) <= 0.1 * len(new) * SIZE
+    # Passes this close together are one use of the few that a slow reader has held open.
+    wait_until(lambda: read(at, new) or not drawn(at), "the last files to be taken in")
 
 
 def test_a_scan_of_headers_fetches_headers_and_is_cached_when_it_comes_back(cold):
