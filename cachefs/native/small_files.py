@@ -10,7 +10,7 @@ from cachefs.native import _native, engine
 Body = NewType("Body", object)
 
 WAITING, READING, ARRIVED, FAILED = range(4)
-HAS_REAL_INODE, ASKS_FOR_STAMPS = 1, 2
+HAS_REAL_INODE, ASKS_FOR_STAMPS, READS_DIRECTLY = 1, 2, 4
 
 new_body = _native.new_small_file
 end = _native.end_small_file

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Sequence
 
 from cachefs.model import Attrs, Who
 from cachefs.native import engine, small_files
-from cachefs.native.small_files import ASKS_FOR_STAMPS, HAS_REAL_INODE, Body
+from cachefs.native.small_files import ASKS_FOR_STAMPS, HAS_REAL_INODE, READS_DIRECTLY, Body
 from cachefs.source.link import Link
 from cachefs.source.paths import Paths
 
@@ -19,8 +19,11 @@ class SmallReader:
 
     def body(self, path: bytes, version: Attrs, length: int, node: int = 0, file: int = 0) -> Body:
         """For a file's first `length` bytes. It serves a `node` that is delegated to `file`."""
-        traits = HAS_REAL_INODE * self._devices.has_real_inodes(version.dev)
-        traits |= ASKS_FOR_STAMPS * (not self._devices.reads_bring_stamps(version.dev))
+        devices, number = self._devices, version.dev
+        traits = HAS_REAL_INODE * devices.has_real_inodes(number)
+        traits |= ASKS_FOR_STAMPS * (not devices.reads_bring_stamps(number))
+        # With no node, a job may have read it on the source, and left its pages in the client.
+        traits |= READS_DIRECTLY * bool(node and devices.is_nfs(number))
         return small_files.new_body(path, version.pack(), length, traits, node, file)
 
     def start(self, who: Who, bodies: list[Body]) -> None:

@@ -229,7 +229,9 @@ static char *fetch(struct small_order *self, const struct small_file *file) {
     if (fd < 0) return NULL;
     char *data = take_memory(file->length);
     size_t got = 0;
-    if (data && file->length) {
+    if (data && file->length && file->traits & READS_DIRECTLY && !fcntl(fd, F_SETFL, O_DIRECT)) {
+        got = read_fully(fd, data, file->length);
+    } else if (data && file->length) {
         posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
         got = read_fully(fd, data, file->length);
         posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
