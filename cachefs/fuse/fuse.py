@@ -9,6 +9,7 @@ from cachefs.config import Config
 from cachefs.errors import EXHAUSTED, PROCESS_UNSEEN, cause
 from cachefs.file.invariants import Invariants
 from cachefs.fuse import overdue
+from cachefs.fuse.creations import Creations
 from cachefs.fuse.extras import Extras
 from cachefs.fuse.guard import Guard
 from cachefs.fuse.operations import Operations
@@ -39,7 +40,7 @@ class Fuse:
         check = Invariants(vfs.files).check if is_checked else lambda: None
         self._guard = guard = Guard(config, journal, check)
         self._operations = Operations(config, vfs, recovery, guard, session.fast_path, spawn)
-        self._extras = Extras(session, vfs, guard)
+        self._extras, self._creations = Extras(session, vfs, guard), Creations(vfs, guard)
 
     async def connect(self) -> None:
         await self._session.connect(self._operations)
@@ -50,6 +51,7 @@ class Fuse:
                 nursery.start_soon(task)
             if self._cold_opener:
                 nursery.start_soon(self._take_cold_opens, self._cold_opener)
+                nursery.start_soon(self._creations.run)
             if timeout := self._session.request_timeout:
                 nursery.start_soon(overdue.watch, timeout, self._journal, self._session)
 

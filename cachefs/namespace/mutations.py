@@ -16,6 +16,7 @@ from cachefs.inodes.states import RETIRED, Event, State
 from cachefs.model import Attrs, Caller
 from cachefs.namespace.dentries import DentryCache, Move
 from cachefs.namespace.lookups import Lookups
+from cachefs.native.creates import Creation
 from cachefs.source import protected
 from cachefs.source.link import PASSING
 from cachefs.source.mutations import Loss, Special, Stamps
@@ -58,6 +59,12 @@ class Mutations:
             return self._dentries.nameless_node(attrs), descriptor
         with self._changing(at):
             descriptor, attrs = await self._paths.reach_name(at, create, caller.insists)
+            return self._adopt(at, attrs), descriptor
+
+    def adopt(self, at: Name, creation: Creation) -> tuple[Node, SourceFile]:
+        """The rest of a `create` whose call a worker has made."""
+        with self._changing(at):
+            descriptor, attrs = self._source.adopt(self._table.path(*at), creation)
             return self._adopt(at, attrs), descriptor
 
     async def make(self, at: Name, what: Special, caller: Caller) -> Node:

@@ -303,6 +303,25 @@ def read_small_files(
 def store_small_files(bodies: list[Body]) -> int: ...
 def hash_small_files(bodies: list[Body]) -> int: ...
 
+# src/fuse/create_methods.c
+
+def start_creates() -> int: ...
+def allow_creates(seconds: float, device: int, clock_ahead: float) -> int:
+    """Returns how many are begun and not taken."""
+
+def take_creations() -> list[tuple[int, int, bytes, int, int, int, bytes, float]]: ...
+def answer_create(
+    request: int,
+    node: int,
+    shown_ino: int,
+    packed: bytes,
+    name_seconds: float,
+    attr_seconds: float,
+    fh: int,
+    is_direct: bool,
+) -> None: ...
+def fail_create(request: int, error: int) -> None: ...
+
 # src/fuse/cold_methods.c
 
 def start_cold_opens() -> int: ...

@@ -91,17 +91,21 @@ class Succession:
 
     async def _hold_changes(self) -> bool:
         """If this returns True, none is under way, and none will begin."""
-        files, is_quiet = self._vfs.files.table, False
+        is_quiet = False
         self._intents.pause()
         try:
             with trio.move_on_after(_HOLD_SECONDS):
-                while self._intents.under_way or any(each.writes.appends for each in files.all()):
+                while self._is_changing():
                     await trio.sleep(0.005)
                 is_quiet = self._keepers.are_up_to_date
         finally:
             if not is_quiet:
                 self._intents.go_on()
         return is_quiet
+
+    def _is_changing(self) -> bool:
+        is_creating, files = self._vfs.bulk.end(), self._vfs.files.table.all()
+        return bool(is_creating or self._intents.under_way or any(f.writes.appends for f in files))
 
     async def _leave(self) -> NoReturn:
         """To the next daemon this is a crash at a good moment, with the ledger saved."""

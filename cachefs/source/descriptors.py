@@ -49,6 +49,10 @@ class Descriptors:
         self._open.add(fd := open_file())
         return fd
 
+    def has_spare(self) -> bool:
+        """Whether there are so many left that `add` will not wait."""
+        return len(self._open) < self._most // 2
+
     def hold(self, fd: int, record: object) -> int:
         """Have it outlive this daemon. Returns its serial. This does not block."""
         self._held[fd] = serial = next(self._serials)

@@ -12,7 +12,7 @@ import trio
 
 from cachefs import logs, meters
 from cachefs.config import Config
-from cachefs.errors import SOURCE_FAULTS, UNREACHABLE, SourceChanged, cause, tolerate
+from cachefs.errors import SOURCE_FAULTS, UNREACHABLE, SourceChanged, cause, os_error, tolerate
 from cachefs.journal import Journal
 from cachefs.model import CHUNK, Who
 from cachefs.native import engine, runs
@@ -216,6 +216,15 @@ class Link:
         except OSError as error:
             self._doubted |= error.errno in PASSING
             raise
+
+    def note_change(self, seconds: float, error: int) -> None:
+        """One that a worker has made unasked. Raises what `change` would have."""
+        self.busy.add(seconds)
+        self._doubted |= error in PASSING
+        if error:
+            raise os_error(error)
+        self._paths.overmount.look(self._paths.mount)
+        self._paths.overmount.refuse()
 
     async def watch(self) -> None:
         """Probe the source's root whenever there is reason to doubt it."""

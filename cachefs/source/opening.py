@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cachefs.model import Attrs, Identity, Who
+from cachefs.native.creates import Creation
 from cachefs.source.clocks import Clocks
 from cachefs.source.descriptors import DESCRIPTOR_FLAGS, Descriptor, Descriptors
 from cachefs.source.link import Link
@@ -101,6 +102,20 @@ class Opener:
                 return Opened(file.share(), found)
 
         return await self._link.change(who, create)
+
+    def adopt(self, path: bytes, creation: Creation) -> Opened:
+        """What a worker's `create` came to. It does not block."""
+        try:
+            self._link.note_change(creation.seconds, creation.error)
+            descriptor = Descriptor(
+                self._paths, self._descriptors, os.O_WRONLY, creation.fd.__int__
+            )
+        except OSError:
+            if not creation.error:
+                self._descriptors.close_soon(creation.fd)
+            raise
+        file = SourceFile(self._link, self._paths, descriptor, None, path)
+        return Opened(file, Attrs.unpack(creation.packed))
 
     def _wrap(
         self, who: Who, about: Target | NameIn, flags: int, open_file: Callable[[], int]

@@ -51,6 +51,7 @@ class Source:
         self.clocks, self.closer = Clocks(journal), Closer(start_closer, fd_store)
         self._lister = list_folder if config.fast_path else scans.list_unexamined
         descriptors = Descriptors(most_descriptors - anchors, journal, fd_store)
+        self.has_spare_descriptors = descriptors.has_spare
         protector = Protector(paths, config.protect_count, config.protect_age)
 
         self.look_up = self._query(queries.look_up)
@@ -77,6 +78,7 @@ class Source:
         self.open = opener.open
         self.open_name = opener.open_name
         self.create = opener.create
+        self.adopt = opener.adopt
         self.hold = opener.hold
         self.inherit = opener.inherit
 

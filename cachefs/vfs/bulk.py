@@ -4,6 +4,8 @@ To watch a small file's writes takes more calls than to fetch it again, and a co
 watched lasts only one TTL. So these files get no copy until they are read, and then nothing needs
 their `OpenFile`, which would cost more than all of their calls on a fast NAS. It is *deferred*:
 whatever asks for the file or its handle has it made, and from there on it is like any other.
+
+While a bulk lasts, the engine also makes each file on the source before we hear of it.
 """
 
 import functools
@@ -17,6 +19,7 @@ from cachefs.file.files import Files
 from cachefs.inodes.node import Node
 from cachefs.inodes.states import Event, State
 from cachefs.model import NEVER, Attrs, Who
+from cachefs.native import creates
 from cachefs.native.writes import NO_END, Report, Requests, Terms, WriteDelegation
 from cachefs.quirks import formats
 from cachefs.source.source_file import SourceFile
@@ -55,7 +58,15 @@ class BulkFiles:
             return 0
         number = self._files.handles.new_number()
         self._taken[number] = _NewFile(node, number, writer, flags, who)
+        source, device = self._files.source, node.attrs.dev
+        seconds = _PAUSE_SECONDS * source.has_spare_descriptors()
+        creates.allow(seconds, device, source.clocks.ahead(device))
         return number
+
+    def end(self) -> bool:
+        """End the present bulk. Returns whether the engine is still making one of its files."""
+        self._count = 0
+        return creates.allow(0, 0, 0) > 0
 
     def delegate(self, fh: int, shown_ino: int) -> None:
         """Before the reply to a create, once that has attributes which the kernel may keep."""

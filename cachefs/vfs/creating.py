@@ -9,6 +9,7 @@ from cachefs.file.files import Files
 from cachefs.inodes.node import Name, Node
 from cachefs.model import Caller
 from cachefs.namespace.namespace import Namespace
+from cachefs.native.creates import Creation
 from cachefs.quirks.quirks import Quirks
 from cachefs.vfs.bulk import BulkFiles
 from cachefs.vfs.opening import Opened, Opener
@@ -55,3 +56,11 @@ class Creator:
         handle = self._files.begin_new(node, descriptor, flags, caller.who)
         await handle.prepare_for_mapping()
         return node, self._opener.hand_over(handle)
+
+    def adopt(self, at: Name, creation: Creation) -> tuple[Node, Opened]:
+        """The same for a write-only file that a worker has made."""
+        node, descriptor = self._namespace.mutations.adopt(at, creation)
+        self._quirks.after_create(at, node, flags := creation.flags)
+        if fh := self._bulk.take(node, descriptor, flags, None):
+            return node, Opened(fh)
+        return node, self._opener.hand_over(self._files.begin_new(node, descriptor, flags, None))

@@ -1,14 +1,18 @@
 """What a job makes in bulk, as tar does: the engine sets its times and closes it too."""
 
 import errno
+import itertools
 import os
 import shutil
 import signal
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from reading.probes import fails_with, noise, opened
+from rig.jobs import outcome
 from rig.mounts import descriptors_under, wait_until
 
 NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -108,3 +112,54 @@ def test_a_folder_can_be_removed_as_soon_as_its_files_are_closed(at):
     shutil.rmtree(at.seen / "tree")
     assert os.listdir(at.real) == []
     wait_until(lambda: not at.nas.counters().open_files, "all to be closed")
+
+
+def test_each_file_has_its_mode_and_each_create_its_own_error(at):
+    (at.seen / "sub").mkdir()
+    at.nas.fail(errno.EIO, ops="create", match="doubtful", times=1, after=True)
+    begin_bulk(at.seen / "sub")
+    for mask in 0o077, 0o777, 0o022:
+        os.umask(mask)
+        os.close(os.open(at.seen / f"sub/{mask}", NEW, 0o666))
+        assert (at.real / f"sub/{mask}").stat().st_mode & 0o777 == 0o666 & ~mask
+    with fails_with(errno.EPERM):
+        os.open(at.seen / "sub/.cachefs-kept-0", NEW, 0o644)
+    with fails_with(errno.EIO):
+        os.open(at.seen / "sub/doubtful", NEW, 0o644)
+    assert sorted(os.listdir(at.seen / "sub")) == sorted(os.listdir(at.real / "sub"))
+
+
+@pytest.mark.parametrize("flags", [NEW, NEW & ~os.O_EXCL])
+def test_a_name_that_another_machine_takes_first_is_not_made_again(at, flags):
+    at.nas.hang("create", match="raced")
+    with ThreadPoolExecutor(1) as pool:
+        begin_bulk(at.seen)
+        opening = pool.submit(outcome, os.open, at.seen / "raced", flags, 0o644)
+        wait_until(lambda: at.nas.counters().faults, "the create to reach the source")
+        (at.real / "raced").write_bytes(b"theirs")
+        at.nas.heal()
+        assert opening.result() == "EEXIST" if flags == NEW else not os.close(opening.result())
+    assert (at.real / "raced").read_bytes() == (at.seen / "raced").read_bytes() == b"theirs"
+
+
+def test_no_create_fails_whenever_the_daemon_ends(mount, slow, source):
+    mounted = mount(source=slow(latency=0.001).path, expect="took over")
+    is_over = threading.Event()
+
+    def unpack():
+        for number in itertools.takewhile(lambda _: not is_over.is_set(), itertools.count()):
+            with opened(mounted / str(number), NEW, 0o444) as fd:
+                os.write(fd, b"%d" % number)
+        return number + 1
+
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(unpack)
+        try:
+            for end in mounted.crash, mounted.crash, mounted.restart:
+                enough = len(os.listdir(source)) + 25
+                wait_until(lambda: job.done() or len(os.listdir(source)) > enough, "a bulk")  # noqa: B023
+                end()
+        finally:
+            is_over.set()
+    found = {path.name: path.read_text() for path in source.iterdir()}
+    assert found == {str(number): str(number) for number in range(job.result())}

@@ -21,5 +21,5 @@ int add_node_types(PyObject *module); /* 0 on success */
 extern PyMethodDef journal_methods[], index_methods[], transfer_methods[], fuse_methods[];
 extern PyMethodDef engine_methods[], fetch_methods[];
 extern PyMethodDef write_methods[];
-extern PyMethodDef small_methods[], cold_methods[];
+extern PyMethodDef small_methods[], cold_methods[], create_methods[];
 extern PyTypeObject payload_type;

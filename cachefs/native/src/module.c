@@ -15,6 +15,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         fetch_methods,
         small_methods,
         cold_methods,
+        create_methods,
         fuse_methods,
         NULL,
     };

@@ -86,19 +86,22 @@ static bool is_waiting(const struct probe *probe) {
     return probe->link;
 }
 
-/* Returns -1 unless the very folder is at its path. */
-static int open_folder(const struct probe *probe) {
-    const struct attributes *known = &probe->question.folder_attributes;
+int probes_open_folder(const struct question *question, const char *path) {
+    const struct attributes *known = &question->folder_attributes;
     struct attributes found;
     struct stat unused;
-    if (probe->order.who.is_set && stat(above, &unused)) return -1;
-    int fd = *probe->path ? open_beneath(root, probe->path, O_PATH | O_DIRECTORY | O_CLOEXEC) : root;
+    if (question->right.identity && stat(above, &unused)) return -1;
+    int fd = *path ? open_beneath(root, path, O_PATH | O_DIRECTORY | O_CLOEXEC) : root;
     if (fd < 0 || fd == root) return fd;
-    if (!examine(fd, "", AT_STATX_DONT_SYNC, probe->question.device, known->dev, &found) &&
+    if (!examine(fd, "", AT_STATX_DONT_SYNC, question->device, known->dev, &found) &&
         found.ino == known->ino && (found.birth == known->birth || !found.birth || !known->birth))
         return fd;
     close(fd);
     return -1;
+}
+
+void probes_close_folder(int fd) {
+    if (fd != root) close(fd);
 }
 
 static int examine_at(struct probe *probe, int folder, const char *name) {
@@ -123,14 +126,14 @@ static enum lane ask_source(struct order *order) {
     struct probe *probe = (struct probe *)order;
     struct question *question = &probe->question;
     question->asked = nodes_now();
-    int folder = is_waiting(probe) ? open_folder(probe) : -1;
+    int folder = is_waiting(probe) ? probes_open_folder(question, probe->path) : -1;
     order->error = ESTALE;
     if (folder < 0) return ORDER_DONE;
     int64_t began = nanos_on(CLOCK_MONOTONIC);
     bool opens = probe->in->opcode == FUSE_OPEN && question->right.identity;
     order->error = opens ? try_opening(probe, folder) : examine_at(probe, folder, probe->name);
     probe->round_trip = nanos_on(CLOCK_MONOTONIC) - began;
-    if (folder != root) close(folder);
+    probes_close_folder(folder);
     return ORDER_DONE;
 }
 

@@ -19,6 +19,7 @@
 #include "affinity.h"
 #include "channel.h"
 #include "cold_opens.h"
+#include "creates.h"
 #include "openers.h"
 #include "reads.h"
 #include "replies.h"
@@ -157,7 +158,7 @@ static enum outcome take_request(struct thread *self) {
     }
     openers_note(in);
     bool served = !reported && (cold_opens_serve(in) || serve(device, in, self->buffer + 4096));
-    if (!reported && !served && !cold_opens_offer(in)) relay(in);
+    if (!reported && !served && !cold_opens_offer(in) && !creates_offer(in)) relay(in);
     in->opcode = 0; /* it is answered, or has a record */
     return served ? SERVED : RELAYED;
 }
@@ -244,6 +245,7 @@ int relay_start(int fuse_device, int pyfuse3_socket, int extras_socket, int even
     channel_open(&extras, extras_socket);
     sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = wake}, NULL);
     cold_opens_attach(device);
+    creates_attach(device);
     reads_start();
     runs_attach(device, relay);
     turns_start(processors, readers);

@@ -32,14 +32,19 @@ static struct fuse_attr describe(struct attributes a) {
     return attr;
 }
 
+struct fuse_entry_out describe_entry(const struct answer *answer) {
+    struct fuse_entry_out out = {.nodeid = answer->node, .attr = describe(answer->attributes)};
+    split_timeout(answer->attr_seconds, (uint64_t *)&out.attr_valid, &out.attr_valid_nsec);
+    split_timeout(answer->name_seconds, (uint64_t *)&out.entry_valid, &out.entry_valid_nsec);
+    return out;
+}
+
 bool reply_with_node(int device, const struct fuse_in_header *in, const struct answer *answer) {
     if (in->opcode != FUSE_LOOKUP) {
         struct fuse_attr_out out = {.attr = describe(answer->attributes)};
         split_timeout(answer->attr_seconds, (uint64_t *)&out.attr_valid, &out.attr_valid_nsec);
         return reply(device, in->unique, 0, &out, sizeof out);
     }
-    struct fuse_entry_out out = {.nodeid = answer->node, .attr = describe(answer->attributes)};
-    split_timeout(answer->attr_seconds, (uint64_t *)&out.attr_valid, &out.attr_valid_nsec);
-    split_timeout(answer->name_seconds, (uint64_t *)&out.entry_valid, &out.entry_valid_nsec);
+    struct fuse_entry_out out = describe_entry(answer);
     return reply(device, in->unique, 0, &out, sizeof out);
 }

@@ -199,13 +199,26 @@ bool nodes_ask_to_open(const struct fuse_in_header *in, struct question *questio
     return verdict == ASK_SOURCE;
 }
 
+static bool is_for_python(const struct fuse_in_header *in, const char *name) {
+    return thread_is_relayed(in->pid) || !strncmp(name, OWN_PREFIX, strlen(OWN_PREFIX));
+}
+
+bool nodes_ask_to_create(const struct fuse_in_header *in, const char *name,
+                         struct question *question, question_text text) {
+    if (access_is_checked() || is_for_python(in, name)) return false;
+    NODES_LOCKED;
+    struct folder *folder = as_folder(by_id(in->nodeid));
+    if (!folder || by_name(folder, name)) return false;
+    struct key key = {0, name, strlen(name)};
+    return prepare(folder, NULL, key, now(), question, text) == ASK_SOURCE;
+}
+
 /* FUSE does not say whether a lookup is for mkdir, O_EXCL or the like, which only the source may
  * refuse. This follows `may_be_in_the_way` in namespace/lookups.py. */
 enum verdict nodes_look_up(const struct fuse_in_header *in, struct answer *answer,
                            struct question *question, question_text text) {
     struct key name = {0, (const char *)(in + 1), strlen((const char *)(in + 1))};
-    if (thread_is_relayed(in->pid) || !strncmp(name.name, OWN_PREFIX, strlen(OWN_PREFIX)))
-        return ASK_PYTHON;
+    if (is_for_python(in, name.name)) return ASK_PYTHON;
     NODES_LOCKED;
     double time = now();
     struct folder *folder = as_folder(by_id(in->nodeid));

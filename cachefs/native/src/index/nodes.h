@@ -41,6 +41,9 @@ enum verdict nodes_look_up(const struct fuse_in_header *, struct answer *, struc
 enum verdict nodes_stat(uint64_t node, struct answer *, struct question *, question_text);
 /* For an open of a cached file that is in doubt, or on a shared mount by a caller not yet allowed. */
 bool nodes_ask_to_open(const struct fuse_in_header *, struct question *, question_text);
+/* For a create in a folder that workers may probe, of a name that is not known. */
+bool nodes_ask_to_create(const struct fuse_in_header *, const char *name, struct question *,
+                         question_text);
 /* If the source shows a known name unchanged, this renews it. */
 bool nodes_confirm(const struct question *, const char *name, const struct attributes *found);
 /* False unless the table has taken in what the source showed when it was asked. */

@@ -87,6 +87,12 @@ void pending_append(uint64_t unique, uint64_t size_before) {
     journal_put(INTENT, unique, &(struct intent){.size = size_before}, sizeof(struct intent));
 }
 
+bool pending_create(uint64_t unique, double began) {
+    return journal_put(INTENT, unique, &(struct intent){.began = began}, sizeof(struct intent));
+}
+
+void pending_undo(uint64_t unique) { journal_drop(INTENT, unique); }
+
 void handle_opened(const struct fuse_in_header *in, uint64_t node, uint64_t fh) {
     struct opened opened = {in->unique, node, in->uid, in->gid, in->pid};
     journal_put(in->opcode == FUSE_OPENDIR ? OPEN_FOLDER : OPEN_FILE, fh, &opened, sizeof opened);
