@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench.results import Figure, Result
-from bench.stage import ATTR_TIMEOUT, BANDWIDTH, LATENCY, MB, Stage, finish_writeback
+from bench.stage import ATTR_TIMEOUT, BANDWIDTH, LATENCY, MB, Stage, finish_writeback, touch_free_memory
 from bench.timing import Lap, Work, read_files, timed, timed_together
 from cachefs.peers.program import HOW_TO_INSTALL, find_nginx
 from cachefs.peers.tls import identity
@@ -190,15 +190,18 @@ def _streams(stage: Stage, tls: bool) -> Iterator[Result]:
                 yield size / MB
 
             copy = cluster.folder / "copy"
+            touch_free_memory(2 * size)
             lap = timed(curl())
             copy.unlink()
             return lap
 
         def from_peer() -> Lap:
+            drop_pages(reader / STREAM)  # or the timed open would
             reader.run("flush", reader / STREAM)
             reader.run("warm", "--share", reader / STREAM)
             finish_writeback(cluster.folder)
             before = reader.status()["peer_bytes"]
+            touch_free_memory(2 * size)
             lap = timed(_stream(reader / STREAM))
             return Lap((reader.status()["peer_bytes"] - before) / MB, lap.start, lap.end)
 

@@ -1,6 +1,7 @@
 """What a group works with: a source behind a slow link, mounts of it, and checks of its bytes."""
 
 import contextlib
+import mmap
 import os
 import shutil
 import subprocess
@@ -176,3 +177,10 @@ def memory(mount: Mount, field: str = "VmRSS") -> int:
 def finish_writeback(folder: Path) -> None:
     """Keep the disk's catching up out of the next timed run."""
     subprocess.run(["sync", "--file-system", os.fspath(folder)], check=True)
+
+
+def touch_free_memory(size: int) -> None:
+    """A virtual machine gives free pages back to its host, and their next use then costs most."""
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)

@@ -11,7 +11,7 @@ import psutil
 
 from bench.contenders import BARE, RCLONE, bare_server
 from bench.results import Figure, Result
-from bench.stage import MB, Stage, finish_writeback
+from bench.stage import MB, Stage, finish_writeback, touch_free_memory
 from bench.timing import Lap, Work, timed
 from rig.datasets import random_bytes
 from rig.jobs import apart
@@ -104,6 +104,7 @@ class _Laps:
     def _ready(self, name: str) -> None:
         finish_writeback(self._stage.folder)
         sum(_stream(self._stage.data / name, self._size))
+        touch_free_memory(3 * self._size)
 
 
 def _beside_the_others(stage: Stage, laps: _Laps, root: Path, fits: bool) -> Iterator[Result]:

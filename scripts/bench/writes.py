@@ -16,7 +16,7 @@ import psutil
 
 from bench.contenders import BARE, PLAIN, RCLONE, Contender, bare_server
 from bench.results import Figure, Result
-from bench.stage import MB, Stage, expect
+from bench.stage import MB, Stage, expect, touch_free_memory
 from bench.timing import Lap, Work, timed
 from rig.datasets import random_bytes
 from rig.mounts import MIB
@@ -24,6 +24,7 @@ from rig.mounts import MIB
 DIRECT = "directly"
 LATENCY = 0.0002
 FILES_A_FOLDER = 50
+_MOST_USED = 1300 * MIB  # a stream has pages in the mount, the source and the cache
 
 
 def _members(stage: Stage) -> dict[str, bytes]:
@@ -73,6 +74,7 @@ def _race(
         contender, name = contenders[label], f"{unit[0]}{next(numbers)}"
         daemon = psutil.Process(contender.mount.pid) if contender.mount else None
         before = sum(daemon.cpu_times()[:2]) if daemon else 0
+        touch_free_memory(_MOST_USED)
         lap = contender.run(lambda root: timed(job(root / name)))
         # rclone has sent nothing yet.
         written = contender.root / name if label == RCLONE else stage.data / name

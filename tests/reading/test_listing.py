@@ -31,7 +31,7 @@ def test_times_before_1970_are_exact_and_those_past_2262_stop_there(source, atta
         (source / "times" / name).write_text(name * MIB)
         os.utime(source / "times" / name, ns=(when, when))
     settle(source)
-    folder = mount("--source-timeout=60") / "times"
+    folder = mount() / "times"
     found = listed(folder)
     assert found["old"][-1] == -20 * YEAR - 1
     assert found["far"][-1] // YEAR == 2262 - 1970

@@ -5,7 +5,6 @@ import errno
 import fcntl
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 
 from rig import locks
 from rig.jobs import Job, apart, outcome
-from rig.mounts import is_running, wait_until
+from rig.mounts import descriptors_under, is_running, wait_until
 
 
 @pytest.fixture
@@ -127,28 +126,32 @@ def test_a_refused_sync_is_reported_and_repeats_no_append(mount, slow, source, s
     assert (source / "log").read_bytes() == b"record"
 
 
-def test_writes_beside_locks_that_come_and_go_neither_fail_nor_end_a_lock(mounted, source):
-    def write(fd, done):
-        count = 0
-        while not done.is_set():
-            count += os.write(fd, b"x")
-        return count
+def test_an_unlock_closes_its_descriptor_though_a_write_is_under_way(mount, slow, source):
+    """The SMB client would give the next lock the same handle, which a late close would end."""
+    (source / "guard").write_bytes(b"old")
+    nas = slow(kind="cifs", server_locks=True, process_locks=True)
+    mounted = mount(source=nas.path)
 
-    def lock_beside_a_writer():
-        fd, done = os.open(mounted / "guard", os.O_RDWR | os.O_TRUNC), threading.Event()
-        with ThreadPoolExecutor(1) as pool:
-            writer = pool.submit(write, fd, done)
-            try:
-                for _ in range(100):
-                    locks.posix(fd)
-                    os.fsync(fd)
-                    assert outcome(locks.take, locks.description, source / "guard") == "EAGAIN"
-                    fcntl.lockf(fd, fcntl.LOCK_UN)
-            finally:
-                done.set()
-        return writer.result()
+    def is_free():
+        return outcome(locks.take, locks.description, source / "guard") is None
 
-    assert b"x" * apart(lock_beside_a_writer) == (source / "guard").read_bytes()
+    def count_open():
+        return len(list(descriptors_under(mounted.pid, nas.path)))
+
+    with open(mounted / "guard", "wb", buffering=0) as file, ThreadPoolExecutor(2) as pool:
+        before = count_open()
+        locks.posix(file.fileno())
+        nas.hang(ops="write")
+        try:
+            write = pool.submit(file.write, b"new")
+            wait_until(lambda: nas.counters().faults, "the write to hang")
+            unlock = pool.submit(fcntl.lockf, file, fcntl.LOCK_UN)
+            wait_until(is_free, "the unlock")
+        finally:
+            nas.heal()
+        assert (write.result(), unlock.result()) == (3, None)
+        assert count_open() <= before
+    assert (source / "guard").read_bytes() == b"new"
 
 
 def test_the_closer_is_replaced_and_ends_with_the_mount(mounted):
