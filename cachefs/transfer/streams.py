@@ -1,11 +1,16 @@
 """Telling the readers of a file that go in order from those that jump about."""
 
+import operator
+
 import trio
 
-# The kernel's reads ahead can overtake each other by this much.
+# A stream goes on past a gap of this size, since the kernel's reads overtake each other.
 OVERTAKING_BYTES = 256 << 10
+# The kernel sends all the READs of one long call at once, and we hear of them in any order.
+_IN_FLIGHT_BYTES = 2 << 20
 _MOST_STREAMS = 16
 _LEAST_DENSITY = 0.9
+_START = operator.attrgetter("start")
 
 
 class Stream:
@@ -23,10 +28,23 @@ class Stream:
         span = self.end - self.start
         return span if self._bytes + OVERTAKING_BYTES >= _LEAST_DENSITY * span else 0
 
+    def is_near(self, offset: int) -> bool:
+        least = max(self.start - OVERTAKING_BYTES, self.end - _IN_FLIGHT_BYTES)
+        return least <= offset <= self.end + OVERTAKING_BYTES
+
+    def has_caught_up_with(self, other: "Stream") -> bool:
+        """Whether that one is only some of our own reads, which came early."""
+        is_short = other.end - other.start <= _IN_FLIGHT_BYTES
+        return is_short and other.start >= self.start and self.is_near(other.start)
+
     def extend(self, offset: int, size: int) -> None:
         self.start, self.end = min(self.start, offset), max(self.end, offset + size)
         self._bytes += size
         self.read_at = trio.current_time()
+
+    def take_in(self, other: "Stream") -> None:
+        self.end = max(self.end, other.end)
+        self._bytes += other._bytes
 
     def finish(self) -> None:
         self.is_over = True
@@ -39,13 +57,17 @@ class Streams:
         self.all: list[Stream] = []  # the one that was read last is at the end
 
     def note_read(self, offset: int, size: int) -> Stream:
-        near = (each for each in reversed(self.all) if abs(each.end - offset) <= OVERTAKING_BYTES)
-        if stream := next(near, None):
+        near = [each for each in reversed(self.all) if each.is_near(offset)]
+        if stream := min(near, key=_START, default=None):
             self.all.remove(stream)
         elif len(self.all) == _MOST_STREAMS:
             self.forget(self.all[0])
-        self.all.append(stream := stream or Stream(offset))
-        stream.extend(offset, size)
+        (stream := stream or Stream(offset)).extend(offset, size)
+        for other in sorted(self.all, key=_START):
+            if stream.has_caught_up_with(other):
+                stream.take_in(other)
+                self.forget(other)
+        self.all.append(stream)
         return stream
 
     def forget(self, stream: Stream) -> None:

@@ -90,12 +90,25 @@ static void stir(struct watch *watch) {
     if (rings) eventfd_write(bell, 1);
 }
 
+/* Threads take a stream's reads out of order, so one may close the gap between two ranges. */
+static struct range join_neighbours(struct reads *reads, struct range range) {
+    unsigned kept = 0;
+    for (unsigned i = 0; i < reads->count; i++) {
+        struct range other = reads->ranges[i];
+        if (other.offset + other.size == range.offset)
+            range = (struct range){other.offset, other.size + range.size};
+        else if (range.offset + range.size == other.offset) range.size += other.size;
+        else reads->ranges[kept++] = other;
+    }
+    reads->count = kept;
+    return range;
+}
+
 static void log_read(struct watch *watch, struct range range) {
     struct reads *reads = &watch->reads;
-    struct range *last = reads->count ? &reads->ranges[reads->count - 1] : NULL;
-    if (last && last->offset + last->size == range.offset) last->size += range.size;
-    else if (reads->count < MAX_RANGES) reads->ranges[reads->count++] = range;
     reads->bytes += range.size;
+    range = join_neighbours(reads, range);
+    if (reads->count < MAX_RANGES) reads->ranges[reads->count++] = range;
     stir(watch);
 }
 
