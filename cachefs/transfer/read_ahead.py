@@ -22,7 +22,7 @@ from cachefs.source.source import Source
 from cachefs.transfer.allowance import Allowance, Unread
 from cachefs.transfer.loads import Load, Loads, Purpose
 from cachefs.transfer.origin import Origin
-from cachefs.transfer.streams import OVERTAKING_BYTES, Stream, Streams
+from cachefs.transfer.streams import IN_FLIGHT_BYTES, OVERTAKING_BYTES, Stream, Streams
 from cachefs.transfer.watch import Watch, Watches
 
 LOADS_A_FILE = 4
@@ -202,7 +202,9 @@ class ReadAhead:
         stream = load.stream
         if not stream or stream.is_over:
             return True
-        return stream.end >= min(load.end + OVERTAKING_BYTES, self._file.attrs.size)
+        # A READ that comes late would have to fetch again what is not stored.
+        lead = IN_FLIGHT_BYTES if load.had_no_room else 0
+        return stream.end >= min(load.end + lead, self._file.attrs.size)
 
     def _is_small(self) -> bool:
         return self._file.attrs.size <= CHUNK

@@ -7,7 +7,7 @@ import trio
 # A stream goes on past a gap of this size, since the kernel's reads overtake each other.
 OVERTAKING_BYTES = 256 << 10
 # The kernel sends all the READs of one long call at once, and we hear of them in any order.
-_IN_FLIGHT_BYTES = 2 << 20
+IN_FLIGHT_BYTES = 2 << 20
 _MOST_STREAMS = 16
 _LEAST_DENSITY = 0.9
 _START = operator.attrgetter("start")
@@ -29,12 +29,12 @@ class Stream:
         return span if self._bytes + OVERTAKING_BYTES >= _LEAST_DENSITY * span else 0
 
     def is_near(self, offset: int) -> bool:
-        least = max(self.start - OVERTAKING_BYTES, self.end - _IN_FLIGHT_BYTES)
+        least = max(self.start - OVERTAKING_BYTES, self.end - IN_FLIGHT_BYTES)
         return least <= offset <= self.end + OVERTAKING_BYTES
 
     def has_caught_up_with(self, other: "Stream") -> bool:
         """Whether that one is only some of our own reads, which came early."""
-        is_short = other.end - other.start <= _IN_FLIGHT_BYTES
+        is_short = other.end - other.start <= IN_FLIGHT_BYTES
         return is_short and other.start >= self.start and self.is_near(other.start)
 
     def extend(self, offset: int, size: int) -> None:
