@@ -22,7 +22,7 @@ def build(folder, sanitizer):
     shutil.copytree(
         Path(cachefs.__file__).parent, package, ignore=shutil.ignore_patterns("_native*.so")
     )
-    flags = "-g", "-O1", "-Wall", "-Wextra", "-Werror", f"-fsanitize={sanitizer}"
+    flags = "-g1", "-O1", "-Wall", "-Wextra", "-Werror", f"-fsanitize={sanitizer}"
     compile_module(package / "native", "_native", *flags)
 
 
@@ -102,7 +102,7 @@ def test_the_c_code_is_clean_under_load(privileges, work, source, sanitizer):
                 jobs += [pool.submit(stream_to, mounted / f"far/{n}", n) for n in range(2)]
                 jobs += [pool.submit(stream_from, mounted / files[-1][0], files[-1][1])]
                 jobs += [pool.submit(unpack_into, mounted / "tree")]
-                while not all(job.done() for job in jobs):
+                while concurrent.futures.wait(jobs, timeout=0.3).not_done:
                     mounted.run("flush", mounted.path)
                     if mounted.status()["restarts"] < 2:
                         mounted.restart()
