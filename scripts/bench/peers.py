@@ -8,7 +8,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench.results import Figure, Result
-from bench.stage import ATTR_TIMEOUT, BANDWIDTH, LATENCY, MB, Stage, finish_writeback, touch_free_memory
+from bench.stage import (
+    ATTR_TIMEOUT,
+    BANDWIDTH,
+    LATENCY,
+    MB,
+    Stage,
+    finish_writeback,
+    touch_free_memory,
+)
 from bench.timing import Lap, Work, read_files, timed, timed_together
 from cachefs.peers.program import HOW_TO_INSTALL, find_nginx
 from cachefs.peers.tls import identity
