@@ -1,6 +1,7 @@
 """What the readers of in_a_job.py do. Each takes the root of its data, and returns a Lap."""
 
 import itertools
+import math
 import mmap
 import os
 import shutil
@@ -16,6 +17,7 @@ from rig.datasets import SmallFiles, shuffled
 
 LARGE, MB, MIB, BLOCK = "large.bin", 10**6, 1 << 20, 4096
 BATCH, WORKERS = 64, 2
+SAMPLE_SECONDS = 0.5  # of a contender that takes longer
 
 
 def stream(root: str, laps: int = 1) -> Lap:
@@ -26,7 +28,7 @@ def stream(root: str, laps: int = 1) -> Lap:
                 while got := file.readinto(buffer):
                     yield got / MB
 
-    return timed(work(), 1)
+    return timed(work(), SAMPLE_SECONDS)
 
 
 def random_reads(root: str) -> Lap:
@@ -47,10 +49,12 @@ def mapped(root: str) -> Lap:
             for start in range(0, len(pages), MIB):
                 yield len(pages[start : start + MIB : BLOCK]) * BLOCK / MB
 
-    return timed(work(), 1)
+    return timed(work(), SAMPLE_SECONDS)
 
 
-def small_files(root: str, count: int, readers: int = 1, laps: int = 1) -> Lap:
+def small_files(
+    root: str, count: int, readers: int = 1, laps: int = 1, seconds: float = math.inf
+) -> Lap:
     def work(paths: list[str]) -> Work:
         for path in itertools.chain(*[paths] * laps):
             with open(path, "rb") as file:
@@ -58,7 +62,7 @@ def small_files(root: str, count: int, readers: int = 1, laps: int = 1) -> Lap:
 
     paths = [f"{root}/small/{SmallFiles(count, 0).name(number)}" for number in shuffled(count)]
     shares = [work(paths[start::readers]) for start in range(readers)]
-    return timed_together(shares) if readers > 1 else timed(shares[0])
+    return timed_together(shares) if readers > 1 else timed(shares[0], seconds)
 
 
 def epoch(root: str, name: str, count: int) -> Lap:
@@ -68,7 +72,7 @@ def epoch(root: str, name: str, count: int) -> Lap:
                 yield bool(len(read(number)))
 
     kind = getattr(datasets, name)
-    return timed(work(shuffled(count)), 1)
+    return timed(work(shuffled(count)), SAMPLE_SECONDS)
 
 
 def checksum(root: str, names: list[str]) -> Lap:

@@ -42,9 +42,11 @@ def _rows(sizes: Sizes) -> list[Row]:
         Row("a stream, from disk", "MB/s", "stream()", [LARGE], 0.9),
         Row("4 KiB random reads, from disk", "reads/s", "random_reads()", [LARGE], 0.9),
         Row("a mapped file, from disk", "MB/s", "mapped()", [LARGE], 0.9),
-        Row("100 KB files, from disk", "files/s", f"small_files({count})", small, 0.85),
+        Row("100 KB files, from disk", "files/s", f"small_files({count}, 1, 1, 0.5)", small, 0.85),
         Row("a stream, in RAM", "MB/s", "stream(2)", [LARGE], 0.9, True),
-        Row("100 KB files, in RAM", "files/s", f"small_files({count}, 1, 2)", small, 0.7, True),
+        Row(
+            "100 KB files, in RAM", "files/s", f"small_files({count}, 1, 2, 0.5)", small, 0.7, True
+        ),
         *(
             Row(
                 f"{title} epoch, in RAM",
