@@ -7,14 +7,17 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 
+import psutil
+
 from bench import in_a_job
 from bench.in_a_job import DIRECT, FLAGS, NAMESPACE, RUN, race
 from bench.results import Figure, Result
-from bench.stage import Stage
+from bench.stage import ATTR_TIMEOUT, Stage, finish_writeback
 from bench.timing import Lap
 from rig.datasets import SmallFiles
 from rig.mounts import MIB
 from rig.plain_user import NOBODY
+from rig.slow import Counters, SlowSource
 
 LATENCIES = 0.0002, 0.002
 SIZE, UNTARRED = 100_000, 100
@@ -32,29 +35,45 @@ def prepare(stage: Stage) -> None:
     os.chown(stage.data / "out", NOBODY, NOBODY)
 
 
-def _first_epoch(stage: Stage, label: str, call: str, sent: dict[str, int]) -> Lap:
+def _first_epoch(
+    stage: Stage, latency: float, label: str, call: str, costs: dict[str, tuple[Counters, float]]
+) -> Lap:
+    """Each has a new NAS, whose client knows no name yet."""
     shutil.rmtree(stage.folder / "cold", ignore_errors=True)
-    with in_a_job.cached(stage, stage.nas.path, "cold", *FLAGS[label]) as reader:
-        stage.nas.reset()
-        lap = reader.lap(call)
-        reader.job.ask("settle", seconds=60)
-        sent[label] = stage.nas.counters().read_bytes
-        return lap
+    finish_writeback(stage.folder)
+    options = {"latency": latency, "attr_timeout": ATTR_TIMEOUT, "kind": "nfs"}
+    with SlowSource(stage.data, stage.folder / "new", **options) as nas:
+        if label == DIRECT:
+            with in_a_job.uncached(stage, nas.path) as reader:
+                lap, cpu = reader.lap(call), 0.0
+        else:
+            with in_a_job.cached(stage, nas.path, "cold", *FLAGS[label]) as reader:
+                daemon = psutil.Process(reader.job.status()["pid"])
+                before, lap = sum(daemon.cpu_times()[:2]), reader.lap(call)
+                reader.job.ask("settle", seconds=60)
+                cpu = sum(daemon.cpu_times()[:2]) - before
+        costs[label] = nas.counters(), cpu
+    return lap
 
 
 def first_epochs(stage: Stage, latency: float) -> Iterator[Result]:
-    stage.nas.set_link(latency, 0)
-    with in_a_job.uncached(stage, stage.nas.path) as direct:
-        for readers in 1, 8:
-            count = _count(stage) // (1 if readers > 1 else 1 + round(latency * 2000))
-            call, sent = f"small_files({count}, {readers})", dict[str, int]()
-            turns = {DIRECT: functools.partial(direct.lap, call)}
-            turns |= {x: functools.partial(_first_epoch, stage, x, call, sent) for x in FLAGS}
-            work = f"the first epoch at {latency * 1000:g} ms, {readers} at a time"
-            yield (found := stage.race(work, "files/s", turns))
-            for label in FLAGS:
-                yield found.speed(label, DIRECT, 0.9 if label == RUN else None)
-            yield Figure(f"{work}: copies that the NAS sent", sent[RUN] / count / SIZE, "")
+    for readers in 1, 8:
+        count = _count(stage) // (1 if readers > 1 else 1 + round(latency * 2000))
+        call, costs = f"small_files({count}, {readers})", dict[str, tuple[Counters, float]]()
+        turns = {
+            label: functools.partial(_first_epoch, stage, latency, label, call, costs)
+            for label in (DIRECT, *FLAGS)
+        }
+        work = f"the first epoch at {latency * 1000:g} ms, {readers} at a time"
+        yield (found := stage.race(work, "files/s", turns))
+        for label in FLAGS:
+            yield found.speed(label, DIRECT, 0.9 if label == RUN else None)
+        counted, cpu = costs[RUN]
+        yield Figure(f"{work}: copies that the NAS sent", counted.read_bytes / count / SIZE, "")
+        yield Figure(
+            f"{work}: more calls", (counted.calls - costs[DIRECT][0].calls) / count, "a file"
+        )
+        yield Figure(f"{work}: the daemon's CPU", cpu / count * 1e6, "µs a file")
 
 
 def writes(stage: Stage, latency: float) -> Iterator[Result]:

@@ -1,7 +1,6 @@
 """Importing torch from the NAS inside a plain user's `cachefs run`"""
 
 import contextlib
-import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +18,8 @@ def prepare(stage: Stage) -> None:
 
 
 def measure(stage: Stage) -> Iterator[Result]:
-    site, package = Path(sysconfig.get_path("platlib")), stage.pick("torch", "numpy")
+    site = Path(str(stage.as_plain_user["cwd"]), "site-packages")
+    package = stage.pick("torch", "numpy")
     options = {"latency": LATENCY, "attr_timeout": ATTR_TIMEOUT, "kind": "nfs"}
     call = f"imported({package!r})"
     with contextlib.ExitStack() as stack:

@@ -68,10 +68,11 @@ def start(grounds, nobody, folder):
     home = grounds.path.with_name(f"home-{folder.name}")
     with contextlib.ExitStack() as stack:
 
-        def call(*flags, user=nobody, **options):
-            own = stack.enter_context(contextlib.ExitStack())
-            job = own.enter_context(running(folder, home, user, *flags, **options))
-            place = stack.enter_context(Place(job, grounds, folder))
+        def call(*flags, user=nobody, nas=None, **options):
+            nas = stack.enter_context(nas) if nas else grounds
+            own, seen = stack.enter_context(contextlib.ExitStack()), nas.path / folder.name
+            job = own.enter_context(running(seen, home, user, *flags, **options))
+            place = stack.enter_context(Place(job, nas, seen))
             place.push(own)
             return place
 

@@ -12,6 +12,7 @@ import pytest
 from preloadkit import LARGE, SMALL, content
 
 from rig.mounts import settle, wait_until
+from rig.slow import SlowSource
 
 # Each way to ask a descriptor for its attributes.
 PROBE = r"""
@@ -110,6 +111,24 @@ def test_the_source_sends_a_small_file_once_whether_it_fits_or_not(start):
     status = at.job.status()
     assert 0 < status["roomless_reads"] == sent_for("over") < 40
     assert status["source_bytes"] == 0
+
+
+def test_a_small_miss_costs_its_reader_no_call_more(grounds, start):
+    nas = SlowSource(grounds.backing, grounds.path.with_name("with-attributes"), attr_timeout=60)
+    at = start(nas=nas)
+    at.put({name: content(SMALL) for name in ("open", "stream")})
+    at("import ctypes; libc = ctypes.CDLL(None); libc.fopen.restype = ctypes.c_void_p")
+    at("os.stat('open').st_size, os.stat('stream').st_size")
+    # The daemon's own look at the file must not count.
+    os.kill(daemon := at.job.status()["pid"], signal.SIGSTOP)
+    try:
+        at("fd = os.open('open', os.O_RDONLY); stream = libc.fopen(b'stream', b'r')")
+        before = at.nas.counters().calls
+        shown = at("libc.fgetc(ctypes.c_void_p(stream)), os.fstat(fd)[:7], os.read(fd, 9)")
+        assert at.nas.counters().calls == before
+    finally:
+        os.kill(daemon, signal.SIGCONT)
+    assert shown == (content(SMALL)[0], (at.seen / "open").stat()[:7], content(SMALL)[:9])
 
 
 def test_bytes_that_a_job_read_while_the_file_changed_are_not_stored(at):

@@ -26,9 +26,37 @@ static bool names_descriptor(const char *path, int flags) {
     LEAD_BACK(path);          \
     if (path != given && (!*path || (flags) & AT_SYMLINK_NOFOLLOW)) path = given
 
-#define FSTAT(name, arguments) \
-    catch_up(fd);              \
-    return described(NEXT_OR(name, arguments, SYS(fstat, fd, out)), fd, out)
+static struct timespec time_of(struct statx_timestamp time) {
+    return (struct timespec){time.tv_sec, time.tv_nsec};
+}
+
+/* After a read a client asks its server for the new atime. But this read was not the program's. */
+static bool stat_unread(int fd, struct stat *out) {
+    struct statx x;
+    unsigned mask = STATX_BASIC_STATS & ~STATX_ATIME;
+    if (!out || !was_spooled(fd) || SYS(statx, fd, "", AT_EMPTY_PATH, mask, &x)) return false;
+    *out = (struct stat){
+        .st_dev = makedev(x.stx_dev_major, x.stx_dev_minor),
+        .st_ino = x.stx_ino,
+        .st_mode = x.stx_mode,
+        .st_nlink = x.stx_nlink,
+        .st_uid = x.stx_uid,
+        .st_gid = x.stx_gid,
+        .st_rdev = makedev(x.stx_rdev_major, x.stx_rdev_minor),
+        .st_size = x.stx_size,
+        .st_blksize = x.stx_blksize,
+        .st_blocks = x.stx_blocks,
+        .st_atim = time_of(x.stx_atime),
+        .st_mtim = time_of(x.stx_mtime),
+        .st_ctim = time_of(x.stx_ctime),
+    };
+    return true;
+}
+
+#define FSTAT(name, arguments)                                                                \
+    catch_up(fd);                                                                             \
+    int result = stat_unread(fd, out) ? 0 : NEXT_OR(name, arguments, SYS(fstat, fd, out));    \
+    return described(result, fd, out)
 
 #define FSTATAT(name, arguments)                                                  \
     FOLLOW_NAME(flags);                                                           \

@@ -36,7 +36,7 @@ static int64_t open_begins(int folder, const char *path, int flags) {
     if (fd >= 0) return fd;                                                                   \
     int64_t began = open_begins(folder, path, flags);                                         \
     fd = NEXT_OR(name, arguments, SYS(openat, folder, path, flags, mode));                    \
-    if (fd >= 0 && view_count) divert(fd, folder, path, flags, began);                        \
+    if (fd >= 0 && view_count) divert(fd, NULL, folder, path, flags, began);                  \
     return fd
 
 #define TAKE_MODE                                              \
@@ -87,7 +87,7 @@ static FILE *diverted(FILE *stream, const char *path, int flags, int64_t began) 
     if (!stream || !view_count || !path) return stream;
     int fd = fileno(stream);
     long offset = flags & O_APPEND ? SYS(lseek, fd, 0, SEEK_CUR) : 0;
-    divert(fd, AT_FDCWD, path, flags, began);
+    divert(fd, stream, AT_FDCWD, path, flags, began);
     if (offset > 0) SYS(lseek, fd, offset, SEEK_SET);
     return stream;
 }
@@ -125,7 +125,7 @@ HOOK_STREAMS(fopen64, freopen64)
 
 /* The descriptor is its caller's to keep, so readers must know that the file has a writer. */
 static int made(int fd, const char *path) {
-    if (fd >= 0 && view_count) divert(fd, AT_FDCWD, path, O_RDWR | O_CREAT | O_EXCL, 0);
+    if (fd >= 0 && view_count) divert(fd, NULL, AT_FDCWD, path, O_RDWR | O_CREAT | O_EXCL, 0);
     return fd;
 }
 #define HOOK_TEMPORARY(name, arguments, ...) \

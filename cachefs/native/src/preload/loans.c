@@ -21,7 +21,7 @@
  * has what last happened to a descriptor's number, in the ticks of the first view. */
 static _Atomic place places[REMEMBERED];
 static struct {
-    _Atomic uint32_t opened, at_end, alerts;
+    _Atomic uint32_t opened, at_end, alerts, was_spooled;
 } uses[KNOWN_NUMBERS];
 #define USE(fd) uses[(unsigned)(fd) % KNOWN_NUMBERS]
 
@@ -58,6 +58,7 @@ void forget_use(int fd) {
     USE(fd).alerts = 0;
     USE(fd).opened = 0;
     USE(fd).at_end = 0;
+    USE(fd).was_spooled = false;
 }
 
 void note_opened(int fd) {
@@ -67,7 +68,11 @@ void note_opened(int fd) {
 
 void note_progress(int fd) {
     if (USE(fd).at_end) USE(fd).at_end = 0;
+    if (USE(fd).was_spooled) USE(fd).was_spooled = false;
 }
+
+void note_spooled(int fd) { USE(fd).was_spooled = true; }
+bool was_spooled(int fd) { return USE(fd).was_spooled; }
 
 static bool is_record_of(struct view *view, place at, uint64_t cache_ino, struct finding *found) {
     return read_record(view, at, found) && found->record->block.kind == RECORD_BLOCK &&
@@ -284,9 +289,9 @@ OWN_FRAME int put_back(const struct loan *loan) {
 
 /* 1 if the real file begins with all bytes of the cache file, else 0 or a negative errno. */
 static int begins_alike(int cached, int real) {
-    SCRATCH(both, 2 * COMPARED_AT_ONCE);
-    if (!both.bytes) return -ENOMEM;
-    char *ours = both.bytes, *theirs = both.bytes + COMPARED_AT_ONCE;
+    SCRATCH(both);
+    if (!both) return -ENOMEM;
+    char *ours = both, *theirs = both + COMPARED_AT_ONCE;
     for (long offset = 0;;) {
         long length = SYS(pread64, cached, ours, COMPARED_AT_ONCE, offset);
         if (length <= 0) return length ? length : 1;

@@ -25,6 +25,9 @@ void note_lent(const struct finding *, const struct stat *cache_file);
 void note_opened(int fd);
 /* What was learnt of a descriptor's number no longer holds. */
 void forget_use(int fd);
+/* The library has read its file for the daemon, and the program has not yet. */
+void note_spooled(int fd);
+bool was_spooled(int fd);
 
 /* The path at which its real file is now. Returns 0 or a negative errno. */
 int real_path(const struct loan *, char path[PATH_BYTES]);

@@ -23,6 +23,7 @@ struct opening {
     struct view *view;
     const char *relative;
     int fd, folder, flags;
+    FILE *stream;
     int64_t began;
     struct stat found;
 };
@@ -47,18 +48,18 @@ static bool is_program(int fd, mode_t mode) {
 }
 
 static OWN_FRAME bool has_digest(int fd, const struct facts *facts) {
-    SCRATCH(buffer, facts->size < HASHED_AT_ONCE ? facts->size : HASHED_AT_ONCE);
-    if (!buffer.bytes) return false;
+    SCRATCH(buffer);
+    if (!buffer) return false;
     XXH3_state_t state;
     uint64_t digest = 0;
     for (uint64_t offset = 0; offset < facts->size;) {
         uint64_t end = facts->size - offset < TABLE_CHUNK ? facts->size : offset + TABLE_CHUNK;
         XXH3_64bits_reset(&state);
         while (offset < end) {
-            size_t size = end - offset < buffer.size ? end - offset : buffer.size;
-            long length = SYS(pread64, fd, buffer.bytes, size, offset);
+            size_t size = end - offset < HASHED_AT_ONCE ? end - offset : HASHED_AT_ONCE;
+            long length = SYS(pread64, fd, buffer, size, offset);
             if (length <= 0) return false;
-            XXH3_64bits_update(&state, buffer.bytes, length);
+            XXH3_64bits_update(&state, buffer, length);
             offset += length;
         }
         digest = digest_with(digest, XXH3_64bits_digest(&state));
@@ -240,6 +241,9 @@ static void place_miss(const struct opening *opening, enum outcome outcome) {
         return count_left(opening, LEFT_OTHER);
     if (uses_mount && read_on_mount(opening, route)) return;
     int spooled = opening->flags & O_DIRECT ? -1 : opening->fd;
+    /* libc asks for a stream's attributes as it makes the buffer. See `stat_unread`. */
+    if (opening->stream) setvbuf(opening->stream, NULL, _IOFBF, 0);
+    note_spooled(opening->fd);
     if (post_open(view, WANTED, opening->relative, &opening->found, spooled))
         return count_left(opening, LEFT_COLD);
     if (uses_mount || !read_on_mount(opening, route)) count_left(opening, LEFT_OTHER);
@@ -348,10 +352,11 @@ static OWN_FRAME void place_writer(struct opening *opening) {
     }
 }
 
-void divert(int fd, int folder, const char *path, int flags, int64_t began) {
+void divert(int fd, FILE *stream, int folder, const char *path, int flags, int64_t began) {
     note_opened(fd);
     if (flags & (O_PATH | O_DIRECTORY) || is_of_the_system(path)) return;
-    struct opening opening = {.fd = fd, .folder = folder, .flags = flags, .began = began};
+    struct opening opening = {
+        .fd = fd, .folder = folder, .flags = flags, .stream = stream, .began = began};
     if ((flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC) place_writer(&opening);
     else if (!(flags & O_CREAT)) place_reader(&opening, path);
 }

@@ -81,24 +81,24 @@ static inline void close_file(const int *fd) {
 #define SCOPED __attribute__((cleanup(close_file)))
 
 /* A thread may have a stack of 16 KiB. So a function with a path on its stack keeps its own frame,
- * and anything larger is mapped until its block ends. */
+ * and anything larger takes a mapping until its block ends. The process keeps one for the next. */
 #define OWN_FRAME __attribute__((noinline))
-struct scratch {
-    char *bytes;
-    size_t size;
-};
+#define SCRATCH_BYTES TABLE_CHUNK
+extern char *_Atomic spare_scratch;
 
-static inline struct scratch map_scratch(size_t size) {
-    int how = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
-    long mapped = SYS(mmap, 0, size, PROT_READ | PROT_WRITE, how, -1, 0);
-    return (struct scratch){mapped < 0 && mapped > -4096 ? NULL : (char *)mapped, size};
+static inline char *take_scratch(void) {
+    char *spare = atomic_exchange(&spare_scratch, NULL);
+    if (spare) return spare;
+    int how = MAP_PRIVATE | MAP_ANONYMOUS;
+    long mapped = SYS(mmap, 0, SCRATCH_BYTES, PROT_READ | PROT_WRITE, how, -1, 0);
+    return mapped < 0 && mapped > -4096 ? NULL : (char *)mapped;
 }
 
-static inline void unmap_scratch(const struct scratch *scratch) {
-    if (scratch->bytes) SYS(munmap, scratch->bytes, scratch->size);
+static inline void return_scratch(char *const *scratch) {
+    char *other = *scratch ? atomic_exchange(&spare_scratch, *scratch) : NULL;
+    if (other) SYS(munmap, other, SCRATCH_BYTES);
 }
-#define SCRATCH(name, size) \
-    __attribute__((cleanup(unmap_scratch))) struct scratch name = map_scratch(size)
+#define SCRATCH(name) __attribute__((cleanup(return_scratch))) char *name = take_scratch()
 
 static inline void pause_for(long nanos) { SYS(nanosleep, &(struct timespec){.tv_nsec = nanos}); }
 

@@ -12,6 +12,7 @@
 
 struct view views[MOST_VIEWS];
 _Atomic int view_count;
+char *_Atomic spare_scratch;
 
 /* A setting is "source" or "mount", the table's file and the folder, with a space between them. */
 static bool attach(struct view *view, const char *setting) {
@@ -278,13 +279,13 @@ static struct spooled spool_file(struct view *view, int fd, const struct hinted_
     struct spool *spool =
         header->terms & TAKES_BYTES ? block_at(view, header->spool, sizeof *spool) : NULL;
     if (!spool || fd < 0 || size > TABLE_CHUNK) return bytes;
-    SCRATCH(own, size);
-    if (!own.bytes || SYS(pread64, fd, own.bytes, size, 0) != (long)size) return bytes;
+    SCRATCH(own);
+    if (!own || SYS(pread64, fd, own, size, 0) != (long)size) return bytes;
     header->counters[OWN_READ_BYTES] += size;
-    bytes.hash = hash_spooled(own.bytes, seen);
+    bytes.hash = hash_spooled(own, seen);
     bytes.offset = atomic_fetch_add(&header->spooled, size) % SPOOL_BYTES;
     bytes.length = size;
-    memcpy(spool->bytes + bytes.offset, own.bytes, size);
+    memcpy(spool->bytes + bytes.offset, own, size);
     return bytes;
 }
 
