@@ -16,6 +16,7 @@ from rig.mounts import drop_pages
 from rig.plain_user import NOBODY, OPEN_PYTHON
 
 LOCAL, DIRECT, COLD, WARM = "local copy", "no cache", "cold", "warm"
+ON_MOUNT = "warm, --namespace"
 LINKS = {"fast NAS": (0.0002, 0), "slow NAS": (LATENCY, BANDWIDTH)}
 # What differs from DLIO's settings for an H100. ResNet's TFRecords would need TensorFlow.
 WORKLOADS = {
@@ -95,10 +96,10 @@ def _turn(stage: Stage, workload: str) -> dict[str, float]:
     shares[DIRECT] = _run(stage, workload, stage.nas.path)
     with tempfile.TemporaryDirectory(dir=stage.folder) as cache:
         os.chown(cache, NOBODY, NOBODY)
-        run = OPEN_PYTHON, "-m", "cachefs", "run", stage.nas.path, "--cache-dir", cache, "--"
-        shares[COLD] = _run(stage, workload, stage.nas.path, *run)
-        from_disk(Path(cache))
-        shares[WARM] = _run(stage, workload, stage.nas.path, *run)
+        run = OPEN_PYTHON, "-m", "cachefs", "run", stage.nas.path, "--cache-dir", cache
+        for name, flags in {COLD: (), WARM: (), ON_MOUNT: ("--namespace",)}.items():
+            from_disk(Path(cache))
+            shares[name] = _run(stage, workload, stage.nas.path, *run, *flags, "--")
     return shares
 
 
@@ -113,4 +114,5 @@ def measure(stage: Stage) -> Iterator[Result]:
                     race.runs.setdefault(contender, []).append(share)
             yield race
             yield race.speed(WARM, LOCAL, 0.95)
+            yield race.speed(ON_MOUNT, LOCAL, 0.95)
             yield race.speed(COLD, DIRECT, 0.9)
