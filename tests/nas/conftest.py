@@ -74,16 +74,12 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_logreport(report):
-    """A run is long and may be cut short, so give each failure's reason at once."""
+    """A run is long and may be cut short, so give each failure's reason and each figure at once."""
     if report.failed and (crash := getattr(report.longrepr, "reprcrash", None)):
         print(f"\n    {crash.message.splitlines()[0][:200]}", end="", flush=True)
-
-
-def pytest_terminal_summary(terminalreporter):
-    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
-        if report.user_properties:
-            figures = ", ".join(f"{name}: {value}" for name, value in report.user_properties)
-            terminalreporter.line(f"{report.head_line}  {figures}")
+    if report.when == "call" and report.user_properties:
+        figures = ", ".join(f"{name}: {value}" for name, value in report.user_properties)
+        print(f"\n    {figures}", end="", flush=True)
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ DEFAULT_TTL = 5
 
 @pytest.fixture
 def calls(site, record_property):
-    """Call with a name and a function for the calls that it costs. The summary shows them."""
+    """Call with a name and a function for the calls that it costs. The output shows them."""
 
     def count(name, function, *args):
         # A client with nothing to do still closes files late, and returns delegations.
