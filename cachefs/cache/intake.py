@@ -6,6 +6,8 @@ import errno
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
 from cachefs.cache.cache import Cache
 from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import BLOCK, READY, Entry
@@ -14,6 +16,8 @@ from cachefs.errors import os_error
 from cachefs.model import Attrs
 from cachefs.native import small_files
 from cachefs.native.small_files import Body
+
+_FILES_REMEMBERED = 256
 
 
 class Newcomer(NamedTuple):
@@ -33,6 +37,8 @@ class Intake:
         self._catalog, self._records = cache.catalog, cache.records
         self._space, self._replicas = cache.space, cache.replicas
         self._is_in_group = cache.group is not None  # where some files rank as replicas
+        # Of the latest files. The ledger has only two uses, and the present one is among them.
+        self._third_last_uses = LRUCache[bytes, float](_FILES_REMEMBERED)
 
     async def take_in(self, newcomers: list[Newcomer]) -> None:
         """The caller closes the entries that exist afterwards, and are not gone."""
@@ -126,7 +132,10 @@ class Intake:
             with contextlib.suppress(DiskHung):
                 histories = await self._records.call(lambda: self._records.histories(keys))
                 for each, (priority, prior_use, last_use) in zip(opened, histories, strict=True):
-                    uses = (0.0, prior_use) if each.is_same_use else (prior_use, last_use)
+                    uses, path = (prior_use, last_use), each.entry.path
+                    if each.is_same_use:
+                        uses = self._third_last_uses.get(path, 0.0), prior_use
+                    self._third_last_uses[path] = uses[0]
                     self._catalog.recall_uses(each.entry, (priority, *uses))
         equals = collections.defaultdict[tuple[Claim, int, bool], list[Newcomer]](list)
         for each in newcomers:
