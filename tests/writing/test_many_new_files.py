@@ -163,3 +163,19 @@ def test_no_create_fails_whenever_the_daemon_ends(mount, slow, source):
             is_over.set()
     found = {path.name: path.read_text() for path in source.iterdir()}
     assert found == {str(number): str(number) for number in range(job.result())}
+
+
+def test_bulks_that_the_source_keeps_waiting_hold_up_no_other_request(at):
+    begin_bulk(at.seen)
+    fds = [os.open(at.seen / f"stuck{number}", NEW, 0o644) for number in range(40)]
+    at.nas.hang("write")
+    with ThreadPoolExecutor(len(fds)) as pool:
+        try:
+            writes = [pool.submit(os.write, fd, b"data") for fd in fds]
+            wait_until(lambda: at.nas.counters().faults >= 8, "the writes to reach the source")
+            assert (at.seen / "empty0").read_bytes() == b""
+        finally:
+            at.nas.heal()
+        assert [write.result() for write in writes] == [4] * len(fds)
+    for fd in fds:
+        os.close(fd)

@@ -116,18 +116,33 @@ static void end_step(struct worker *worker) {
     if (is_on_source(worker->lane)) count_source_call(worker->since);
 }
 
-static enum lane run_step(struct order *order, enum lane lane) {
-    int error = identity_assume(is_on_source(lane) ? &order->who : &(struct identity){0});
-    if (error) {
-        order->error = error;
-        return ORDER_DONE;
-    }
+static enum lane take_step(struct order *order, enum lane lane) {
     if (lane != LANE_CHANGE || !journal_head) return order->kind->step(order);
     uint64_t changer = (uint64_t)getpid() << 32 | syscall(SYS_gettid);
     journal_put(CHANGER, changer, "", 0);
     enum lane next = order->kind->step(order);
     journal_drop(CHANGER, changer);
     return next;
+}
+
+static enum lane run_step(struct order *order, enum lane lane) {
+    int error = identity_assume(is_on_source(lane) ? &order->who : &(struct identity){0});
+    if (!error) return take_step(order, lane);
+    order->error = error;
+    return ORDER_DONE;
+}
+
+/* As on a worker, no signal may interrupt it. */
+void engine_change_here(struct order *order) {
+    int64_t began = nanos_on(CLOCK_MONOTONIC);
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    enum lane next = take_step(order, LANE_CHANGE);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    engine_count_source_call(began);
+    if (next == ORDER_DONE) engine_finish(order);
+    else engine_submit(order, next);
 }
 
 static bool has_room(enum lane lane) {

@@ -23,6 +23,7 @@
 #include "probes.h"
 #include "relay.h"
 #include "replies.h"
+#include "turns.h"
 
 struct terms_of_bulk { int64_t until; uint16_t number; double ahead; };
 
@@ -137,7 +138,7 @@ bool creates_offer(const struct fuse_in_header *in) {
     if ((flags & (O_ACCMODE | O_APPEND)) != O_WRONLY || !begin(&now)) return false;
     struct create *self = new_create(in, now);
     bool is_taken = self && pending_begin(in);
-    if (is_taken) engine_submit(&self->order, LANE_CHANGE);
+    if (is_taken) turn_change_source(&self->order);
     else end(self);
     return is_taken;
 }

@@ -29,6 +29,7 @@
 
 #define MAX_THREADS (MAX_READERS + 5) /* the follower is a reader */
 #define WAKE_SIGNAL (SIGRTMIN + 1)
+#define LONG_WRITE (32 << 10)
 #define FORGETS_A_MESSAGE 1024
 #define STOP_NANOS NANOS /* a thread that is stuck on the disk is left behind */
 _Static_assert(MAX_THREADS <= JOURNAL_BUFFERS, "each thread has a buffer in the journal");
@@ -123,7 +124,7 @@ void relay(struct fuse_in_header *in) {
     struct fuse_out_header out = {sizeof out, -ENOMEM, in->unique};
     /* libfuse does not know it. It is a create in all but its number, with the flag O_TMPFILE. */
     if (in->opcode == OP_TMPFILE) in->opcode = FUSE_CREATE;
-    if (in->opcode == FUSE_WRITE) turn_step_aside();
+    if (in->opcode == FUSE_WRITE && in->len > LONG_WRITE) turn_step_aside();
     if (!pending_begin(in) || !(writes_offer(in) || send_request(in))) reply_deliver(device, &out);
 }
 
@@ -240,7 +241,7 @@ int relay_start(int fuse_device, int pyfuse3_socket, int extras_socket, int even
     int readers = processors < 2 ? 4 : processors > 16 ? 32 : 2 * processors;
     device = fuse_device;
     ended = event;
-    writes_attach(device);
+    writes_attach(device, turn_change_source);
     channel_open(&pyfuse3, pyfuse3_socket);
     channel_open(&extras, extras_socket);
     sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = wake}, NULL);

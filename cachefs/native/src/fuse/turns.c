@@ -107,6 +107,13 @@ bool turn_begin_wait(void) {
 
 void turn_end_wait(void) { waiters--; }
 
+void turn_change_source(struct order *order) {
+    if (order->who.is_set || !turn_begin_wait()) return engine_submit(order, LANE_CHANGE);
+    affinity_end_run();
+    engine_change_here(order);
+    turn_end_wait();
+}
+
 void turn_call(void) {
     int calls;
     if (sem_getvalue(&called, &calls) || calls < 1) sem_post(&called);

@@ -1,6 +1,6 @@
 /* Which threads listen to /dev/fuse. */
 #pragma once
-#include "../common.h"
+#include "../engine/engine.h"
 
 /* A thread awaits its turn before it reads a request, and steps aside before it does anything that
  * may take long. */
@@ -9,6 +9,9 @@ void turn_step_aside(void);
 /* The same for a wait that may never end. False if too few would be left, or this is no listener. */
 bool turn_begin_wait(void);
 void turn_end_wait(void);
+/* Submits an order in LANE_CHANGE, or takes its first step if this thread may wait. Waking a worker
+ * for each of a small file's requests would add a quarter to its time on a fast NAS. */
+void turn_change_source(struct order *);
 void turn_call(void); /* one more listener; this takes no lock */
 void turns_start(int usable_processors, int readers);
 void turns_stop(void);

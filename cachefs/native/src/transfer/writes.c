@@ -1,5 +1,5 @@
 /* A delegation has no thread. Each request becomes an order, which reads the request from its
- * record in the journal, so a source that hangs holds up no reader of /dev/fuse. */
+ * record in the journal, so a source that hangs leaves /dev/fuse its readers. */
 #include "writes.h"
 
 #include <errno.h>
@@ -25,9 +25,13 @@ struct turn { struct order order; struct write_delegation *delegation; };
 /* It guards the list of those that take requests. Only the engine's lock is taken under it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct write_delegation *takers;
-static int device = -1; /* set before the threads start */
+static int device = -1; /* these two are set before the threads start */
+static void (*change_source)(struct order *);
 
-void writes_attach(int fuse_device) { device = fuse_device; }
+void writes_attach(int fuse_device, void (*how)(struct order *)) {
+    device = fuse_device;
+    change_source = how;
+}
 
 static void reply_written(uint64_t unique, uint32_t size) {
     struct fuse_write_out out = {.size = size};
@@ -253,8 +257,10 @@ static void start_turn(struct write_delegation *self) {
     static const struct order_kind kind = {take_turn, NULL, release_turn};
     struct turn *turn = malloc(sizeof *turn);
     if (turn) *turn = (struct turn){{.kind = &kind}, self};
-    if (turn && identity_copy(&turn->order.who, &self->order.who))
+    if (turn && identity_copy(&turn->order.who, &self->order.who)) {
+        if (self->requests.closes) return change_source(&turn->order);
         return engine_submit(&turn->order, LANE_CHANGE);
+    }
     free(turn);
     give_up(self, ENOMEM);
 }

@@ -63,7 +63,8 @@ struct write_delegation {
     struct write_delegation *next;
 };
 
-void writes_attach(int device);
+/* `change_source` starts each request of a delegation that closes, and may wait for it. */
+void writes_attach(int device, void (*change_source)(struct order *));
 /* Neither blocks. The order must have its ticket. */
 void writes_make_one(struct write_delegation *);
 void writes_delegate(struct write_delegation *);
