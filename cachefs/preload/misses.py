@@ -32,7 +32,8 @@ class Miss(NamedTuple):
     attrs: Attrs  # as the job saw them, with the kernel's device number
     data: bytes | None
     needs_fetch: bool  # or else the mount has the job's handle, and fetches for it
-    is_repeat: bool = False
+    is_repeat: bool = False  # its latest open was
+    is_same_use: bool = False  # its first open was, too
 
 
 class Misses:
@@ -70,7 +71,8 @@ class Misses:
             self._bytes -= len(known.data or b"")
         elif len(self._waiting) >= _MOST_WAITING:
             return
-        self._waiting[path] = miss._replace(is_repeat=is_repeat)
+        is_same_use = known.is_same_use if known else is_repeat
+        self._waiting[path] = miss._replace(is_repeat=is_repeat, is_same_use=is_same_use)
         self._bytes += len(miss.data or b"")
         self._arrived.set()
 
@@ -147,7 +149,7 @@ class Misses:
         entry = self._catalog.draft(file, self._key_of(miss.path), attrs)
         body = self._source.small.body(miss.path, attrs, attrs.size, file=file)
         claim = Claim.OPEN if miss.is_repeat else Claim.MODEST
-        return Newcomer(entry, claim, body, was_opened=True, is_same_use=miss.is_repeat)
+        return Newcomer(entry, claim, body, was_opened=True, is_same_use=miss.is_same_use)
 
     async def _fill(self, admitted: list[tuple[Newcomer, Miss]]) -> None:
         """Stamps that come after the job's read show any change that it may have met."""

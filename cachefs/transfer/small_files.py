@@ -71,7 +71,8 @@ class _Arrival:
     claim: Claim = Claim.FREE
     prepare: Prepare | None = None
     opened_at: float = 0.0  # by a job, last
-    is_repeat: bool = False
+    is_repeat: bool = False  # its latest open was
+    is_same_use: bool = False  # its first open was, too
     is_urged: bool = False  # it has an order of its own
     is_ready: bool = False
 
@@ -200,14 +201,15 @@ class SmallFiles:
 
     def _note_open(self, arrival: _Arrival) -> None:
         node = arrival.node
+        arrival.is_repeat = self._reopens.is_repeat(node.id)
         if not arrival.opened_at:
+            arrival.is_same_use = arrival.is_repeat
             self._opened_bytes += arrival.length + _OVERHEAD_BYTES
             # Pages of a file that left the cache go too, so that what the counters say is so.
             if node.pages is not PageState.NONE:
                 self._inodes.kernel.drop_idle_pages(node.id)
             node.note_pages_dropped()
         arrival.opened_at = trio.current_time()
-        arrival.is_repeat = self._reopens.is_repeat(node.id)
         if arrival.who:
             self._files.table.note_opener(node.id, arrival.who)
 
@@ -331,7 +333,7 @@ class SmallFiles:
         if arrival.prepare:
             arrival.prepare(entry)
         was_opened = bool(arrival.opened_at) and not arrival.prepare
-        return Newcomer(entry, arrival.claim, arrival.body, was_opened, arrival.is_repeat)
+        return Newcomer(entry, arrival.claim, arrival.body, was_opened, arrival.is_same_use)
 
     def _finish(self, arrival: _Arrival, entry: Entry) -> list[Entry]:
         """Returns its entry if that is to have a row."""
