@@ -89,8 +89,9 @@ def want_of(root, name, offset=0, length=None):
     return Want(os.fsencode(name), *version, offset, length or found.st_size)
 
 
-def question(tree, *wants, age=0, uid=0):
-    return Ask(tree, "192.0.2.99:1", time.time() - age, Identity(uid, uid, ()), wants).encode()
+def question(tree, *wants, age=0, uid=0, only_stored=False):
+    who = Identity(uid, uid, ())
+    return Ask(tree, "192.0.2.99:1", time.time() - age, who, wants, only_stored).encode()
 
 
 def proof_of(group, body):

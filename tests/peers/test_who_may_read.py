@@ -39,13 +39,16 @@ def test_a_node_answers_only_proven_questions_about_its_source(cluster, source, 
     settle(work)
     group = cluster(1)
     node, tree = group.start(source)[0], tree_of(source)
-    node.run("warm", node.path)
 
-    def proven(*wants, headers=None, tree=tree, age=0):
-        body = question(tree, *wants, age=age)
+    def proven(*wants, headers=None, tree=tree, **options):
+        body = question(tree, *wants, **options)
         return request(group, body, proof_of(group, body) | (headers or {}))
 
     chunk, small = want_of(source, "file", MIB, MIB), want_of(source, "small")
+    assert proven(small, only_stored=True) == (200, "ok", b"")
+    assert node.status()["source_bytes"] == 0
+    node.run("warm", node.path)
+    assert proven(small, only_stored=True) == (200, "ok", b"inside")
     right = data[MIB : 2 * MIB]
     assert proven(chunk, headers={"Range": http_range([chunk])}) == (206, "ok", right)
     assert proven(small) == (200, "ok", b"inside")
