@@ -19,6 +19,13 @@ LOCAL, DIRECT, COLD, WARM = "local copy", "no cache", "cold", "warm"
 ON_MOUNT = "warm, --namespace"
 LINKS = {"fast NAS": (0.0002, 0), "slow NAS": (LATENCY, BANDWIDTH)}
 # What differs from DLIO's settings for an H100. ResNet's TFRecords would need TensorFlow.
+_RESNET = {
+    "framework": "pytorch",
+    "reader.data_loader": "pytorch",
+    "reader.read_threads": 4,
+    "reader.batch_size": 400 // 4,
+    "train.computation_time": 0.224 / 2,
+}
 WORKLOADS = {
     "unet3d": {
         "dataset.num_files_train": 168,
@@ -28,16 +35,21 @@ WORKLOADS = {
         "reader.read_threads": 2,
         "train.computation_time": 0.323 / 2,
     },
-    "resnet50": {
-        "framework": "pytorch",
+    "resnet50": _RESNET
+    | {
+        "dataset.format": "hdf5",
+        "dataset.num_files_train": 12,
+        "dataset.num_samples_per_file": 250,
+        "dataset.generation_buffer_size": 250 * 114_661,
+        "reader.read_type": "memory",  # a file stays open
+    },
+    # As with ImageFolder, and unlike MLPerf.
+    "resnet50-unpacked": _RESNET
+    | {
         "dataset.format": "npy",
         "dataset.num_files_train": 3000,
         "dataset.num_samples_per_file": 1,
-        "reader.data_loader": "pytorch",
         "reader.sample_shuffle": "seed",
-        "reader.read_threads": 4,
-        "reader.batch_size": 400 // 4,
-        "train.computation_time": 0.224 / 2,
     },
 }
 
@@ -63,7 +75,8 @@ def _run(
             "output.folder": output,
             "train.epochs": 1,
         }
-        command = [*before, OPEN_PYTHON, "-m", "dlio_benchmark.main", f"workload={workload}_h100"]
+        model = workload.partition("-")[0]
+        command = [*before, OPEN_PYTHON, "-m", "dlio_benchmark.main", f"workload={model}_h100"]
         command += [f"++workload.{name}={value}" for name, value in settings.items()]
         done = subprocess.run(
             list(map(str, command)), capture_output=True, text=True, **options | {"cwd": output}
