@@ -93,6 +93,28 @@ def test_a_job_with_two_sources_joins_a_group_for_each(cluster, dataset, work):
     assert len(summary["peers"]) == 4
 
 
+def test_a_plain_users_job_gets_files_from_a_peer_and_is_then_lent_them(
+    cluster, dataset, work, as_user, fuse_device
+):
+    fuse_device(0o666)
+    group, options = cluster(2), as_user(NOBODY)
+    peer, node = (group.node(number, dataset / "small", **options) for number in (1, 0))
+    peer.path.mkdir()
+    for path in work, peer.path, group.key:
+        os.chown(path, NOBODY.uid, NOBODY.gid)
+    peer.start()
+    flags = *node.flags, "--cache-dir", node.cache, "--log-file", node.log
+    job = "run", dataset / "small", *flags, "--summary", work / "summary", "--"
+    files, summaries = sorted((dataset / "small").iterdir()), []
+    truth = subprocess.check_output(["md5sum", *files], text=True)
+    for _ in "cold", "warm":
+        assert node.run(*job, "md5sum", *files).stdout == truth
+        summaries.append(json.loads((work / "summary").read_text()))
+    cold, warm = summaries
+    assert cold["peer_bytes"] > 0 == cold["direct_opens"]
+    assert warm["preload_opens"] > 0 == warm["peer_bytes"] + warm["source_bytes"]
+
+
 def test_a_restarted_daemon_has_one_nginx_and_serves_again(cluster, dataset):
     group = cluster(2, expect="took over|cannot listen|peer key")
     reader, peer = group.start(dataset)
