@@ -25,6 +25,7 @@ class Hint(enum.IntEnum):
     MOVED = 4
     DROPPED = 5
     IN_THE_WAY = 6  # a file that the daemon has open may keep a change of names from working
+    ASKED_OF_IMMUTABLE = 7  # it was lent, but only after an open on the source
 
 
 class Counts(NamedTuple):

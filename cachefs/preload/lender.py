@@ -22,6 +22,7 @@ from cachefs.native.table import (
     Hint,
 )
 from cachefs.preload import table_file
+from cachefs.preload.immutables import Immutables
 from cachefs.preload.misses import Miss, Misses
 from cachefs.preload.writers import Writers
 from cachefs.vfs.vfs import Vfs
@@ -45,7 +46,9 @@ class Lender:
         self._config, self._vfs, self._fd_store, self._spawn = config, vfs, fd_store, spawn
         self._cache, self._records = vfs.cache, vfs.cache.records
         self._table, self._key_of = vfs.cache.index.shared, vfs.inodes.paths.key_of
-        self._misses = Misses(vfs)
+        roots = [bytes(config.mountpoint), *config.source_spellings]
+        self._immutable = Patterns(config.immutable, roots)
+        self._misses, self._immutables = Misses(vfs), Immutables(vfs, self._immutable)
         self._loaded, self._may_spool = trio.Event(), False
         self._read_past = LRUCache[bytes, float](_PATHS_SHOWN)
         self._outside = LRUCache[bytes, float](_PATHS_SHOWN)
@@ -74,7 +77,7 @@ class Lender:
         if self._table:
             self._take_hints()
             with trio.move_on_after(seconds):
-                while not self._misses.is_idle:
+                while not (self._misses.is_idle and self._immutables.is_idle):
                     await trio.sleep(_BUSY_POLL_SECONDS / 4)
 
     def close(self) -> None:
@@ -126,11 +129,10 @@ class Lender:
     def _begin(self) -> None:
         config = self._config
         self._may_spool = not config.peers and table_file.has_room_to_spare()
-        roots = [bytes(config.mountpoint), *config.source_spellings]
-        immutable = Patterns(config.immutable, roots)
-        self._records.loans.begin(self._key_of(b""), self._vfs.inodes.bypass, immutable)
+        self._records.loans.begin(self._key_of(b""), self._vfs.inodes.bypass, self._immutable)
         writers = Writers(self._table, config.source, config.mountpoint)
-        for task in (self._listen, self._keep_offers_up, self._misses.run, writers.run):
+        parts = self._misses.run, self._immutables.run, writers.run
+        for task in (self._listen, self._keep_offers_up, *parts):
             self._spawn(task)
 
     def _renew(self) -> None:
@@ -162,6 +164,8 @@ class Lender:
                 catalog.note_name_lost(key_of(path))
             elif kind == Hint.IN_THE_WAY:
                 self._vfs.files.closer.close_idle()
+            elif kind == Hint.ASKED_OF_IMMUTABLE:
+                self._immutables.note_open(path)
             elif kind == Hint.LEADS_OUTSIDE:
                 self._outside[path] = time.monotonic()
             elif kind == Hint.READ_PAST:

@@ -97,13 +97,17 @@ def warm_opens(stage: Stage, latency: float) -> Iterator[Result]:
         with in_a_job.cached(stage, stage.nas.path, "warm", *flags) as reader:
             with stage.fast_link():
                 reader.job.warm(stage.nas.path / "small")
-                reader.lap(f"small_files({count})")
             stage.nas.set_link(latency, 0)
+            stage.nas.reset()
+            reader.lap(f"small_files({count})")
+            reader.job.ask("settle", seconds=60)
+            first = stage.nas.counters()
             stage.nas.reset()
             reader.lap(f"small_files({count})")
             counted = stage.nas.counters()
         work = f"a warm open at {latency * 1000:g} ms{name}"
         yield Figure(f"{work}: opens on the NAS", counted.opens / count, "", at_most=most or 0.001)
+        yield Figure(f"{work}: those in a job's first pass", first.opens / count, "")
         yield Figure(f"{work}: calls of all kinds", counted.calls / count, "")
         yield Figure(f"{work}: bytes from the NAS", counted.read_bytes / count, "", at_most=0.001)
 

@@ -359,6 +359,18 @@ def test_a_file_in_an_immutable_tree_costs_the_source_nothing_until_the_job_chan
     assert at(read("kept")) == b"changed elsewhere"
 
 
+def test_a_few_opens_in_an_immutable_folder_spare_the_job_the_others(at):
+    at.put({f"frozen/{name}": b"old" for name in (*range(20), "changed")})
+    at.job.warm(at.seen)
+    (at.real / "frozen/changed").write_bytes(b"new")
+    at.until_lent("frozen/0", "frozen/1")
+    at.job.ask("settle", seconds=30)
+    opens = at.nas.counters().opens
+    assert at("{open(f'frozen/{number}').read() for number in range(20)}") == {"old"}
+    assert at.nas.counters().opens == opens
+    assert at("open('frozen/changed').read()") == "new"
+
+
 def test_a_folder_that_the_job_renames_stays_warm_and_its_handles_can_lock(at):
     at.cache({"old/file": content(SMALL)})
     with at.reading_nothing():

@@ -178,14 +178,15 @@ static enum outcome lend(const struct opening *opening, uint32_t epoch) {
     if (cached >= 0 && is_program(cached, found.facts.mode)) return MUST_STAY;
     if (cached < 0 || !borrow(&found, cached) || !take_place_of(opening, cached)) return UNUSABLE;
     found.record->checked = ticks_now(view->header);
-    if (found.facts.state & IMMUTABLE && has_path(&found, opening->relative))
-        found.record->vouched = epoch;
+    bool is_news = found.facts.state & IMMUTABLE && has_path(&found, opening->relative) &&
+                   atomic_exchange(&found.record->vouched, epoch) != epoch;
     if (view->is_on_mount) return LENT_IT; /* the mount has counted the open */
     found.record->device = opening->found.st_dev;
     if (!view->header->block_size) view->header->block_size = opening->found.st_blksize;
     count_loan(&found);
     view->header->counters[CHECK_NANOS] += waited;
     if (is_first) view->header->counters[FIRST_CHECK_NANOS] += waited;
+    if (is_news) post_hint(view, ASKED_OF_IMMUTABLE, opening->relative, NULL);
     return LENT_IT;
 }
 

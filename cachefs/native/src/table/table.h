@@ -98,7 +98,16 @@ enum route { NO_ROUTE, WRITES_SOURCE, WRITES_MOUNT, READS_MOUNT };
 #define MARK_KEY (~(MARK_COUNT | MARK_ROUTE))
 
 /* What libraries tell the daemon, as in native/table.py. The oldest are lost if it falls behind. */
-enum hint_kind { WANTED, OPENED_ON_MOUNT, READ_PAST, LEADS_OUTSIDE, MOVED, DROPPED, IN_THE_WAY };
+enum hint_kind {
+    WANTED,
+    OPENED_ON_MOUNT,
+    READ_PAST,
+    LEADS_OUTSIDE,
+    MOVED,
+    DROPPED,
+    IN_THE_WAY,
+    ASKED_OF_IMMUTABLE
+};
 #define HINTS 2048
 struct hint {
     _Atomic uint64_t ticket; /* one more than its number, once it is complete */
