@@ -33,8 +33,7 @@ class Counts(NamedTuple):
     processes_on_source: int = 0
     lent_opens: int = 0
     lent_bytes: int = 0
-    check_nanos: int = 0  # what those opens waited for the source
-    first_check_nanos: int = 0  # the part for each file's first, which --immutable does not save
+    check_nanos: int = 0  # what those opens waited for the source, but for immutable files
     own_read_bytes: int = 0  # to hash a cache file, or to pass a small file on
     direct_bytes: int = 0
     cold: int = 0

@@ -95,7 +95,6 @@ class Lender:
             "preload_opens": counts.lent_opens,
             "preload_open_bytes": counts.lent_bytes,
             "preload_check_seconds": round(counts.check_nanos / 1e9, 3),
-            "preload_first_check_seconds": round(counts.first_check_nanos / 1e9, 3),
             "preload_read_bytes": counts.own_read_bytes,
             "direct_opens": sum(reasons.values()),
             "direct_open_bytes": counts.direct_bytes,

@@ -113,15 +113,14 @@ def test_a_job_that_only_waits_for_checks_is_advised_immutable(node, slow, datas
     assert told["headline"].endswith(f"give --immutable '{nas.path}'") == is_much
 
 
-@pytest.mark.parametrize("way", [[], ["--no-preload", "--immutable", "0*"]], ids=["once", "given"])
-def test_immutable_is_not_advised_where_it_would_save_nothing(node, slow, samples, way):
+@both_ways
+def test_a_job_that_has_immutable_is_not_advised_it(node, slow, samples, way):
     nas = slow(samples)
     node.run(nas.path, "--", "cachefs", "warm", *(nas.path / f"00{n}" for n in range(10)))
     nas.set_link(latency=0.1)
-    job = "--", "cat", *(nas.path / f"00{n}" for n in range(5))
+    job = "--immutable", nas.path, "--", "cat", *(nas.path / f"00{n}" for n in range(5))
     told = node.summary(nas.path, *way, *job, **QUIET)
     assert told["source_bytes"] == 0 and "--immutable" not in told["told"]
-    assert way or 0.5 <= told["first_check_seconds"] == told["check_seconds"]
 
 
 def test_a_glob_that_matches_nothing_is_told_and_status_shows_the_settings(node, dataset):

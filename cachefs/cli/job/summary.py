@@ -30,8 +30,7 @@ lines = verdict.lines
 _COUNTERS = (
     *("hit_bytes", "miss_bytes", "source_bytes", "written_bytes", "source_seconds"),
     *("cached_opens", "cached_open_bytes", "cold_opens", "cold_open_bytes", "passthrough_opens"),
-    *("preload_opens", "preload_open_bytes", "preload_read_bytes"),
-    *("preload_check_seconds", "preload_first_check_seconds"),
+    *("preload_opens", "preload_open_bytes", "preload_check_seconds", "preload_read_bytes"),
     *("direct_opens", "direct_open_bytes", "links_past_cache"),
     *("evictions", "roomless_reads", "peer_bytes", "served_bytes"),
 )
@@ -100,7 +99,6 @@ class Meter:
             "peers": [peer for end in answered.values() for peer in end["peers"]],
             "waited_seconds_at_most": round(min(seconds, total["source_seconds"]), 3),
             "check_seconds": round(_check_seconds(total, seconds, ends), 3),
-            "first_check_seconds": round(total["preload_first_check_seconds"], 3),
             "errors": dict(total["errors"]),
             "cached_bytes": sum(end["cached_bytes"] for end in answered.values()),
             "room": self._room(total, answered),
@@ -236,8 +234,8 @@ def _traffic(total: Message) -> Message:
 def _check_seconds(total: Message, seconds: float, ends: Sequence[Message]) -> float:
     """The daemon's time on the NAS went into checks only if it moved next to no data.
 
-    And the job has waited for those only if it opened its files on the mount. Under
-    --immutable those are the mount's first looks, and there is nothing to advise.
+    And the job has waited for those only if it opened its files on the mount. What is left
+    under --immutable is the first look at each file, which no flag saves.
     """
     moved = total["source_bytes"] + total["written_bytes"]
     is_on_mount = total["cached_opens"] > 2 * total["preload_opens"]

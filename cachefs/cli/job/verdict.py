@@ -10,7 +10,6 @@ from cachefs.units import show_size, size_to_type
 
 _NO_GAIN_SHARE = 0.02
 _CHECKS_SHARE, _CHECKS_SECONDS = 0.25, 0.5
-_FIRST_CHECKS_SHARE = 0.75
 _UNREAD_BYTES = 4 * CHUNK
 _UNEXPLAINED_BYTES = 64 * CHUNK  # Python reads about this much to import a large package
 _DIRECT_REASONS = {
@@ -169,16 +168,15 @@ def _on_uncached(report: Message) -> Iterator[str]:
 
 
 def _on_checks(report: Message) -> str | None:
-    seconds = report["check_seconds"]
-    if seconds < max(_CHECKS_SECONDS, _CHECKS_SHARE * report["seconds"]):
+    if (seconds := report["check_seconds"]) < max(
+        _CHECKS_SECONDS, _CHECKS_SHARE * report["seconds"]
+    ):
         return None
-    told = (
+    return (
         f"the job ran for {report['seconds']:.1f} s, and its processes spent {seconds:.1f} s "
-        "asking the NAS whether cached files had changed"
+        "asking the NAS whether cached files had changed. If they never do, give "
+        f"--immutable '{report['sources'][0]}'"
     )
-    if report["first_check_seconds"] > _FIRST_CHECKS_SHARE * seconds:
-        return f"{told}. Give --namespace, which asks a folder at a time, or use cachefs.ahead"
-    return f"{told}. If they never do, give --immutable '{report['sources'][0]}'"
 
 
 def _on_unread(report: Message) -> str | None:

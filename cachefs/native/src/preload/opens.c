@@ -172,7 +172,6 @@ static enum outcome lend(const struct opening *opening, uint32_t epoch) {
     struct finding found;
     if (!find_by_inode(view, opening->found.st_ino, is_copy_of, opening, &found)) return NOT_CACHED;
     if (!suits_a_cache_file(opening->flags)) return UNUSABLE;
-    bool is_first = !(found.record->notes & LENT);
     int64_t waited = clock_nanos(CLOCK_MONOTONIC) - opening->began;
     SCOPED int cached = open_cache_file(&found, opening->flags & O_NONBLOCK);
     if (cached >= 0 && is_program(cached, found.facts.mode)) return MUST_STAY;
@@ -184,8 +183,7 @@ static enum outcome lend(const struct opening *opening, uint32_t epoch) {
     found.record->device = opening->found.st_dev;
     if (!view->header->block_size) view->header->block_size = opening->found.st_blksize;
     count_loan(&found);
-    view->header->counters[CHECK_NANOS] += waited;
-    if (is_first) view->header->counters[FIRST_CHECK_NANOS] += waited;
+    if (!(found.facts.state & IMMUTABLE)) view->header->counters[CHECK_NANOS] += waited;
     if (is_news) post_hint(view, ASKED_OF_IMMUTABLE, opening->relative, NULL);
     return LENT_IT;
 }

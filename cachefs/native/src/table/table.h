@@ -141,7 +141,6 @@ enum counter {
     LENT_OPENS,
     LENT_BYTES,
     CHECK_NANOS,
-    FIRST_CHECK_NANOS,
     OWN_READ_BYTES,
     DIRECT_BYTES,
     LEFT_COLD,
