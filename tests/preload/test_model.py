@@ -27,7 +27,7 @@ def sanitized(nobody, work):
     package = work / "build/cachefs"
     ours = shutil.ignore_patterns("_table*.so", "_preload*.so")
     shutil.copytree(Path(nobody["cwd"], "lib/cachefs"), package, ignore=ours)
-    flags = "-O1", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"
+    flags = "-O0", "-Wall", "-Wextra", "-Werror", "-fvisibility=hidden"
     for module in "_table", "_preload":
         checks = "-fsanitize=undefined", "-fsanitize-undefined-trap-on-error"
         compile_module(package / "native", module, *flags, *checks, "-fstack-protector-all")
