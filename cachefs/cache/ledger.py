@@ -226,8 +226,11 @@ class Ledger:
     def in_shard(self, shard: int) -> dict[int, bool]:
         """Each file of a shard, and whether it is only partly cached."""
         first, end = shard << SHARD_BITS, shard + 1 << SHARD_BITS
-        query = "SELECT id, held < size FROM files WHERE id >= ? AND id < ?"
-        return dict(self.read(query, first, end))
+        # As one row, since sqlite3 waits for the interpreter's lock after each.
+        query = "SELECT group_concat(2 * id + (held < size)) FROM files WHERE id >= ? AND id < ?"
+        rows = self.read(query, first, end)
+        numbers = map(int, rows[0][0].split(",")) if rows and rows[0][0] else ()
+        return {number >> 1: bool(number & 1) for number in numbers}
 
     def last_id(self) -> int:
         rows = self.read("SELECT max(id) FROM files WHERE id < 1 << 60")

@@ -20,6 +20,7 @@ from cachefs.cache.folder import FOLDER, FOLDER_FLAGS, is_closing, try_lock
 from cachefs.cache.seals import changing, check_seal, seal
 from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, CacheInUse, UserError, os_error, tolerate
 from cachefs.journal import FdStore
+from cachefs.native._native import list_names
 from cachefs.system import syscalls
 
 FORMAT = 1
@@ -234,7 +235,7 @@ class Store:
 
     def files_in(self, shard: int) -> set[int]:
         try:
-            names = os.listdir(self.path / "data" / f"{shard:x}")
+            names = list_names(bytes(self.path / "data" / f"{shard:x}"))
         except (FileNotFoundError, NotADirectoryError):
             return set()
         return {int(match[1], 16) for match in map(_FILE_NAME.fullmatch, names) if match}

@@ -133,6 +133,9 @@ def revoke(file: int) -> bool:
 def withdraw(file: int) -> None:
     """Send all further opens and reads of a cache file to Python."""
 
+def list_names(folder: bytes) -> list[str]:
+    """With the dots. os.listdir would wait for the interpreter's lock after each name."""
+
 def use_folder(data: int) -> None:
     """The folder of the cache files."""
 

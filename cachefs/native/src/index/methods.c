@@ -1,6 +1,8 @@
 /* What Python calls in the index. _native.pyi has the signatures. */
 #include "../methods.h"
 
+#include <dirent.h>
+
 #include "access.h"
 #include "chunk_maps.h"
 #include "delegations.h"
@@ -74,6 +76,24 @@ static PyObject *call_on_fd(PyObject *args, int (*call)(int)) {
 
 METHOD(seal) { return call_on_fd(args, seal); }
 METHOD(check_seal) { return call_on_fd(args, seal_check); }
+
+METHOD(list_names) {
+    const char *path;
+    struct dirent **entries;
+    int count;
+    PARSE("y", &path);
+    Py_BEGIN_ALLOW_THREADS
+    count = scandir(path, &entries, NULL, NULL);
+    Py_END_ALLOW_THREADS
+    if (count < 0) return PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
+    PyObject *names = PyList_New(count);
+    for (int i = 0; i < count; i++) {
+        if (names) set_item(&names, i, PyUnicode_DecodeFSDefault(entries[i]->d_name));
+        free(entries[i]);
+    }
+    free(entries);
+    return names;
+}
 
 METHOD(begin_change) {
     int fd, error;
@@ -382,7 +402,7 @@ METHOD(unwatch_closes) {
 PyMethodDef index_methods[] = {
     ENTRY(define_identity), ENTRY(last_reader),
     ENTRY(attach), ENTRY(delegate), ENTRY(revoke), ENTRY(withdraw), ENTRY(use_folder),
-    ENTRY(patch_chunks), ENTRY(drop_chunks),
+    ENTRY(patch_chunks), ENTRY(drop_chunks), ENTRY(list_names),
     ENTRY(seal), ENTRY(check_seal), ENTRY(begin_change), ENTRY(end_change),
     ENTRY(recall), ENTRY(delegation), ENTRY(open_backing), ENTRY(close_backing),
     ENTRY(try_passthrough), ENTRY(open), ENTRY(adopt_handle), ENTRY(close_unused),

@@ -1,0 +1,29 @@
+"""The sweep holds the ledger's lock, and each call that blocks must win the interpreter's back."""
+
+import concurrent.futures
+import resource
+
+from cachefs.cache.ledger import Row
+from cachefs.cache.sweep import Sweep
+from rig.simulator import Simulator
+
+FILES = range(1, 1000)
+
+
+def test_beside_a_busy_loop_a_shard_costs_no_wait_for_each_file(tmp_path):
+    records = Simulator(tmp_path, 1 << 30).records
+    for file in FILES:
+        records.store.create(file, 0)
+        records.ledger.save(Row(file, b"/%d" % file, 0, 0, 0, 0, 0.0, 0.0))
+    records.store.unlink(FILES[0])
+
+    def waits_of_a_sweep():
+        Sweep(records).go_on(1)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        waits = thread.submit(waits_of_a_sweep)
+        while not waits.done():
+            pass
+    assert waits.result() < len(FILES)
+    assert records.ledger.totals().files == len(FILES) - 1
