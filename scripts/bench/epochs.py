@@ -44,7 +44,7 @@ def fill(stage: Stage, nas: SlowSource, mount: Mount, tree: SmallFiles) -> None:
     stage.say("filling the cache")
     nas.set_link(0)
     mount.run("warm", mount.path, timeout=None)
-    Contender(mount.path).run(lambda root: stage.check_tree(root, tree, range(tree.count)))
+    Contender(mount.path).run(lambda root: stage.check_tree(root, tree, shuffled(tree.count)))
     nas.set_link(LATENCY)
     finish_writeback(stage.folder)
 
