@@ -29,7 +29,7 @@ _LONGEST_ROUND_SECONDS = 60.0
 
 _BUSY_LOOKUPS = 8
 # A probe costs the processor as much as this many names of a scan. Past a short wait a lookup buys
-# one more for each such time. Busy processors alone must not make a wait long, as scans add to that.
+# one more for each such time. Busy processors alone must not make a wait long: scans add to that.
 _NAMES_A_PROBE = 3
 _SHORT_WAIT_SECONDS, _WAIT_A_NAME_SECONDS = 800e-6, 20e-6
 _MOST_NAMES_A_LOOKUP = 64
