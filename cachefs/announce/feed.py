@@ -28,6 +28,17 @@ _TRIES = 8
 Locate = Callable[[str], tuple[MountInfo, bytes]]
 
 
+def locate_for_job(locator: client.Locator, path: str) -> tuple[MountInfo, bytes]:
+    """Another job's cache of the same source would be of no use to this one."""
+    try:
+        return locator.locate(path)
+    except client.NotMounted:
+        mount, inner = locator.locate(path, or_source=True)
+        if mount.device not in locator.of_this_job:
+            raise
+        return mount, inner
+
+
 class _Line:
     """Owns the connection to one daemon, and the paths that it would need again after a restart."""
 

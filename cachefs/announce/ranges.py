@@ -1,43 +1,32 @@
-"""Reading byte ranges ahead of a job, into the kernel's pages.
+"""Passing an order of byte ranges to range_reader.py.
 
-The cache holds whole chunks, so a row of 100 KB would draw ten times its size from the source. The
-kernel's pages are as fine as a row, and they take no room in the cache. They are asked for through
-the job's own path, so they are the pages that its read will look for, and as fresh.
+That runs as a process of its own, because a close in the job's would end its fcntl locks.
 """
 
 import collections
 import contextlib
 import os
-import stat
+import pickle
+import socket
+import subprocess
+import sys
 import threading
-import time
 
-from cachefs.announce.feed import LEAD, Locate
-from cachefs.errors import SOURCE_FAULTS, UserError, tolerate
+from cachefs.announce.feed import LEAD
+from cachefs.errors import EXHAUSTED, tolerate
 
-_STEP = 128 << 10  # the kernel cuts longer advice short
-# More would only queue up before the job's other reads.
-_STEPS_IN_FLIGHT = 12
-_OPEN_FILES = 64
 _TICK_SECONDS = 0.005
-# For this long after its last range, a loader's workers may still be on their way to the files.
-_LINGER_SECONDS = 10.0
+_RANGES_A_MESSAGE = 256
 
 
 class Ranges:
-    """Owns a thread, and the files that it has open. The caller writes `taken`."""
+    """Owns that process, and the thread that talks to it. The caller writes `taken`."""
 
-    def __init__(self, locate: Locate, size: int) -> None:
+    def __init__(self, size: int) -> None:
         self.taken = 0  # the job has been given the positions before this
-        self._locate, self._size = locate, size
         self._new = collections.deque[tuple[int, bytes, int, int]](maxlen=LEAD)
-        # The position and length of each step that the job has not been given, and their sum.
-        self._ahead, self._ahead_bytes = collections.deque[tuple[int, int]](), 0
-        self._in_flight = collections.deque[tuple[int, int]]()  # a descriptor, and a last byte
-        # Each path's descriptor and latest position. A file that is closed may lose its pages.
-        self._files = collections.OrderedDict[bytes, tuple[int | None, int]]()
         self._is_complete, self._stopped = False, threading.Event()
-        threading.Thread(target=self._run, name="cachefs-ranges", daemon=True).start()
+        threading.Thread(target=self._run, args=[size], name="cachefs-ranges", daemon=True).start()
 
     def put(self, position: int, path: bytes, offset: int, length: int) -> None:
         self._new.append((position, path, offset, length))
@@ -48,63 +37,27 @@ class Ranges:
     def stop(self) -> None:
         self._stopped.set()
 
-    def _run(self) -> None:
-        try:
-            while not self._stopped.is_set() and (not self._is_complete or self._new):
-                if self._new:
-                    self._advise(*self._new.popleft())
-                else:
-                    time.sleep(_TICK_SECONDS)
-            self._stopped.wait(_LINGER_SECONDS)
-        finally:
-            while self._files:
-                self._close_oldest()
+    def _run(self, size: int) -> None:
+        command = sys.executable, "-m", "cachefs.announce.range_reader", str(size)
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        with tolerate(EXHAUSTED):
+            ours, theirs = socket.socketpair()
+            with ours:
+                with theirs:  # In a session of its own, it gets no Ctrl-C.
+                    reader = subprocess.Popen(
+                        command, stdin=theirs.fileno(), env=env, start_new_session=True
+                    )
+                with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                    self._talk(ours, reader)
+                reader.kill()
+                reader.wait()
 
-    def _advise(self, position: int, path: bytes, offset: int, length: int) -> None:
-        is_long_past = (self.taken - position - 1) * length > self._size
-        if is_long_past or (fd := self._descriptor(path, position)) is None:
-            return
-        for start in range(offset, offset + min(length, self._size), _STEP):
-            step = min(_STEP, offset + length - start)
-            while self._lead() + step > self._size and not self._stopped.is_set():
-                time.sleep(_TICK_SECONDS)
-            if self._stopped.is_set():
-                return
-            self._ahead.append((position, step))
-            self._ahead_bytes += step
-            with tolerate(SOURCE_FAULTS):
-                os.posix_fadvise(fd, start, step, os.POSIX_FADV_WILLNEED)
-                self._in_flight.append((fd, start + step - 1))
-                if len(self._in_flight) >= _STEPS_IN_FLIGHT:
-                    earlier, last_byte = self._in_flight.popleft()
-                    os.pread(earlier, 1, last_byte)  # it returns once that step has arrived
-
-    def _lead(self) -> int:
-        while self._ahead and self._ahead[0][0] < self.taken:
-            self._ahead_bytes -= self._ahead.popleft()[1]
-        return self._ahead_bytes
-
-    def _descriptor(self, path: bytes, position: int) -> int | None:
-        if path not in self._files and len(self._files) == _OPEN_FILES:
-            while next(iter(self._files.values()))[1] >= self.taken:
-                if self._stopped.wait(_TICK_SECONDS):
-                    return None
-            self._close_oldest()
-        fd = self._files.pop(path)[0] if path in self._files else self._open(path)
-        self._files[path] = fd, position
-        return fd
-
-    def _open(self, path: bytes) -> int | None:
-        with contextlib.suppress(UserError, ValueError), tolerate(SOURCE_FAULTS):
-            self._locate(os.fsdecode(path))
-            if stat.S_ISREG(os.stat(path).st_mode):
-                fd = os.open(path, os.O_RDONLY)
-                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-                return fd
-        return None
-
-    def _close_oldest(self) -> None:
-        self._in_flight.clear()
-        if (fd := self._files.popitem(last=False)[1][0]) is not None:
-            with tolerate(SOURCE_FAULTS):
-                os.close(fd)
+    def _talk(self, connection: socket.socket, reader: "subprocess.Popen[bytes]") -> None:
+        said = None
+        while reader.poll() is None and not self._stopped.wait(_TICK_SECONDS):
+            is_complete = self._is_complete
+            ranges = [self._new.popleft() for _ in range(min(len(self._new), _RANGES_A_MESSAGE))]
+            state = self.taken, is_complete and not self._new
+            if ranges or state != said:
+                connection.sendall(pickle.dumps((ranges, *state)), socket.MSG_NOSIGNAL)
+                said = state

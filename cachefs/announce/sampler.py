@@ -1,17 +1,17 @@
 """What `cachefs.ahead` returns: the same items, each announced some time before it is given."""
 
 import collections
+import functools
 import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from cachefs.announce.feed import LEAD, Feed
+from cachefs.announce.feed import LEAD, Feed, locate_for_job
 from cachefs.announce.ranges import Ranges
-from cachefs.control.client import Locator, NotMounted
+from cachefs.control.client import Locator
 from cachefs.model import CHUNK
-from cachefs.system.mounts import MountInfo
 from cachefs.units import Size, parse_size
 
 T = TypeVar("T")
@@ -45,7 +45,8 @@ class _Epoch:
     """Owns the threads that serve one pass over the items, and the count of its places."""
 
     def __init__(self, locator: Locator, where: Callable[[Any], object], size: int) -> None:
-        self._locator, self._where, self._size = locator, where, size
+        self._locate = functools.partial(locate_for_job, locator)
+        self._where, self._size = where, size
         self._feed: Feed | None = None
         self._ranges: Ranges | None = None
         self._pid, self._has_warned = os.getpid(), False
@@ -82,22 +83,12 @@ class _Epoch:
     def _helpers(self) -> list[Feed | Ranges]:
         return [each for each in (self._feed, self._ranges) if each and self._is_ours]
 
-    def _locate(self, path: str) -> tuple[MountInfo, bytes]:
-        """Another job's cache of the same source would be of no use to this one."""
-        try:
-            return self._locator.locate(path)
-        except NotMounted:
-            mount, inner = self._locator.locate(path, or_source=True)
-            if mount.device not in self._locator.of_this_job:
-                raise
-            return mount, inner
-
     def _put(self, place: Place) -> None:
         if len(place) == 1:
             self._feed = self._feed or Feed(self._locate, Size(self._size), is_paced=True)
             self._feed.put(self.count, *place)
         else:
-            self._ranges = self._ranges or Ranges(self._locate, self._size)
+            self._ranges = self._ranges or Ranges(self._size)
             self._ranges.put(self.count, *place)
 
 

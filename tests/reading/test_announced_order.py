@@ -4,6 +4,7 @@ depends on who is faster."""
 import contextlib
 import copy
 import errno
+import fcntl
 import itertools
 import json
 import os
@@ -213,6 +214,21 @@ def test_ranges_are_read_ahead_so_that_the_job_needs_no_source(data, slow, mount
             assert os.pread(fd, length, offset) == truth[offset : offset + length]
         nas.heal()
     wait_until(lambda: not helpers(), "its thread to end")
+
+
+def test_announced_ranges_leave_the_jobs_locks_alone(at):
+    path = at.seen / SHARDS[0]
+    rival = f"import fcntl; fcntl.lockf(open({str(path)!r}, 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    command = ["fincore", "--noheadings", "--output", "PAGES", path]
+    with opened(path) as fd:
+        fcntl.lockf(fd, fcntl.LOCK_SH)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        with contextlib.closing(iter(cachefs.ahead([(path, 0, SIZE)] * 2))) as given:
+            next(given)
+            wait_until(lambda: int(subprocess.check_output(command)), "the range to arrive")
+        wait_until(lambda: not helpers(), "its thread to end")
+        done = subprocess.run([sys.executable, "-c", rival], capture_output=True, text=True)
+        assert "BlockingIOError" in done.stderr
 
 
 def test_nothing_that_is_wrong_with_an_order_reaches_the_job(at):
