@@ -3,11 +3,12 @@
 import contextlib
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from rig.mounts import make_kernel_forget, settle, wait_until
+from rig.mounts import descriptors_under, make_kernel_forget, settle, wait_until
 
 COUNT, SIZE = 300, 5000
 
@@ -36,6 +37,35 @@ def test_a_few_opens_fetch_no_siblings(files, mount):
     mounted = mount()
     read_all(mounted, list(files)[:10])
     assert mounted.status()["source_bytes"] == 10 * SIZE
+
+
+@pytest.mark.parametrize(("size", "has_own_pages"), [(SIZE, False), (100_000, True)])
+def test_nfs_is_read_directly_only_into_pages_of_the_files_own(
+    source, slow, mount, size, has_own_pages
+):
+    """After a fork, a store to a page that it shares would leave the read's bytes behind."""
+    (source / "file").write_bytes(data := os.urandom(size))
+    settle(source)
+    nas = slow(kind="nfs")
+    mounted = mount(source=nas.path)
+
+    def is_direct():
+        for link in descriptors_under(mounted.pid, nas.path):
+            with contextlib.suppress(FileNotFoundError):
+                info = Path(f"/proc/{mounted.pid}/fdinfo/{link.name}").read_text()
+                if int(info.split()[3], 8) & os.O_DIRECT:
+                    return True
+        return False
+
+    nas.hang("read")
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            reading = pool.submit((mounted / "file").read_bytes)
+            wait_until(lambda: nas.counters().faults, "the read to reach the source")
+            wait_until(lambda: is_direct() == has_own_pages, "the right kind of read")
+        finally:
+            nas.heal()
+        assert reading.result() == data
 
 
 def test_batches_after_a_remount_fetch_only_what_was_damaged_or_changed(source, files, mount):

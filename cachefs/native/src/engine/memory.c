@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #define LEAST_SHIFT 17
+#define HUGE_PAGE (2 << 20)
 #define HUGE_FROM (4 << 20)
 #define MOST_SPARE (64 << 20)
 
@@ -44,6 +45,7 @@ char *memory_take(size_t size) {
     block = mmap(NULL, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (block == MAP_FAILED) return NULL;
     if (room >= HUGE_FROM) madvise(block, room, MADV_HUGEPAGE);
+    if (room < HUGE_PAGE) madvise(block, room, MADV_NOHUGEPAGE); /* it would share one */
     return block;
 }
 

@@ -4,7 +4,7 @@
 
 #define BUFFER_BYTES ((1 << 20) + 4096)
 
-/* Aligned to a page. What was given back last is taken first. NULL: out of memory. */
+/* Whole pages of its own. What was given back last is taken first. NULL: out of memory. */
 char *memory_take(size_t size);
 void memory_give(char *, size_t size);
 static inline char *buffer_take(void) { return memory_take(BUFFER_BYTES); }

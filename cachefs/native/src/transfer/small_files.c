@@ -221,6 +221,12 @@ static bool is_its_version(int fd, const struct small_file *file) {
            nanos_of(found.stx_ctime) == file->version.ctime;
 }
 
+/* The daemon may fork during a direct read. A store to a page then moves that page, and the read's
+ * bytes land in the old one. So only memory that shares no page with other data will do. */
+static bool reads_directly(const struct small_file *file) {
+    return file->traits & READS_DIRECTLY && file->length >= POOLED_FROM;
+}
+
 /* The stamps come after the bytes, so they show any change that the read may have met. The close
  * comes before the reply: NFS cannot remove a file that is open. Python reports a failure, when an
  * ordinary open meets it again. */
@@ -229,7 +235,7 @@ static char *fetch(struct small_order *self, const struct small_file *file) {
     if (fd < 0) return NULL;
     char *data = take_memory(file->length);
     size_t got = 0;
-    if (data && file->length && file->traits & READS_DIRECTLY && !fcntl(fd, F_SETFL, O_DIRECT)) {
+    if (data && reads_directly(file) && !fcntl(fd, F_SETFL, O_DIRECT)) {
         got = read_fully(fd, data, file->length);
     } else if (data && file->length) {
         posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
