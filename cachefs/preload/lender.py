@@ -1,5 +1,6 @@
 """The package, put together."""
 
+import contextlib
 import itertools
 import os
 import time
@@ -50,6 +51,7 @@ class Lender:
         self._immutable = Patterns(config.immutable, roots)
         self._misses, self._immutables = Misses(vfs), Immutables(vfs, self._immutable)
         self._loaded, self._may_spool = trio.Event(), False
+        self._is_closed = False
         self._read_past = LRUCache[bytes, float](_PATHS_SHOWN)
         self._outside = LRUCache[bytes, float](_PATHS_SHOWN)
         self._fd = fd_store.inherit(_HELD)
@@ -81,6 +83,7 @@ class Lender:
                     await trio.sleep(_BUSY_POLL_SECONDS / 4)
 
     def close(self) -> None:
+        self._is_closed = True
         if self._table:
             self._table.renew(0, 0, 0, 0)
             with tolerate(CACHE_DISK_FAULTS):
@@ -148,6 +151,9 @@ class Lender:
         heard = trio.current_time()
         while True:
             self._renew()
+            if self._fd is not None and not self._is_closed:
+                with contextlib.suppress(OSError):  # the next job's `lend` reports it
+                    table_file.name(self._fd, self._table.tag)
             if self._take_hints() or self._cache.space.evictor.awaited.orders:
                 heard = trio.current_time()
             is_busy = trio.current_time() - heard < _BUSY_SECONDS

@@ -37,15 +37,19 @@ def path_of(tag: int) -> Path:
 
 
 def name(fd: int, tag: int) -> Path:
-    """A login manager may have emptied the folder since, and then this fails."""
-    path = path_of(tag)
+    """A login manager may have emptied the folder. The file then cannot be linked again."""
+    path, held = path_of(tag), f"/proc/{os.getpid()}/fd/{fd}"
+    if path.is_symlink() and os.readlink(path) != held:  # an earlier daemon's
+        path.unlink()
     if not path.exists():
         folder = os.open(FOLDER, os.O_PATH)
         try:
             os.link(descriptor_path(fd), path.name, dst_dir_fd=folder, follow_symlinks=True)
+        except FileNotFoundError:
+            path.symlink_to(held)
         finally:
             os.close(folder)
-    if not os.path.samestat(path.lstat(), os.fstat(fd)):
+    if not os.path.samestat(path.stat(), os.fstat(fd)):
         raise FileExistsError(f"{path} is another file")
     return path
 
@@ -54,6 +58,8 @@ def remove_leftovers() -> None:
     """Those of jobs that were killed whole."""
     for path in FOLDER.glob(f"{_prefix()}*"):
         with tolerate(GONE | REFUSED), contextlib.suppress(BlockingIOError):
+            if not path.exists():  # a symlink to a daemon that is gone
+                path.unlink()
             fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

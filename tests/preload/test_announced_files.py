@@ -60,6 +60,11 @@ def test_the_job_sees_its_own_changes(at):
     assert at("os.chmod('closed', 0); read('closed/file')") == "EACCES"
 
 
+def test_a_folder_that_the_job_closes_hides_its_immutable_files(at):
+    announce(at, "frozen/file")
+    assert at("os.chmod('frozen', 0); read('frozen/file')") == "EACCES"
+
+
 @pytest.mark.parametrize("lock", ["flock", "lockf"])
 def test_a_lock_of_any_process_of_the_job_shows_what_was_done_elsewhere(at, lock):
     announce(at, "guarded")

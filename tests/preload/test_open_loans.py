@@ -1,5 +1,6 @@
 """A descriptor that stays open while its file changes, here or elsewhere."""
 
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -138,6 +139,75 @@ def test_the_jobs_own_writes_show_at_once(at, is_warm):
         writer(f"name = {name!r}; {change}")
         assert at("os.fstat(fd).st_size, os.pread(fd, 1 << 30, 0)") == (len(new), new), name
         assert at(f"open({name!r}, 'rb').read()") == (at.real / name).read_bytes() == new
+
+
+def test_readers_on_the_mount_see_a_truncation_by_name_and_a_writer_that_once_locked(start):
+    at = start("--ttl", "1h")
+    at.cache({"cut": OLD, "locked": OLD})
+    hold(at, "cut", "locked")
+    writer = at.process()
+    writer("fd = os.open('cut', os.O_RDWR); os.pwrite(fd, b'abc', 0)")
+    assert at("os.pread(cut, 3, 0), behind(cut)") == (b"abc", "mount")
+    writer("os.truncate('cut', 2)")
+    seen = [at("os.fstat(cut).st_size, os.pread(cut, 3, 0)")]
+
+    writer("own = os.open('locked', os.O_RDONLY)")
+    for data in b"one", b"two":
+        writer("file = open('locked', 'r+b', 0); fcntl.lockf(file, fcntl.LOCK_EX)")
+        writer(f"file.write({data!r}); file.close()")
+        seen.append(at("os.pread(locked, 3, 0), open('locked', 'rb').read(3)"))
+    assert seen == [(2, b"ab"), (b"one", b"one"), (b"two", b"two")]
+
+    writer("file = open('locked', 'r+b'); fcntl.lockf(file, fcntl.LOCK_EX)")
+    writer("again = open('locked', 'r+b')")
+    with open(at.seen / "locked", "r+b") as file, pytest.raises((BlockingIOError, PermissionError)):
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_cold_reader_that_locks_after_a_writer_has_come_sees_its_writes(at):
+    at.put({"file": content(LARGE)})
+    at("fd = os.open('file', os.O_RDONLY); log = open('file', 'ab', 0)")
+    at("fcntl.flock(fd, fcntl.LOCK_SH); os.fstat(fd).st_size")
+    assert at(f"log.write(b'new'); os.pread(fd, 9, {LARGE})") == b"new"
+
+
+def test_each_way_to_read_a_stream_sees_the_jobs_write(at):
+    code = r"""
+        #define _GNU_SOURCE
+        #include <stdio.h>
+        #include <wchar.h>
+        static char text[9], *line;
+        static size_t room;
+        static wchar_t wide[9];
+        #define TRY(read) { \
+            char name[] = {'a' + __COUNTER__, 0}; \
+            FILE *in = fopen(name, "r"), *out = fopen(name, "w"); \
+            fputs("new", out), fclose(out), putchar(read); }
+        int main(int count, char **names) {
+            TRY(getc(in)) TRY(fgetc(in)) TRY(getc_unlocked(in)) TRY(fgetc_unlocked(in))
+            TRY(fscanf(in, "%c", text) ? *text : 0)
+            TRY(fread(text, 1, count, in) ? *text : 0)
+            TRY(fread_unlocked(text, 1, count, in) ? *text : 0)
+            TRY(*fgets(text, count + 1, in)) TRY(*fgets_unlocked(text, count + 1, in))
+            TRY(getdelim(&line, &room, 0, in) ? *line : 0)
+            TRY(fgetwc(in)) TRY(getwc(in)) TRY(*fgetws(wide, 2, in))
+        }"""
+    for name, flag in ("plain", "-O0"), ("fortified", "-D_FORTIFY_SOURCE=2"):
+        at.cache({f"{name}/{letter}": b"old" for letter in "abcdefghijklm"})
+        assert at.sh(f"cd {name}; {compiled(at, name, code, flag)}") == "n" * 13, name
+
+
+def test_a_job_sees_its_writes_after_a_login_manager_has_removed_the_table(start):
+    at = start()
+    at.cache({"file": OLD})
+    hold(at, "file")
+    table = at.job.env["CACHEFS_PRELOAD_1"].split()[1]
+    os.unlink(table)
+    wait_until(lambda: os.path.exists(table), "the table's name")
+    at.sh("printf new > file")
+    assert at("os.read(file, 9)") == b"new"
+    at.close()
+    wait_until(lambda: not os.path.lexists(table), "the name to go with the mount")
 
 
 def test_a_lent_mapping_shows_each_write_of_a_stream(at):

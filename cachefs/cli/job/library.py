@@ -46,7 +46,8 @@ def variables(views: Sequence[View], folder: Path, warn: Callable[[str], None]) 
             continue
         settings.append(f"{'mount' if view.is_on_mount else 'source'} {table} {view.top}")
         caches = view.config.cache_dir, *view.config.cache_disks
-        binds += map(str, (view.top, view.config.mountpoint, *caches, table))
+        binds += map(str, (view.top, view.config.mountpoint, *caches))
+        binds += [table] * (not os.path.islink(table))  # such a link cannot be bound
     if not settings:
         return {}
     settings = list(dict.fromkeys([*settings, *_outer_settings(os.environ)]))

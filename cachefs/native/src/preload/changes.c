@@ -19,6 +19,22 @@ OWN_FRAME void before_emptying(int folder, const char *path) {
         find_by_inode(view, real.st_ino, confirm, &real, &found);
 }
 
+/* It opens only paths, since the close of any other descriptor would end the process's locks. */
+OWN_FRAME bool truncate_on_mount(const char *path, off_t size) {
+    char buffer[PATH_BYTES], name[48] = "/proc/self/fd/";
+    const char *relative;
+    struct identity real, same;
+    SCOPED int fd = open_file(path, O_PATH);
+    if (!identify(fd, &real) || !path_of_descriptor(fd, buffer)) return false;
+    const struct view *view = view_of(buffer, &relative);
+    if (!view || view->is_on_mount || real.device != view->header->source_device) return false;
+    if (route_of(view, real.ino) != WRITES_MOUNT || !view_is_usable(view)) return false;
+    SCOPED int other = open_on_mount(view, relative, O_PATH);
+    if (!identify(other, &same) || same.device != view->header->mount_device) return false;
+    add_number(name + strlen(name), other, 10);
+    return same.ino == real.ino && !SYS(truncate, name, size);
+}
+
 struct write {
     int fd;
     unsigned notes;
@@ -124,7 +140,10 @@ void note_changed(int folder, const char *path, int flags, bool has_new_bytes) {
     EACH_VIEW(view) {
         bool is_of_source = identity.device == view->header->source_device ||
                             identity.device == view->header->mount_device;
-        if (is_of_source && S_ISDIR(identity.mode)) doubt_checks(view->header); /* its rights */
+        if (is_of_source && S_ISDIR(identity.mode)) { /* its rights */
+            doubt_checks(view->header);
+            if (!(identity.mode & S_IXUSR)) doubt_paths();
+        }
         if (!S_ISREG(identity.mode)) continue;
         find_by_inode(view, identity.ino, doubt, NULL, &found);
         if (!has_new_bytes || !is_of_source) continue;

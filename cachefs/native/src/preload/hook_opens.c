@@ -193,7 +193,8 @@ HOOK(int, link, const char *path, const char *new) {
     HOOK(int, name, const char *path, off_t size) {                       \
         LEAD_BACK(path);                                                  \
         if (view_count && path) before_emptying(AT_FDCWD, path);          \
-        int result = NEXT(name)(path, size);                              \
+        bool is_done = view_count && truncate_on_mount(path, size);       \
+        int result = is_done ? 0 : NEXT(name)(path, size);                \
         if (!result && view_count) note_changed(AT_FDCWD, path, 0, true); \
         return result;                                                    \
     }

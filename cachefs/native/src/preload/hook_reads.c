@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/uio.h>
+#include <wchar.h>
 
 #include "locks.h"
 
@@ -133,12 +134,44 @@ HOOK_STREAM_SEEK(fseeko64)
         catch_up_stream(stream);                     \
         return NEXT(name) arguments;                 \
     }
-HOOK_STREAM_READ(size_t, fread, (buffer, size, count, stream), void *buffer, size_t size,
-                 size_t count, FILE *stream)
-HOOK_STREAM_READ(char *, fgets, (line, size, stream), char *line, int size, FILE *stream)
+#define HOOK_STREAM_READS(suffix)                                                                  \
+    HOOK_STREAM_READ(size_t, fread##suffix, (buffer, size, count, stream), void *buffer,           \
+                     size_t size, size_t count, FILE *stream)                                      \
+    HOOK_STREAM_READ(size_t, __fread##suffix##_chk, (buffer, room, size, count, stream),           \
+                     void *buffer, size_t room, size_t size, size_t count, FILE *stream)           \
+    HOOK_STREAM_READ(char *, fgets##suffix, (line, size, stream), char *line, int size,            \
+                     FILE *stream)                                                                 \
+    HOOK_STREAM_READ(char *, __fgets##suffix##_chk, (line, room, size, stream), char *line,        \
+                     size_t room, int size, FILE *stream)                                          \
+    HOOK_STREAM_READ(int, getc##suffix, (stream), FILE *stream)                                    \
+    HOOK_STREAM_READ(int, fgetc##suffix, (stream), FILE *stream)
+HOOK_STREAM_READS()
+HOOK_STREAM_READS(_unlocked)
+HOOK_STREAM_READ(int, _IO_getc, (stream), FILE *stream) /* getc, before glibc 2.28 */
+HOOK_STREAM_READ(int, __uflow, (stream), FILE *stream)  /* an inlined getc_unlocked */
+HOOK_STREAM_READ(wint_t, getwc, (stream), FILE *stream)
+HOOK_STREAM_READ(wint_t, fgetwc, (stream), FILE *stream)
+HOOK_STREAM_READ(wchar_t *, fgetws, (line, size, stream), wchar_t *line, int size, FILE *stream)
+HOOK_STREAM_READ(ssize_t, getdelim, (line, size, end, stream), char **line, size_t *size, int end,
+                 FILE *stream)
 HOOK_STREAM_READ(ssize_t, getline, (line, size, stream), char **line, size_t *size, FILE *stream)
 HOOK_STREAM_READ(ssize_t, __getdelim, (line, size, end, stream), char **line, size_t *size, int end,
                  FILE *stream)
+
+#define HOOK_SCANS(prefix)                                                                      \
+    HOOK_STREAM_READ(int, prefix##vfscanf, (stream, format, rest), FILE *stream,                \
+                     const char *format, va_list rest)                                          \
+    HOOK(int, prefix##fscanf, FILE *stream, const char *format, ...) {                          \
+        va_list rest;                                                                           \
+        va_start(rest, format);                                                                 \
+        catch_up_stream(stream);                                                                \
+        int count = NEXT(prefix##vfscanf)(stream, format, rest);                                \
+        va_end(rest);                                                                           \
+        return count;                                                                           \
+    }
+HOOK_SCANS()
+HOOK_SCANS(__isoc99_)
+HOOK_SCANS(__isoc23_)
 
 /* Its caller will look once for each event, and not again after the TTL. */
 HOOK(int, inotify_add_watch, int fd, const char *path, uint32_t mask) {

@@ -21,7 +21,7 @@
  * has what last happened to a descriptor's number, in the ticks of the first view. */
 static _Atomic place places[REMEMBERED];
 static struct {
-    _Atomic uint32_t opened, at_end, alerts, was_spooled;
+    _Atomic uint32_t opened, at_end, alerts, was_spooled, has_locked;
 } uses[KNOWN_NUMBERS];
 #define USE(fd) uses[(unsigned)(fd) % KNOWN_NUMBERS]
 
@@ -63,7 +63,9 @@ void forget_use(int fd) {
 
 void note_opened(int fd) {
     forget_use(fd);
-    if (fd < KNOWN_NUMBERS) USE(fd).opened = ticks_now(views->header);
+    if (fd >= KNOWN_NUMBERS) return;
+    USE(fd).opened = ticks_now(views->header);
+    USE(fd).has_locked = false;
 }
 
 void note_progress(int fd) {
@@ -219,6 +221,26 @@ static void each_descriptor(void (*visit)(int fd, const void *), const void *wis
         for (const char *digit = entry->name; *digit; digit++) fd = 10 * fd + *digit - '0';
         if (*entry->name != '.' && fd != folder) visit(fd, wish);
     }
+}
+
+void note_range_lock(int fd) { USE(fd).has_locked = true; }
+
+struct lockers {
+    uint64_t ino;
+    bool *is_found;
+};
+
+static void find_locker(int fd, const void *wish) {
+    const struct lockers *lockers = wish;
+    struct identity identity;
+    if (fd < KNOWN_NUMBERS && !USE(fd).has_locked) return;
+    if (identify(fd, &identity) && identity.ino == lockers->ino) *lockers->is_found = true;
+}
+
+bool has_open_locker(uint64_t ino) {
+    bool is_found = false;
+    each_descriptor(find_locker, &(struct lockers){ino, &is_found});
+    return is_found;
 }
 
 static void replace(int fd, int by) {

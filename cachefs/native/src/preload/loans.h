@@ -28,6 +28,9 @@ void forget_use(int fd);
 /* The library has read its file for the daemon, and the program has not yet. */
 void note_spooled(int fd);
 bool was_spooled(int fd);
+/* A process's fcntl locks on an inode end with the descriptor that took them, at the latest. */
+void note_range_lock(int fd);
+bool has_open_locker(uint64_t ino);
 
 /* The path at which its real file is now. Returns 0 or a negative errno. */
 int real_path(const struct loan *, char path[PATH_BYTES]);

@@ -34,6 +34,7 @@ int before_range_lock(int fd) {
     bool is_loan = find_loan_as(fd, identity, &loan);
     uint64_t ino = is_loan ? loan.ino : identity.ino;
     int error = is_loan ? put_back(&loan) : 0;
+    note_range_lock(fd);
     if (!has_range_lock(ino)) {
         uint64_t bit = hash_number(ino) % FILTER_BITS;
         locked[bit / 64] |= 1ull << bit % 64;
@@ -76,6 +77,7 @@ int before_flock(int fd, int operation) {
     struct loan loan;
     struct finding found;
     int kind = operation & ~LOCK_NB, error = 0;
+    catch_up(fd); /* once it has the lock, it cannot follow a writer to the source */
     if (!view_count || !identify(fd, &identity) || !S_ISREG(identity.mode)) return 0;
     bool is_loan = find_loan_as(fd, identity, &loan);
     if (is_loan && !loan.is_cache_file) before_flock_on_mount(&loan, kind);

@@ -310,7 +310,8 @@ static bool route_writer(struct opening *opening, enum route before, uint64_t da
     struct view *view = opening->view;
     uint64_t ino = opening->found.st_ino;
     /* LMDB's locks are held by a writer, so none can be lost unless the source has one of those. */
-    bool may_divert = (database || !has_range_lock(ino)) && view_is_usable(view);
+    bool may_lose_lock = !database && has_range_lock(ino) && has_open_locker(ino);
+    bool may_divert = !may_lose_lock && view_is_usable(view);
     bool wants_mount = may_divert && before != WRITES_SOURCE;
     if (wants_mount && before != WRITES_MOUNT)
         wants_mount = database ? lock_file_suits_mount(view, opening->fd, database)

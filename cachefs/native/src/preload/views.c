@@ -14,6 +14,14 @@ struct view views[MOST_VIEWS];
 _Atomic int view_count;
 char *_Atomic spare_scratch;
 
+/* See `name` in preload/table_file.py. Anybody could have put a symlink in that folder. */
+static int open_table(const char *path) {
+    struct stat link;
+    int fd = open_file(path, O_RDWR | O_NOFOLLOW | O_NONBLOCK);
+    if (fd != -ELOOP || SYS(newfstatat, AT_FDCWD, path, &link, AT_SYMLINK_NOFOLLOW)) return fd;
+    return link.st_uid == SYS(geteuid, 0) ? open_file(path, O_RDWR | O_NONBLOCK) : fd;
+}
+
 /* A setting is "source" or "mount", the table's file and the folder, with a space between them. */
 static bool attach(struct view *view, const char *setting) {
     const char *file = strchr(setting, ' ');
@@ -21,7 +29,7 @@ static bool attach(struct view *view, const char *setting) {
     if (!top || strlen(setting) >= PATH_BYTES) return false;
     memcpy(view->top, file, top - file);
     view->top[top - file] = 0;
-    SCOPED int fd = open_file(view->top, O_RDWR | O_NOFOLLOW | O_NONBLOCK);
+    SCOPED int fd = open_table(view->top);
     struct stat found;
     if (fd < 0 || SYS(fstat, fd, &found) || found.st_uid != SYS(geteuid, 0)) return false;
     if ((size_t)found.st_size < sizeof(struct header)) return false;
