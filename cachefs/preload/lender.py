@@ -1,6 +1,6 @@
 """The package, put together."""
 
-import contextlib
+import errno
 import itertools
 import os
 import time
@@ -152,7 +152,7 @@ class Lender:
         while True:
             self._renew()
             if self._fd is not None and not self._is_closed:
-                with contextlib.suppress(OSError):  # the next job's `lend` reports it
+                with tolerate(CACHE_DISK_FAULTS | {errno.EEXIST}):  # the next job is told
                     table_file.name(self._fd, self._table.tag)
             if self._take_hints() or self._cache.space.evictor.awaited.orders:
                 heard = trio.current_time()

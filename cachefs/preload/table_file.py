@@ -1,6 +1,7 @@
 """The file that holds a shared table. It has a name, since any program of a job must find it."""
 
 import contextlib
+import errno
 import fcntl
 import os
 from pathlib import Path
@@ -50,7 +51,7 @@ def name(fd: int, tag: int) -> Path:
         finally:
             os.close(folder)
     if not os.path.samestat(path.stat(), os.fstat(fd)):
-        raise FileExistsError(f"{path} is another file")
+        raise FileExistsError(errno.EEXIST, "another file has its name", str(path))
     return path
 
 
