@@ -29,16 +29,15 @@ _LONGEST_ROUND_SECONDS = 60.0
 
 _BUSY_LOOKUPS = 8
 # A probe costs the processor as much as this many names of a scan. Past a short wait a lookup buys
-# one more for each such time. Busy processors alone must not make a wait long: scans add to that.
-_NAMES_A_PROBE = 3
-_SHORT_WAIT_SECONDS, _WAIT_A_NAME_SECONDS = 800e-6, 20e-6
+# one more for each such time, which is several times what a name takes.
+_NAMES_A_PROBE = 4
+_SHORT_WAIT_SECONDS, _WAIT_A_NAME_SECONDS = 300e-6, 30e-6
 _MOST_NAMES_A_LOOKUP = 64
 # A job that waits for each name makes few lookups. So once in this many rounds a scan may cost more
 # calls than those, to see how many the job makes when it need not wait.
 _ROUNDS_A_TRIAL = 12
 
 _SMALL_FOLDER = 2048
-_SMALL_NEAR_FOLDER = 256  # where a probe is quick, a wrong guess must cost little
 _LOOKUPS_A_SCAN = 3  # what a scan of a small folder costs the source
 _FADING = 4  # by this much a visit's lookups count for less with each later visit
 _MOST_FOLDERS_AHEAD = 512
@@ -225,8 +224,6 @@ class ScanAhead:
 
     def _is_worth(self, folder: Directory, lookups: int, will_list: bool) -> bool:
         """A wait for its scan, rather than so many lookups."""
-        if self._refresher.is_near and len(folder.children) > _SMALL_NEAR_FOLDER:
-            return False
         return (will_list or self._is_paid(folder, lookups + 1)) and self._is_small(folder)
 
     def _awaits_return(self, folder: Directory, usage: _Usage) -> bool:
