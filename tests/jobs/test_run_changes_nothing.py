@@ -24,7 +24,7 @@ int main(int count, char **names) {
     MPI_Allreduce(own, all, sizeof own, MPI_UNSIGNED_CHAR, MPI_BXOR, MPI_COMM_WORLD);
     for (unsigned n = 0; n < sizeof all; n++)
         if (all[n]) return 2;
-    puts("reduced");
+    fputs("reduced\n", stdout); /* in one write, or the ranks mix their lines */
     return MPI_Finalize();
 }
 """

@@ -92,7 +92,8 @@ def ended(process, code=0):
 
 
 def helpers():
-    return [each.name for each in threading.enumerate() if each.name.startswith("cachefs-")]
+    """Not the threads that unit tests have left in this process."""
+    return {each.name for each in threading.enumerate()} & {"cachefs-feed", "cachefs-ranges"}
 
 
 def test_warm_stays_its_size_ahead_of_the_opens_and_ends_with_the_list(at, warm):
