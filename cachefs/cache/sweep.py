@@ -35,6 +35,8 @@ class Sweep:
         self._turns_to_skip = 0
         self._swept = dict.fromkeys(self._ledger.shards(), 0)
         self.uncounted_shards = self._store.shards().keys() - self._swept.keys()
+        # A shard of files in use may have lost both its rows and its folder.
+        self._swept |= dict.fromkeys((file >> SHARD_BITS for file in list(self._records.claimed)), 0)
 
     def go_on(self, most_shards: int) -> None:
         if self._turns_to_skip:
@@ -64,6 +66,9 @@ class Sweep:
 
     def _sweep(self, shard: int, thorough: bool) -> None:
         records = self._records
+        # A claimed file may have no row yet. Those that are made during the listing do not count.
+        in_use = [each for each in list(records.claimed.values()) if each.id >> SHARD_BITS == shard]
+        made = {entry.id for entry in in_use if entry.exists}
         files, rows = self._store.files_in(shard), self._ledger.in_shard(shard)
         if self._ledger.failure:
             return
@@ -73,7 +78,7 @@ class Sweep:
                 charge = self._store.stat(file).st_blocks * 512
                 records.refund(-charge)
                 records.discard(Row(file, b"", charge, 0, 0, 0, 0.0, 0.0))
-        for file in rows.keys() - files:
+        for file in (rows.keys() | made) - files:
             records.index.withdraw(file)
             records.discard_file(file)
             if file in claimed:

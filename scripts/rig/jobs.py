@@ -4,6 +4,7 @@ import contextlib
 import errno
 import faulthandler
 import multiprocessing
+import traceback
 
 
 def outcome(function, *args, **options):
@@ -26,7 +27,8 @@ class Job(contextlib.AbstractContextManager):
             try:
                 sender.send((function(*args), None))
             except BaseException as error:
-                sender.send((None, error if isinstance(error, OSError) else Exception(repr(error))))
+                told = error if isinstance(error, OSError) else Exception(traceback.format_exc())
+                sender.send((None, told))
 
         self.process = forking.Process(target=work)
         with sender:

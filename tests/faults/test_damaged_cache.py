@@ -192,6 +192,21 @@ def test_an_open_file_still_counts_when_a_cleaner_deletes_it_with_the_ledger(mou
     wait_until(lambda: mounted.status()["used_bytes"] < BIG_SIZE, "its room to come back")
 
 
+def test_the_room_of_a_file_in_use_comes_back_when_it_is_deleted_with_the_ledger(
+    mount, nas, dataset
+):
+    """It has no row in the new ledger while the sweep passes, and gets one afterwards."""
+    mounted = mount(source=nas.path, expect="the ledger was deleted$")
+    ledger = mounted.cache / "cachefs-store/ledger.db"
+    with (mounted / "big0").open("rb") as cold:
+        cold.read()
+        cached = cache_file_of(mounted, dataset / "big0")
+        ledger.unlink()
+        cached.unlink()
+        wait_until(ledger.exists, "a new ledger")
+    wait_until(lambda: mounted.status()["used_bytes"] < BIG_SIZE, "its room to come back", 10)
+
+
 def test_the_files_of_a_lost_ledger_go_before_any_is_added(mount, nas, dataset):
     mounted = mount("--cache-size", "20M", source=nas.path)
     mounted.stop()
