@@ -251,11 +251,7 @@ class PathResolver:
             if seen is None or not insist or node.id in self._not_found:
                 raise SourceChanged
             lost = Place(None, seen, node.attrs)
-            # A search can miss what is renamed once more while it runs.
-            found = await self._source.search(None, [lost]) or await self._source.search(
-                None, [lost]
-            )
-            if path := found.get(lost):
+            if path := (await self._source.search(None, [lost])).get(lost):
                 if not node.parent:
                     self._table.note_last_seen(node, path)
             else:

@@ -1,13 +1,11 @@
-"""Listing folders on the source, and searching them for what has moved. All calls block."""
+"""Listing folders on the source. All calls block."""
 
-import collections
-import contextlib
 import os
 import resource
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
-from cachefs.model import Attrs, Page, Who, is_examined, join, unexamined
+from cachefs.model import Page, Who, is_examined, unexamined
 from cachefs.source import protected
 from cachefs.source.link import Link
 from cachefs.source.paths import ONLY_FOLDER, Paths, Place
@@ -19,8 +17,6 @@ Pages = Iterator[tuple[Page, int]]
 
 LISTING = os.O_RDONLY | os.O_DIRECTORY
 _BATCH = 512
-_SEARCHED_FOLDERS = 256
-_SEARCHED_NAMES = 100_000
 
 
 def list_unexamined(folder: int, device: int, number: int) -> Iterator[Page]:
@@ -109,42 +105,3 @@ class Cursor:
         self._pages, self.done = [pages] if pages else [], pages is None
         self.names += [name for name, _ in batch]
         return batch
-
-
-def search(paths: Paths, lost: list[Place]) -> dict[Place, bytes]:
-    """Where these are now. It looks in their old folders, those above, and then further afield."""
-    wanted: dict[int, list[Place]] = collections.defaultdict(list)
-    starts = []
-    for place in lost:
-        if paths.devices.has_real_inodes(place.attrs.dev):
-            wanted[place.attrs.ino].append(place)
-            names = place.path.split(b"/")
-            starts += [b"/".join(names[:depth]) for depth in reversed(range(len(names)))]
-    pending, seen = collections.deque(dict.fromkeys(starts)), set(starts)
-    found: dict[Place, bytes] = {}
-    names_left, total = _SEARCHED_NAMES, sum(map(len, wanted.values()))
-    for _ in range(_SEARCHED_FOLDERS):
-        if not pending or len(found) == total or names_left <= 0:
-            break
-        folder = pending.popleft()
-        with _suppress_refusals(), paths.opened(folder, LISTING) as fd, os.scandir(fd) as entries:
-            for entry in entries:
-                name = os.fsencode(entry.name)
-                path, names_left = join(folder, name), names_left - 1
-                for place in wanted.get(entry.inode(), ()):
-                    if _is_at(paths, fd, name, place.attrs):
-                        found[place] = path
-                is_open_to_us = entry.is_dir(follow_symlinks=False) and not protected.is_store(name)
-                if is_open_to_us and path not in seen:
-                    pending.append(path)
-    return found
-
-
-def _suppress_refusals() -> contextlib.suppress:
-    return contextlib.suppress(FileNotFoundError, PermissionError)
-
-
-def _is_at(paths: Paths, folder: int, name: bytes, attrs: Attrs) -> bool:
-    with _suppress_refusals():
-        return paths.devices.same_file(attrs, paths.stat(folder, name))
-    return False

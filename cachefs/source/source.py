@@ -8,7 +8,7 @@ from cachefs.config import Config
 from cachefs.journal import FdStore, Journal
 from cachefs.model import Page, Who
 from cachefs.native.fast_path import list_folder, start_closer
-from cachefs.source import queries, scans
+from cachefs.source import queries, scans, search
 from cachefs.source.clocks import Clocks
 from cachefs.source.closer import Closer
 from cachefs.source.descriptors import Descriptors
@@ -68,7 +68,7 @@ class Source:
         self.statvfs = self._query(queries.statvfs)
         self.names_if_changed = self._query(queries.names_if_changed)
         self.path_of_anchor = self._query(queries.path_of_anchor)
-        self.search = self._query(scans.search)
+        self.search = self._query(search.search)
         # A symlink's absolute target may pass through other folders of this machine.
         self.resolve = self._retried(mounts.resolve)
         self.find_kept = self._retried(protector.find)

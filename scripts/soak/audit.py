@@ -43,6 +43,12 @@ def footprint_at_rest(pid: int, source: Path) -> Footprint:
     return Footprint.of(pid)
 
 
+def await_idle_threads(pid: int, early: list[Footprint]) -> None:
+    """A pool keeps its threads for ten seconds, which can be all of a short run. A leak stays."""
+    most = max(sample.threads for sample in early) + ALLOWED_GROWTH.threads
+    wait_until(lambda: Footprint.of(pid).threads <= most, f"its threads to be at most {most}")
+
+
 def judge_growth(samples: list[Footprint]) -> None:
     """Pools and heaps swell and shrink, so growth is a late low that is above every early high."""
     third = len(samples) // 3

@@ -10,7 +10,14 @@ from pathlib import Path
 
 from rig.mounts import Mount, wait_until
 from rig.slow import SlowSource
-from soak.audit import CACHE_SIZE, LimitWatch, audit_space, footprint_at_rest, judge_growth
+from soak.audit import (
+    CACHE_SIZE,
+    LimitWatch,
+    audit_space,
+    await_idle_threads,
+    footprint_at_rest,
+    judge_growth,
+)
 from soak.board import HANG_SECONDS, TTL, Board, require
 from soak.content import populate
 from soak.faults import Faults
@@ -80,7 +87,10 @@ class Run:
         for number in range(1, count + 1):
             self._work(until=started + seconds * number / count)
             with self._paused():
-                samples.append(footprint_at_rest(self.mount.status()["pid"], self.nas.path))
+                pid = self.mount.status()["pid"]
+                if number == count:
+                    await_idle_threads(pid, samples[: count // 3])
+                samples.append(footprint_at_rest(pid, self.nas.path))
                 # The first audit finds what the kills leaked, the last what this daemon did.
                 if number in (1, count):
                     audit_space(self.mount)
