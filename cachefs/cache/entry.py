@@ -26,6 +26,7 @@ HIDDEN = 8  # a bit beside the state, in the journal's chunk map only
 BLOCK = 4096
 HEAD_BYTES = 16
 _STORED_ATTRS_BYTES = 68  # format 1 has no birth time
+_ONE_CHUNK_BYTES = 17  # its state, its hash, and the hash of those
 _NOT_READY = re.compile(rb"[\x00-\x03]")
 _FROM_EARLIER_RUN = bytes.maketrans(bytes([READY]), bytes([STORED]))
 _UNLESS_ABSENT = bytes(state != ABSENT for state in range(256))
@@ -40,6 +41,15 @@ def stored_attrs(row: Row) -> Attrs | None:
     if len(row.attrs) != _STORED_ATTRS_BYTES:
         return None
     return Attrs.unpack(row.attrs.ljust(PACKING.size, b"\0"))
+
+
+def only_hash(row: Row) -> int | None:
+    """That of a file of at most one chunk, if it is all there. It spares making an entry."""
+    if not row.size:
+        return 0
+    if len(row.chunks) != _ONE_CHUNK_BYTES or row.chunks[0] not in (READY, STORED):
+        return None
+    return int.from_bytes(row.chunks[1:9], "little")
 
 
 class Holder(Protocol):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from cachefs.cache.entry import HOLE, READY, STORED, Entry, stored_attrs
+from cachefs.cache.entry import HOLE, READY, Entry, only_hash, stored_attrs
 from cachefs.cache.ledger import Follower, Row
 from cachefs.cache.store import Store
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
@@ -111,7 +111,7 @@ class Loans(Follower):
         """Empty if this mount has checked them. None unless the library can serve the file."""
         is_ours = row.checked_by == self._run()
         if row.size <= CHUNK:  # most rows, and too many to make an entry of each
-            if len(row.chunks) != 17 or row.chunks[0] not in (READY, STORED):
+            if not row.size or only_hash(row) is None:
                 return None
             return b"" if is_ours and row.chunks[0] == READY else row.chunks[1:9]
         attrs = stored_attrs(row)

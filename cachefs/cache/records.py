@@ -186,6 +186,10 @@ class Records:
         self.add_claim(entry)
         return entry
 
+    def is_idle(self, file: int) -> bool:
+        """Whether it is neither claimed nor on its way out. This alone needs no lock."""
+        return file not in self.claimed and file not in self.unlisted
+
     def entry_of(self, row: Row, attrs: Attrs | None = None) -> Entry | None:
         """None if the row is damaged, or of another version than `attrs`."""
         found = stored_attrs(row)

@@ -36,7 +36,9 @@ class Sweep:
         self._swept = dict.fromkeys(self._ledger.shards(), 0)
         self.uncounted_shards = self._store.shards().keys() - self._swept.keys()
         # A shard of files in use may have lost both its rows and its folder.
-        self._swept |= dict.fromkeys((file >> SHARD_BITS for file in list(self._records.claimed)), 0)
+        self._swept |= dict.fromkeys(
+            (file >> SHARD_BITS for file in list(self._records.claimed)), 0
+        )
 
     def go_on(self, most_shards: int) -> None:
         if self._turns_to_skip:

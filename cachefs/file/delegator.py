@@ -31,6 +31,13 @@ class Delegator:
         elif now.file == entry.id or not now.opens:
             self._send(node, entry, Facts(locks_stay_here=formats.of(entry.head).locks_to_read))
 
+    def for_stored(self, node: Node, file: int, size: int, digest: int) -> None:
+        """A small file that nobody has open, and whose cache file its next open is to hash."""
+        may_pass = self._index.passthrough and size >= PASSTHROUGH_MIN_SIZE
+        if not may_pass and node.pages is not PageState.STALE:
+            node.note_pages_used()
+            self._index.delegate_unchecked(node.id, file, digest)
+
     def for_coming(self, node: Node, file: int) -> None:
         """A small file is being fetched. Only the order that does so may open it."""
         self._delegate(node, file, MAY_STAT, Reach.ALL_CHUNKS)

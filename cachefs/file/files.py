@@ -60,6 +60,7 @@ class Files:
     def acquire(self, node: Node) -> OpenFile:
         """Its file, held until a `release`."""
         if (file := self.get(node)) is None:
+            self.cache.index.end_fetch_permit(node.id)
             self.table.add(node, file := OpenFile(node, self))
             self.inodes.table.hold(node)
         return file.hold()

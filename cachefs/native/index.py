@@ -153,6 +153,9 @@ class Index:
         return found and Identity(found[0], found[1], tuple(found[2]))
 
     # These need no translation. _native.pyi describes them.
+    permit_fetch = staticmethod(_native.permit_fetch)
+    end_fetch_permit = staticmethod(_native.end_fetch_permit)
+    delegate_unchecked = staticmethod(_native.delegate_unchecked)
     revoke = staticmethod(_native.revoke)
     withdraw = staticmethod(_native.withdraw)
     use_folder = staticmethod(_native.use_folder)

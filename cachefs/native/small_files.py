@@ -1,5 +1,6 @@
 """Small files on their way, as in src/transfer/small_files.h, and the opens that wait for them."""
 
+import os
 from typing import NamedTuple, NewType
 
 import trio
@@ -9,6 +10,7 @@ from cachefs.native import _native, engine
 # It holds one file's bytes, for as long as Python or an order refers to it.
 Body = NewType("Body", object)
 
+MOST_COLD_FETCHES = 256
 WAITING, READING, ARRIVED, FAILED = range(4)
 HAS_REAL_INODE, ASKS_FOR_STAMPS, READS_DIRECTLY = 1, 2, 4
 
@@ -29,6 +31,8 @@ take_open_log = _native.take_open_log
 Outcome = tuple[int, int, bytes]
 # The request, its node, and its caller's pid, uid and gid.
 ColdOpen = tuple[int, int, int, int, int]
+# Its body, node, cache file, path and packed attributes, and when it began.
+ColdFetch = tuple[Body, int, int, bytes, bytes, float]
 
 
 class Totals(NamedTuple):
@@ -65,3 +69,18 @@ class ColdOpenQueue:
     async def take(self) -> list[ColdOpen]:
         await trio.lowlevel.wait_readable(self._bell)
         return _native.take_cold_opens()
+
+
+class ColdFetchQueue:
+    """Owns the bell of src/fuse/cold_fetches.c, whose header describes these calls."""
+
+    add_id = staticmethod(_native.add_fetch_id)
+    allow = staticmethod(_native.allow_fetches)
+    take = staticmethod(_native.take_cold_fetches)
+
+    def __init__(self, source_root: int) -> None:
+        self._bell = _native.start_cold_fetches(source_root)
+
+    async def wait(self) -> None:
+        await trio.lowlevel.wait_readable(self._bell)
+        os.eventfd_read(self._bell)

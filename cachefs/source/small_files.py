@@ -19,12 +19,15 @@ class SmallReader:
 
     def body(self, path: bytes, version: Attrs, length: int, node: int = 0, file: int = 0) -> Body:
         """For a file's first `length` bytes. It serves a `node` that is delegated to `file`."""
-        devices, number = self._devices, version.dev
-        traits = HAS_REAL_INODE * devices.has_real_inodes(number)
-        traits |= ASKS_FOR_STAMPS * (not devices.reads_bring_stamps(number))
         # With no node, a job may have read it on the source, and left its pages in the client.
-        traits |= READS_DIRECTLY * bool(node and devices.is_nfs(number))
+        traits = self.traits(version.dev) & ~(0 if node else READS_DIRECTLY)
         return small_files.new_body(path, version.pack(), length, traits, node, file)
+
+    def traits(self, device: int) -> int:
+        """How an order reads and checks the files of a device."""
+        traits = HAS_REAL_INODE * self._devices.has_real_inodes(device)
+        traits |= ASKS_FOR_STAMPS * (not self._devices.reads_bring_stamps(device))
+        return traits | READS_DIRECTLY * self._devices.is_nfs(device)
 
     def start(self, who: Who, bodies: list[Body]) -> None:
         """Nobody awaits this order, so it is not held to --bandwidth."""

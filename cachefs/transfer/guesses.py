@@ -26,7 +26,8 @@ from cachefs.model import CHUNK, NEVER, Spawn, Who
 from cachefs.namespace.scanner import BYTES_A_NAME, Scanner
 from cachefs.native import small_files
 from cachefs.source.group import Need
-from cachefs.transfer.prefetch import BYTECODE_FOLDER, Prefetcher
+from cachefs.transfer.prefetch import Prefetcher
+from cachefs.transfer.siblings import BYTECODE_FOLDER
 from cachefs.transfer.small_files import Pace, SmallFiles
 
 _LEAST_READ_SHARE = 0.95  # of each file's bytes: a job that takes less has read less than we count
@@ -117,10 +118,8 @@ class Guesser:
 
     def note_miss(self, node: Node, who: Who) -> None:
         """A job's open has had to ask for this file."""
-        if not self._is_used:
+        if not self._is_used or not (folder := node.parent):
             return
-        folder = node.parent
-        assert folder
         if not self._folders:
             self._spawn(self._watch)
         if not (siblings := self._folders.get((folder.id, who))):

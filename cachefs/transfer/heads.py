@@ -24,6 +24,11 @@ class Heads:
         self._uncached_bytes = 0  # of the files that were not fetched whole at their first open
         self.share = 1.0  # of their bytes that were read
 
+    @property
+    def are_fetched(self) -> bool:
+        """Whether files may now be fetched in part."""
+        return self._length is not None and not self._forget_if_old()
+
     def note(self, uses: list[tuple[int, int, int]]) -> None:
         self._forget_if_old()
         self._noted_at = trio.current_time()

@@ -1,9 +1,7 @@
-"""Making small files ready that nobody has open: for `cachefs warm`, and after a remount."""
+"""Making small files ready that have no handle yet: for `cachefs warm`, guesses and cold opens."""
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator
-from weakref import WeakKeyDictionary
 
 import trio
 
@@ -11,32 +9,15 @@ from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import Entry
 from cachefs.cache.eviction import Claim
 from cachefs.file.files import Files
-from cachefs.inodes.node import Directory, Node
-from cachefs.logs import chore
-from cachefs.model import Spawn, Who
-from cachefs.namespace.namespace import Namespace
+from cachefs.inodes.node import Node
+from cachefs.model import Who
+from cachefs.namespace.dentries import DentryCache
 from cachefs.transfer.small_files import Pace, Prepare, SmallFiles
 
 MAX_FILES = 16
 MAX_BYTES = 1 << 20
-# A job that has opened this many stored files of a folder will want the others too.
-_OPENS_TO_START = 16
-_NAMES_AN_OPEN = 64  # pay for a listing
-# Each further open that Python has to answer pays for this many, which bounds a wrong guess.
-_SIBLINGS_AN_OPEN = 32
-_SIBLING_WORKERS = 32
 # Checking stored files is mostly Python's work. More at once would only keep the job waiting.
 _CHECKS_AT_ONCE = 4
-# Python reads most of a package's compiled modules, and at once.
-BYTECODE_FOLDER = b"__pycache__"
-_NAMES_A_TURN = 1024
-_NAMES_A_CREDIT = 8  # passing over a name costs far less than loading a file
-
-
-class _Demand:
-    def __init__(self) -> None:
-        self.opens = self.credit = self.left = 0
-        self.names: Iterator[bytes] | None = None
 
 
 def batches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
@@ -53,18 +34,13 @@ def batches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
 
 
 class Prefetcher:
-    """Owns how eagerly each folder's stored files are being opened, and the workers that follow."""
+    """Finds out which of some files are stored, makes those ready, and has the others fetched."""
 
-    def __init__(self, files: Files, namespace: Namespace, small: SmallFiles, spawn: Spawn) -> None:
+    def __init__(self, files: Files, dentries: DentryCache, small: SmallFiles) -> None:
         self._files, self._inodes, self._table = files, files.inodes, files.inodes.table
-        self._dentries, self._scanner = namespace.dentries, namespace.scanner
-        self._refresher = namespace.refresher
-        self._small, self._index, self._paths = small, files.cache.index, files.cache.records.paths
-        self._link, self._spawn = files.source.link, spawn
+        self._dentries, self._small, self._paths = dentries, small, files.cache.records.paths
+        self._link = files.source.link
         self._checks = trio.CapacityLimiter(_CHECKS_AT_ONCE)
-        self._demands = WeakKeyDictionary[Directory, _Demand]()
-        self._due: dict[Directory, _Demand] = {}
-        self._workers = 0
 
     def fits_a_batch(self, node: Node) -> bool:
         return self._small.takes(node)
@@ -124,67 +100,3 @@ class Prefetcher:
         # A file may have been renamed meanwhile.
         absent = {node: key for node, key in absent.items() if key in self._inodes.paths.keys(node)}
         return absent, ready
-
-    def note_stored_open(self, folder: Directory) -> None:
-        """Python had to answer the open of a small file that was cached, on one user's mount."""
-        if (demand := self._demands.get(folder)) is None:
-            demand = self._demands[folder] = _Demand()
-        demand.opens += 1
-        least = max(_OPENS_TO_START, self._scanner.length(folder) // _NAMES_AN_OPEN)
-        if demand.opens < least and folder.name != BYTECODE_FOLDER:
-            return
-        demand.credit += _SIBLINGS_AN_OPEN
-        self._due[folder] = demand
-        for _ in range(min(2, _SIBLING_WORKERS - self._workers)):
-            self._workers += 1
-            self._spawn(self._work)
-
-    async def _work(self) -> None:
-        try:
-            while self._due and not self._link.problem:
-                folder = next(iter(self._due))
-                with chore("a prefetch"):
-                    await self._take_turn(folder, self._due.pop(folder))
-                await trio.lowlevel.checkpoint()
-        finally:
-            self._workers -= 1
-
-    async def _take_turn(self, folder: Directory, demand: _Demand) -> None:
-        if demand.names is None:
-            demand.names, names = iter(()), list(folder.children)
-            try:
-                if folder.listed is None:
-                    await self._scanner.scan(folder, None, is_optional=True)
-                    names = list(folder.children)
-            finally:
-                demand.names = iter(names)
-            demand.left = len(names)
-
-        expiry = self._inodes.expiry
-        vouches = not self._refresher.is_near or expiry.covers(folder)
-
-        def candidates(names: Iterator[bytes]) -> Iterator[Node]:
-            for name in itertools.islice(names, _NAMES_A_TURN):
-                demand.left -= 1
-                node = folder.children.get(name)
-                if node and self.fits_a_batch(node):
-                    if not self._is_delegated(node) or (vouches and not expiry.is_vouched(node)):
-                        yield node
-
-        was_left = demand.left
-        group = next(batches(candidates(demand.names)), [])
-        demand.credit -= max(len(group), (was_left - demand.left) // _NAMES_A_CREDIT)
-        if was_left and not demand.left:
-            # What is flushed or evicted later starts anew.
-            self._demands.pop(folder, None)
-        elif demand.left and demand.credit > 0:
-            self._due[folder] = demand
-        if group:
-            if unloaded := [node for node in group if not self._is_delegated(node)]:
-                await self.find_stored(unloaded, only_looks=False)
-            if vouches:
-                ready = list(filter(self._is_delegated, group))
-                await self._scanner.clear_doubts(folder, ready, None)
-
-    def _is_delegated(self, node: Node) -> bool:
-        return bool(self._index.delegation(node.id).file)

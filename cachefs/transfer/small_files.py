@@ -6,10 +6,13 @@ memory. A moment later all that have arrived get room, cache files and rows toge
 job has closed by then displaces no file that it does not outrank, so a cache that is full costs
 its misses little.
 
+Most such opens begin without Python, on a permit, and are taken on at the next tick.
+
 This takes only the plain case. Whatever fails or changes meanwhile is left for an ordinary open.
 """
 
 import itertools
+import math
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +27,7 @@ from cachefs.cache.intake import Intake, Newcomer
 from cachefs.cache.reopens import Reopens
 from cachefs.config import Config
 from cachefs.file.files import Files
-from cachefs.inodes.node import Node, PageState
+from cachefs.inodes.node import Node
 from cachefs.inodes.states import State
 from cachefs.logs import chore
 from cachefs.model import CHUNK, Attrs, Spawn, Who, size_and_mode
@@ -33,6 +36,7 @@ from cachefs.native import small_files
 from cachefs.native.small_files import ARRIVED, Body
 from cachefs.source.group import Need
 from cachefs.transfer.heads import Heads
+from cachefs.transfer.permits import Permits
 from cachefs.transfer.traffic import Traffic
 
 _TICK_SECONDS = 0.01
@@ -94,13 +98,14 @@ class SmallFiles:
         self._reader, self._link, cache = files.source.small, files.source.link, files.cache
         self._catalog, self._index, self._quota = cache.catalog, cache.index, cache.space.quota
         self._group, self._waits = cache.group, cache.catalog.arrivals
-        self.intake, self.heads = Intake(cache), Heads()
+        self.intake, self.heads, self._permits = Intake(cache), Heads(), Permits(config, files)
+        # The files that were fetched on permits, a batch at a time.
+        self._tell, self.misses = trio.open_memory_channel[list[Node]](math.inf)
         self._is_used, self._is_rationed = config.fast_path, bool(config.bandwidth)
-        self._path_of = self._inodes.paths.path_of
+        self._path_of, self._key_of = self._inodes.paths.path_of, self._inodes.paths.key_of
         self._by_node: dict[int, _Arrival] = {}
         self._pending: dict[_Arrival, None] = {}  # those that are not being stored
         self._reopens = Reopens()
-        self._spare_ids: list[int] = []  # that never had a file, and that nobody will ask for
         self._is_ticking, self._stores, self._settling = False, 0, 0
         self._opened_bytes = self.bytes = 0
         self._was_away = False
@@ -121,14 +126,29 @@ class SmallFiles:
         return self._was_away if self._is_ticking else bool(self._link.problem)
 
     def is_coming(self, node: Node) -> bool:
+        """Unless it is, the fast path will not begin to fetch it."""
+        self._index.end_fetch_permit(node.id)
+        self._take_fetches()
         return node.id in self._by_node
+
+    def permit(self, nodes: list[tuple[Node, Attrs]]) -> None:
+        """Let the fast path fetch these at their opens. It `takes` them, and none is cached."""
+        for node, attrs in nodes:
+            self._permits.give(node, attrs.dev, attrs.size)
+        self._allow_fetches()
+
+    async def run(self) -> None:
+        while self._permits.are_used:
+            await self._permits.wait()
+            self._take_fetches()
 
     def open(self, node: Node, who: Who, request: int, key: bytes = b"") -> bool:
         """See to an open of a file that it `takes`, and that is coming, or not cached under `key`.
 
         False if the request must go the ordinary way.
         """
-        if arrival := self._by_node.get(node.id):
+        if self.is_coming(node):
+            arrival = self._by_node[node.id]
             if arrival.who != who or not self._inodes.expiry.holds(node, arrival.asked):
                 return False
         elif self._opened_bytes < 2 * _MOST_BYTES:
@@ -139,7 +159,9 @@ class SmallFiles:
             arrival = self._begin(node, key, attrs, who, length)
         else:
             return False
-        self._note_open(arrival)
+        if not arrival.opened_at:
+            self._permits.drop_pages(node)
+        self._note_open(arrival, trio.current_time())
         small_files.add_open(arrival.body, request)
         self._urge(arrival)
         return True
@@ -150,11 +172,12 @@ class SmallFiles:
         """Fetch files that are coming, or not cached under these keys. Returns the ready ones."""
         arrivals, new = [], []
         for node, key in keys.items():
-            if not (arrival := self._by_node.get(node.id)):
+            if not self.is_coming(node):
                 if not self.takes(node) or self._index.delegation(node.id).opens:
                     continue
                 attrs = node.attrs
-                new.append(arrival := self._begin(node, key, attrs, who, attrs.size))
+                new.append(self._begin(node, key, attrs, who, attrs.size))
+            arrival = self._by_node[node.id]
             arrival.claim, arrival.prepare = max(arrival.claim, claim), prepare or arrival.prepare
             arrivals.append(arrival)
         for start in range(0, len(new), pace.run):
@@ -165,6 +188,7 @@ class SmallFiles:
 
     async def settle(self) -> None:
         """Until the files that have arrived have their rows, unless the cache disk is slow."""
+        self._take_fetches()
         state_of = small_files.state_of
         arrived = [each for each in self._by_node.values() if state_of(each.body) >= ARRIVED]
         self._settling += 1
@@ -185,33 +209,53 @@ class SmallFiles:
             await self._waits.wait_for(arrival.file)
 
     def _begin(self, node: Node, key: bytes, attrs: Attrs, who: Who, length: int) -> _Arrival:
-        spare, path = self._spare_ids, self._path_of(key)
-        file = spare.pop() if spare else self._catalog.ids.take(1, attrs.size)[0]
-        body = self._reader.body(path, attrs, length, node.id, file)
-        arrival = _Arrival(node, attrs, key, file, body, length, who, trio.current_time())
-        self._by_node[node.id], self._pending[arrival] = arrival, None
-        self.bytes += length + _OVERHEAD_BYTES
-        self._table.hold(node)
-        self._waits.expect(file)
+        file = self._permits.new_id(attrs.size)
+        body = self._reader.body(self._path_of(key), attrs, length, node.id, file)
+        self._add(
+            arrival := _Arrival(node, attrs, key, file, body, length, who, trio.current_time())
+        )
         self._files.delegator.for_coming(node, file)
+        return arrival
+
+    def _add(self, arrival: _Arrival) -> None:
+        self._by_node[arrival.node.id], self._pending[arrival] = arrival, None
+        self.bytes += arrival.length + _OVERHEAD_BYTES
+        self._table.hold(arrival.node)
         if not self._is_ticking:
             self._is_ticking, self._was_away = True, False
             self._spawn(self._tick_while_busy)
-        return arrival
 
-    def _note_open(self, arrival: _Arrival) -> None:
-        node = arrival.node
-        arrival.is_repeat = self._reopens.is_repeat(node.id)
+    def _allow_fetches(self) -> None:
+        is_plain = not (self.heads.are_fetched or self.is_source_away)
+        self._permits.allow((2 * _MOST_BYTES - self._opened_bytes) * is_plain)
+
+    def _take_fetches(self) -> None:
+        """Those that the fast path has begun."""
+        while fetches := self._permits.take_fetches(self._is_ticking):
+            missed = []
+            for body, number, file, path, packed, began in fetches:
+                if (node := self._table.nodes.get(number)) and number not in self._by_node:
+                    attrs, key = Attrs.unpack(packed), self._key_of(path)
+                    arrival = _Arrival(node, attrs, key, file, body, attrs.size, None, began)
+                    arrival.is_urged = True
+                    self._add(arrival)
+                    self._note_open(arrival, began)
+                    missed.append(node)
+                else:
+                    if not self._index.revoke(file):
+                        self._index.withdraw(file)
+                    small_files.end(body)
+                    self._waits.end(file)
+            self._tell.send_nowait(missed)
+
+    def _note_open(self, arrival: _Arrival, when: float) -> None:
+        arrival.is_repeat = self._reopens.is_repeat(arrival.node.id)
         if not arrival.opened_at:
             arrival.is_same_use = arrival.is_repeat
             self._opened_bytes += arrival.length + _OVERHEAD_BYTES
-            # Pages of a file that left the cache go too, so that what the counters say is so.
-            if node.pages is not PageState.NONE:
-                self._inodes.kernel.drop_idle_pages(node.id)
-            node.note_pages_dropped()
-        arrival.opened_at = trio.current_time()
+        arrival.opened_at = when
         if arrival.who:
-            self._files.table.note_opener(node.id, arrival.who)
+            self._files.table.note_opener(arrival.node.id, arrival.who)
 
     def _urge(self, arrival: _Arrival) -> None:
         """It must not wait for the files ahead of it in its order."""
@@ -246,10 +290,13 @@ class SmallFiles:
         try:
             while self._by_node:
                 await self._waits.pause(_TICK_SECONDS)
+                self._take_fetches()
                 self._count()
                 self._start_storing(self._find_ripe())
+                self._allow_fetches()
         finally:
             self._is_ticking = False
+        self._take_fetches()
 
     def _count(self) -> None:
         totals = small_files.take_totals()
@@ -361,11 +408,16 @@ class SmallFiles:
         cost = arrival.length + _OVERHEAD_BYTES
         self.bytes -= cost
         self._opened_bytes -= cost if arrival.opened_at else 0
+        is_spare = False
         if not (entry and entry.exists):
-            if not self._index.revoke(file):
+            if self._index.revoke(file):
+                is_spare = not (entry and entry.gone) and file not in self._waits.needed
+            else:
                 self._index.withdraw(file)  # its handles go on from the source
-            elif not (entry and entry.gone) and file not in self._waits.needed:
-                self._spare_ids.append(file)
         small_files.end(arrival.body)
         self._waits.end(file)
+        if is_spare:
+            self._permits.recycle(file)
+            if entry and entry.was_refused and self.takes(node):  # the next epoch misses it again
+                self._permits.give(node, arrival.attrs.dev, arrival.attrs.size)
         self._table.forget_later(node, 1)

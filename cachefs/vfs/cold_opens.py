@@ -8,6 +8,7 @@ from cachefs.namespace.refresher import Refresher
 from cachefs.native.small_files import send_open_on
 from cachefs.transfer.guesses import Guesser
 from cachefs.transfer.prefetch import Prefetcher
+from cachefs.transfer.siblings import Siblings
 from cachefs.transfer.small_files import SmallFiles
 
 _OPENS_A_QUERY = 256
@@ -23,13 +24,19 @@ class ColdOpener:
         small: SmallFiles,
         prefetcher: Prefetcher,
         guesser: Guesser,
+        siblings: Siblings,
         spawn: Spawn,
     ) -> None:
         self._table, self._paths = files.inodes.table, files.inodes.paths
         self._index, self._cached_paths = files.cache.index, files.cache.records.paths
-        self._refresher, self._spawn = refresher, spawn
+        self._refresher, self._siblings, self._spawn = refresher, siblings, spawn
         self._small, self._prefetcher, self._guesser = small, prefetcher, guesser
         self._unsure: list[tuple[int, Node, Who]] = []
+
+    async def run(self) -> None:
+        async for nodes in self._small.misses:
+            for node in nodes:
+                self._guesser.note_miss(node, None)
 
     def open(self, request: int, number: int, caller: Caller) -> None:
         node = self._table.nodes.get(number)
@@ -56,6 +63,8 @@ class ColdOpener:
         if delegation.file or delegation.opens or not self._small.open(node, who, request, key):
             return send_open_on(request)
         self._guesser.note_miss(node, who)
+        if node.parent and not who:
+            self._siblings.note_open(node.parent, was_stored=False)
 
     async def _ask_ledger(self) -> None:
         """The opens that come meanwhile share the next query."""
@@ -69,7 +78,7 @@ class ColdOpener:
             del self._unsure[: len(opens)]
             for request, node, who in opens:
                 if node in ready and node.parent:
-                    self._prefetcher.note_stored_open(node.parent)
+                    self._siblings.note_open(node.parent, was_stored=True)
                 if node not in absent or not self._is_plain(node):
                     send_open_on(request)
                 elif self._small.is_coming(node):

@@ -15,7 +15,7 @@ from cachefs.model import CHUNK, Caller
 from cachefs.namespace.namespace import Namespace
 from cachefs.native.index import FH_PASSTHROUGH
 from cachefs.source.link import Link
-from cachefs.transfer.prefetch import Prefetcher
+from cachefs.transfer.siblings import Siblings
 from cachefs.transfer.traffic import Traffic
 from cachefs.vfs.estale_retry import EstaleRetry, check_current
 
@@ -31,13 +31,13 @@ class Preparer:
         self,
         namespace: Namespace,
         retry: EstaleRetry,
-        prefetcher: Prefetcher,
+        siblings: Siblings,
         traffic: Traffic,
         cache: Cache,
         link: Link,
     ) -> None:
         self._refresher, self._dentries = namespace.refresher, namespace.dentries
-        self._retry, self._prefetcher, self._traffic = retry, prefetcher, traffic
+        self._retry, self._siblings, self._traffic = retry, siblings, traffic
         self._cache, self._link = cache, link
 
     async def bring_up_to_date(self, file: OpenFile, caller: Caller) -> None:
@@ -78,7 +78,7 @@ class Preparer:
         await self._settle_doubts(file)
         is_small = file.attrs.size <= CHUNK and file.is_whole
         if is_small and file.node.parent and not (fetched or caller.who):
-            self._prefetcher.note_stored_open(file.node.parent)
+            self._siblings.note_open(file.node.parent, was_stored=True)
         if not file.is_whole and file.copy.current():
             file.fetcher.read_ahead()
         return fetched

@@ -26,6 +26,7 @@ from cachefs.source.source import Source
 from cachefs.system import syscalls, ticks
 from cachefs.transfer.guesses import Guesser
 from cachefs.transfer.prefetch import Prefetcher
+from cachefs.transfer.siblings import Siblings
 from cachefs.transfer.small_files import SmallFiles
 from cachefs.transfer.transfers import Transfers
 from cachefs.vfs.attributes import Attributes
@@ -71,16 +72,17 @@ class Vfs:
         self.access = access = Access(config, inodes, files, source, cache.index)
         self.namespace = names = Namespace(config, inodes, files, access, source, cache, spawn)
         small = SmallFiles(config, files, names.dentries, access.passes, transfers.traffic, spawn)
-        self.small, self.prefetcher = small, Prefetcher(files, names, small, spawn)
+        self.small, self.prefetcher = small, Prefetcher(files, names.dentries, small)
+        siblings = Siblings(files, names, small, spawn)
         guesser = Guesser(files, names.scanner, small, self.prefetcher, spawn, config.fills)
         self.cold_opener = ColdOpener(
-            files, names.refresher, small, self.prefetcher, guesser, spawn
+            files, names.refresher, small, self.prefetcher, guesser, siblings, spawn
         )
         self.locks = Locks(config, locked, files, source, log, spawn)
         self.quirks = quirks = Quirks(files, names, access, self.locks, source)
 
         self.retry = retry = EstaleRetry(inodes, files, names.dentries, cache.index, source)
-        preparer = Preparer(names, retry, self.prefetcher, transfers.traffic, cache, source.link)
+        preparer = Preparer(names, retry, siblings, transfers.traffic, cache, source.link)
         self.bulk = BulkFiles(config, files)
         self.opener = Opener(files, access, retry, preparer, quirks)
         self.creator = Creator(files, names, self.opener, self.bulk, quirks)
@@ -94,6 +96,8 @@ class Vfs:
             nursery.start_soon(self.namespace.pin_audit.run)
             nursery.start_soon(self.namespace.prober.run)
             nursery.start_soon(self.open_watch.run)
+            nursery.start_soon(self.small.run)
+            nursery.start_soon(self.cold_opener.run)
             if self._config.protect and not self._config.read_only:
                 nursery.start_soon(self._prune_kept)
             for tick in itertools.count():

@@ -16,6 +16,10 @@ static inline void set_item(PyObject **list, size_t index, PyObject *item) {
 /* For "O&": from a `Who` to the `struct identity` of engine/engine.h. */
 int parse_identity(PyObject *, void *identity);
 
+/* A `Body` of native/small_files.py. It takes the caller's reference. */
+struct small_file;
+PyObject *wrap_small_file(struct small_file *);
+
 int add_node_types(PyObject *module); /* 0 on success */
 
 extern PyMethodDef journal_methods[], index_methods[], transfer_methods[], fuse_methods[];

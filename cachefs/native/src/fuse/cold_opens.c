@@ -14,6 +14,7 @@
 #include "../index/nodes.h"
 #include "../journal/pending.h"
 #include "../transfer/small_files.h"
+#include "cold_fetches.h"
 #include "relay.h"
 #include "replies.h"
 #include "serve.h"
@@ -99,6 +100,7 @@ bool cold_opens_offer(const struct fuse_in_header *in) {
     if (thread_is_relayed(in->pid)) return false;
     if (delegation_state(in->nodeid).file && !small_file_is_listed(in->nodeid)) return false;
     if (!pending_begin(in)) return false;
+    if (cold_fetch_begin(in)) return true;
     pthread_mutex_lock(&lock);
     size_t place = count;
     if (place < MAX_COLD_OPENS)

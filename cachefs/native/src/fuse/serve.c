@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <string.h>
 
+#include "../engine/hash.h"
 #include "../index/access.h"
 #include "../index/capabilities.h"
 #include "../index/delegations.h"
@@ -12,9 +13,11 @@
 #include "../index/nodes.h"
 #include "../journal/pending.h"
 #include "../index/answers.h"
+#include "../transfer/small_files.h"
 #include "probes.h"
 #include "reads.h"
 #include "stalls.h"
+#include "turns.h"
 
 #define OPEN_TO_EXECUTE 0x20
 
@@ -51,11 +54,25 @@ bool serve_open_by_probe(int device, const struct fuse_in_header *in) {
     return nodes_ask_to_open(in, &question, text) && probe_begin(device, in, &question, text);
 }
 
-static bool serve_open(int device, struct fuse_in_header *in) {
+/* For the first open of a small file that Python has delegated with its hash. */
+static bool serve_unchecked_open(int device, struct fuse_in_header *in, char *scratch) {
+    struct unchecked stored = delegation_unchecked(in->nodeid);
+    uint64_t size = stored.file ? node_size(in->nodeid) : 0;
+    if (!stored.file || size > MOST_SMALL_BYTES || !disk_begin(in)) return false;
+    turn_step_aside();
+    bool has_matched = !small_file_read_stored(stored.file, scratch, size) &&
+                       (!size || hash_of(scratch, size) == stored.digest);
+    if (!disk_end()) return true;
+    delegation_end_check(in->nodeid, stored, size, has_matched);
+    return serve_allowed_open(device, in);
+}
+
+static bool serve_open(int device, struct fuse_in_header *in, char *scratch) {
     const struct fuse_open_in *request = (const void *)(in + 1);
     if (request->flags & (O_ACCMODE | O_TRUNC | OPEN_TO_EXECUTE) || !disk_is_usable()) return false;
     if (!access_is_checked())
-        return serve_allowed_open(device, in) || serve_open_by_probe(device, in);
+        return serve_allowed_open(device, in) || serve_unchecked_open(device, in, scratch) ||
+               serve_open_by_probe(device, in);
     unsigned identity = caller_identity(in);
     if (!identity || request->flags & O_APPEND) return false;
     if (delegation_has_reader(in->nodeid, identity)) return serve_allowed_open(device, in);
@@ -114,7 +131,7 @@ static bool answer(int device, struct fuse_in_header *in, char *scratch) {
     case FUSE_READ:
         return serve_read(device, in, scratch);
     case FUSE_OPEN:
-        return !thread_is_relayed(in->pid) && serve_open(device, in);
+        return !thread_is_relayed(in->pid) && serve_open(device, in, scratch);
     case FUSE_LOOKUP:
     case FUSE_GETATTR:
         return serve_node(device, in, !scratch);

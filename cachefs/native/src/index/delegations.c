@@ -18,6 +18,8 @@
 #define PASSED 32    /* it was passed through since Python last asked */
 #define WITHDRAWN 64 /* its cache file must not be read */
 
+#define NO_FILE (1ull << 63) /* with its node, a permit's key: a chain of zeros would be long */
+
 #define MAX_SLOTS (1u << 24)
 #define STRIPES 32 /* it divides every count of buckets, so a bucket lies in one stripe */
 
@@ -28,7 +30,7 @@ enum { BY_NODE, BY_FILE };
 struct delegation {
     uint64_t key[2];
     struct delegation *next[2];
-    uint64_t size;
+    union { uint64_t size, digest; }; /* the latter while it is UNCHECKED */
     uint64_t used; /* the last close that Python has not collected, in Unix microseconds */
     uint32_t flags, slot;
     struct readers readers[]; /* one, on a shared mount */
@@ -213,7 +215,7 @@ static void destroy(struct delegation *entry) {
 }
 
 static struct delegation_state state_of(const struct delegation *entry) {
-    if (!entry) return (struct delegation_state){0};
+    if (!entry || entry->flags & MAY_FETCH) return (struct delegation_state){0};
     return (struct delegation_state){entry->key[BY_FILE], opens_of(entry),
                                 entry->slot && slots[entry->slot].backing_id};
 }
@@ -262,6 +264,72 @@ bool delegation_adopt(uint64_t node, uint64_t file, const struct attributes *att
     return true;
 }
 
+static void rekey(struct delegation *entry, uint64_t file) {
+    link_out(entry, BY_FILE);
+    entry->key[BY_FILE] = file;
+    link_in(entry, BY_FILE);
+}
+
+static bool set_ahead(uint64_t node, uint64_t file, unsigned flags, uint64_t digest) {
+    LOCKED;
+    IN_STRIPE(node);
+    struct delegation *entry = find(BY_NODE, node) ? NULL : find_or_make(node, file);
+    if (!entry) return false;
+    entry->flags = flags | MAY_STAT;
+    entry->digest = digest;
+    return true;
+}
+
+bool delegation_permit_fetch(uint64_t node, unsigned traits) {
+    return set_ahead(node, NO_FILE | node, MAY_FETCH | traits << TRAITS_SHIFT, 0);
+}
+
+bool delegation_set_unchecked(uint64_t node, uint64_t file, uint64_t digest) {
+    return set_ahead(node, file, UNCHECKED, digest);
+}
+
+void delegation_end_permit(uint64_t node) {
+    LOCKED;
+    IN_STRIPE(node);
+    struct delegation *entry = find(BY_NODE, node);
+    if (entry && entry->flags & MAY_FETCH) destroy(entry);
+}
+
+unsigned delegation_use_permit(uint64_t node, uint64_t file, uint64_t size) {
+    LOCKED;
+    IN_STRIPE(node);
+    struct delegation *entry = find(BY_NODE, node);
+    if (!entry || !(entry->flags & MAY_FETCH)) return 0;
+    unsigned flags = entry->flags;
+    rekey(entry, file);
+    entry->flags = MAY_STAT;
+    entry->size = size;
+    return flags;
+}
+
+static bool is_unchecked(const struct delegation *entry) {
+    return entry && (entry->flags & (UNCHECKED | WITHDRAWN)) == UNCHECKED;
+}
+
+struct unchecked delegation_unchecked(uint64_t node) {
+    LOCKED;
+    struct delegation *entry = find(BY_NODE, node);
+    if (!is_unchecked(entry)) return (struct unchecked){0};
+    return (struct unchecked){entry->key[BY_FILE], entry->digest};
+}
+
+void delegation_end_check(uint64_t node, struct unchecked checked, uint64_t size,
+                          bool has_matched) {
+    LOCKED;
+    IN_STRIPE(node);
+    struct delegation *entry = find(BY_NODE, node);
+    if (!is_unchecked(entry) || entry->key[BY_FILE] != checked.file) return;
+    if (entry->digest != checked.digest) return;
+    entry->flags = MAY_OPEN | MAY_STAT;
+    entry->size = size;
+    if (!has_matched) destroy(entry);
+}
+
 /* Returns false when out of memory. */
 bool delegation_set(uint64_t node, uint64_t file, const struct attributes *attributes,
                     unsigned flags, enum reach reach) {
@@ -276,9 +344,7 @@ bool delegation_set(uint64_t node, uint64_t file, const struct attributes *attri
         return false;
     }
     if (entry->key[BY_FILE] != file) {
-        link_out(entry, BY_FILE);
-        entry->key[BY_FILE] = file;
-        link_in(entry, BY_FILE);
+        rekey(entry, file);
         if (slot) {
             unref(slot->descriptor);
             slot->descriptor = NULL;
@@ -367,7 +433,7 @@ uint64_t delegation_open(uint64_t node, bool for_python, struct backing *backing
     LOCKED;
     IN_STRIPE(node);
     struct delegation *entry = find(BY_NODE, node);
-    if (!entry) return 0;
+    if (!entry || entry->flags & (MAY_FETCH | UNCHECKED)) return 0;
     if (!for_python && !(entry->flags & MAY_OPEN)) return 0;
     return open_handle(entry, for_python, backing);
 }
@@ -378,7 +444,7 @@ uint64_t delegation_open_fetched(uint64_t node, uint64_t file) {
     IN_STRIPE(node);
     struct delegation *entry = find(BY_NODE, node);
     if (!entry || entry->key[BY_FILE] != file) return 0;
-    if ((entry->flags & (MAY_STAT | MAY_PASS | WITHDRAWN)) != MAY_STAT) return 0;
+    if ((entry->flags & (MAY_STAT | MAY_PASS | WITHDRAWN | UNCHECKED)) != MAY_STAT) return 0;
     return open_handle(entry, true, &(struct backing){0});
 }
 

@@ -9,6 +9,10 @@
 #define MAY_STAT 4        /* answer for the attributes */
 #define MAY_SHARE_LOCK 8  /* answer a request for a shared flock */
 #define HELD 16           /* Python has handles, so the cache file stays */
+/* A small file that nobody has open can be delegated ahead, in one of two ways. */
+#define MAY_FETCH 128 /* it has no cache file, and its next open may fetch it */
+#define UNCHECKED 256 /* its next open may use its cache file, if that has the right hash */
+#define TRAITS_SHIFT 9 /* with MAY_FETCH, those of transfer/small_files.h are above this */
 
 /* Which chunks it may read. Those that are ready are in the node's chunk map. */
 enum reach { ALL_CHUNKS, READY_CHUNKS, NO_CHUNKS };
@@ -39,6 +43,15 @@ struct extent { uint64_t file, size, withdrawals; bool is_whole; };
 void delegations_limit_descriptors(unsigned most);
 bool delegation_set(uint64_t node, uint64_t file, const struct attributes *, unsigned flags,
                     enum reach);
+/* These do nothing, and return false, for a node that has a delegation. */
+bool delegation_permit_fetch(uint64_t node, unsigned traits);
+bool delegation_set_unchecked(uint64_t node, uint64_t file, uint64_t digest);
+void delegation_end_permit(uint64_t node);
+/* From a permit to a file that is on its way. Returns the permit's flags, or 0 if there is none. */
+unsigned delegation_use_permit(uint64_t node, uint64_t file, uint64_t size);
+/* The cache file and its hash, or a `file` of 0. */
+struct unchecked { uint64_t file, digest; } delegation_unchecked(uint64_t node);
+void delegation_end_check(uint64_t node, struct unchecked, uint64_t size, bool has_matched);
 bool delegation_adopt(uint64_t node, uint64_t file, const struct attributes *, uint64_t fh,
                       int backing_id);
 struct delegation_state delegation_recall(uint64_t node);

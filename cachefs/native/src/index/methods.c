@@ -29,6 +29,26 @@ METHOD(delegate) {
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
+METHOD(permit_fetch) {
+    uint64_t node;
+    unsigned traits;
+    PARSE("KI", &node, &traits);
+    return PyBool_FromLong(delegation_permit_fetch(node, traits));
+}
+
+METHOD(end_fetch_permit) {
+    uint64_t node;
+    PARSE("K", &node);
+    delegation_end_permit(node);
+    Py_RETURN_NONE;
+}
+
+METHOD(delegate_unchecked) {
+    uint64_t node, file, digest;
+    PARSE("KKK", &node, &file, &digest);
+    return PyBool_FromLong(delegation_set_unchecked(node, file, digest));
+}
+
 METHOD(patch_chunks) {
     uint64_t node, file;
     Py_ssize_t count, start, size;
@@ -402,6 +422,7 @@ METHOD(unwatch_closes) {
 PyMethodDef index_methods[] = {
     ENTRY(define_identity), ENTRY(last_reader),
     ENTRY(attach), ENTRY(delegate), ENTRY(revoke), ENTRY(withdraw), ENTRY(use_folder),
+    ENTRY(permit_fetch), ENTRY(end_fetch_permit), ENTRY(delegate_unchecked),
     ENTRY(patch_chunks), ENTRY(drop_chunks), ENTRY(list_names),
     ENTRY(seal), ENTRY(check_seal), ENTRY(begin_change), ENTRY(end_change),
     ENTRY(recall), ENTRY(delegation), ENTRY(open_backing), ENTRY(close_backing),

@@ -8,6 +8,7 @@
 
 #define NEVER (-INFINITY)
 #define STABLE 0 /* the first state in inodes/states.py */
+enum { NO_PAGES, CURRENT_PAGES, STALE_PAGES }; /* as in inodes/node.py */
 #define LONGEST_NAME 4095
 
 /* What Python lets the threads do with a node, as in native/index.py. */

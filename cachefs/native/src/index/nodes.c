@@ -296,6 +296,24 @@ bool node_is_sure(uint64_t id, bool within_ttl, uint64_t *number) {
     return node->offers & LASTING || node->checked > terms.doubted_before;
 }
 
+bool node_prepare_fetch(uint64_t id, struct attributes *version, char path[PATH_MAX]) {
+    NODES_LOCKED;
+    double time = now();
+    struct node *node = by_id(id);
+    if (!node || !is_offered(node, CURRENT | NAMED) || node->pages == STALE_PAGES) return false;
+    if (!is_vouched(node, time) && !holds(node, time)) return false;
+    if (write_path(node, path, PATH_MAX) == PATH_MAX) return false;
+    node->pages = CURRENT_PAGES;
+    *version = *attributes_of(node);
+    return true;
+}
+
+uint64_t node_size(uint64_t id) {
+    NODES_LOCKED;
+    const struct node *node = by_id(id);
+    return node ? attributes_of(node)->size : 0;
+}
+
 /* Python hears of it later, and by then the kernel may have looked the name up again. */
 void node_note_forget(uint64_t id, uint64_t references) {
     NODES_LOCKED;

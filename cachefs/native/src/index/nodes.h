@@ -52,6 +52,10 @@ bool nodes_confirm_missing(const struct question *, const char *name);
 /* Whether the server has vouched for a file since the last cause for doubt, and if that matters,
  * whether it is within the TTL. `number` gets its `st_ino`. */
 bool node_is_sure(uint64_t node, bool within_ttl, uint64_t *number);
+/* For an open that may fetch it: false unless its attributes are fresh. Gives those and its path
+ * from the source's root, and notes that the kernel may get pages of it. */
+bool node_prepare_fetch(uint64_t node, struct attributes *, char path[PATH_MAX]);
+uint64_t node_size(uint64_t node);
 void node_note_forget(uint64_t node, uint64_t references);
 
 double nodes_now(void);

@@ -302,25 +302,39 @@ enum lane small_order_store(struct order *order) {
     return ORDER_DONE;
 }
 
-static int hash_stored(struct small_item *item, char *buffer) {
-    size_t size = item->file->length;
-    int fd = cache_file_open(item->file->file);
+int small_file_read_stored(uint64_t file, char *buffer, size_t size) {
+    int fd = cache_file_open(file);
     if (fd < 0) return errno;
     struct stat stat;
     bool is_whole = read_fully(fd, buffer, size) == size && !fstat(fd, &stat) &&
                     (size_t)stat.st_size == size && is_sealed(&stat);
     close(fd);
-    if (is_whole) describe(item, buffer);
     return is_whole ? 0 : EIO;
 }
 
 enum lane small_order_hash(struct order *order) {
     struct small_order *self = (void *)order;
     char *buffer = buffer_take();
-    for (struct small_item *item = self->items; item < self->items + self->count; item++)
-        item->error = buffer ? hash_stored(item, buffer) : ENOMEM;
+    for (struct small_item *item = self->items; item < self->items + self->count; item++) {
+        const struct small_file *file = item->file;
+        item->error = buffer ? small_file_read_stored(file->file, buffer, file->length) : ENOMEM;
+        if (!item->error) describe(item, buffer);
+    }
     buffer_give(buffer);
     return ORDER_DONE;
+}
+
+bool small_file_start(struct small_file *file, int root) {
+    static const struct order_kind kind = {small_order_read, NULL, small_order_release};
+    struct small_order *self = calloc(1, sizeof *self + sizeof *self->items);
+    if (!self) return false;
+    self->order.kind = &kind;
+    self->root = root;
+    self->count = 1;
+    self->items[0].file = file;
+    file->references++;
+    engine_submit(&self->order, LANE_FETCH);
+    return true;
 }
 
 void small_order_release(struct order *order) {

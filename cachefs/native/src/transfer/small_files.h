@@ -54,6 +54,11 @@ void small_file_use(struct small_file *, uint64_t *served, uint64_t *reached);
 /* A reference to the file that holds this range, with `size` cut to its end. Or NULL. */
 struct small_file *small_file_begin_read(uint64_t node, uint64_t offset, uint32_t *size);
 
+/* Has it read with the daemon's identity, in an order that nobody awaits. False: out of memory. */
+bool small_file_start(struct small_file *, int root);
+/* A whole cache file, which must be sealed and of this size. Returns 0 or an errno. It blocks. */
+int small_file_read_stored(uint64_t file, char *buffer, size_t size);
+
 /* An order on several files, one after the other. It owns their references and `above`. */
 struct small_order {
     struct order order;

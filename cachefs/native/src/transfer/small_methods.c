@@ -11,6 +11,14 @@ static void drop(PyObject *capsule) {
     small_file_unref(file);
 }
 
+PyObject *wrap_small_file(struct small_file *file) {
+    PyObject *capsule = PyCapsule_New(file, name, drop);
+    if (capsule) return capsule;
+    small_file_unlist(file);
+    small_file_unref(file);
+    return NULL;
+}
+
 static int parse_file(PyObject *capsule, void *file) {
     *(void **)file = PyCapsule_GetPointer(capsule, name);
     return *(void **)file != NULL;
@@ -34,10 +42,8 @@ METHOD(new_small_file) {
     file->version = version;
     file->length = length;
     file->traits = traits;
-    PyObject *capsule = PyCapsule_New(file, name, drop);
-    if (!capsule) small_file_unref(file);
-    else if (node) small_file_list(file);
-    return capsule;
+    if (node) small_file_list(file);
+    return wrap_small_file(file);
 }
 
 METHOD(end_small_file) {
