@@ -4,6 +4,7 @@ Nothing here does any work. file/lifecycle.py applies it, and docs/architecture.
 """
 
 import enum
+import functools
 from typing import NamedTuple
 
 from cachefs.native.index import HELD, MAY_OPEN, MAY_PASS, MAY_SHARE_LOCK, MAY_STAT
@@ -192,6 +193,7 @@ class Terms(NamedTuple):
     may_read: bool  # the chunks that are ready
 
 
+@functools.cache
 def terms_for(state: State, facts: Facts) -> Terms | None:
     """None means that the fast path answers nothing."""
     caches = state in CACHING or state is S.ALIAS

@@ -10,7 +10,7 @@ from cachefs.file.files import Files
 from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Name, Node
 from cachefs.inodes.states import RETIRED, State
-from cachefs.model import NEVER, Attrs, Page, Spawn
+from cachefs.model import NEVER, Attrs, Page, Spawn, size_and_mode
 from cachefs.namespace.pin_audit import PinAudit
 from cachefs.source.devices import Devices
 from cachefs.source.mutations import Stamps
@@ -98,7 +98,7 @@ class DentryCache:
 
     def offer(self, node: Node) -> None:
         """Let the fast path answer lookups of its name, and renew it."""
-        if node.parent and stat.S_IFMT(node.attrs.mode) in _OFFERED_KINDS:
+        if node.parent and stat.S_IFMT(size_and_mode(node.packed)[1]) in _OFFERED_KINDS:
             if not (self._paths.has_lost_a_name(node) or self._table.spellings(node)):
                 self._expiry.publish(node, with_name=True)
 

@@ -124,15 +124,17 @@ class Scanner:
                 self._dentries.observe((folder, name), Attrs.unpack(packed), asked, True)
 
     def _finish(self, scan: Scan) -> None:
-        folder = scan.folder
-        for name in set(folder.children).difference(scan.names):
+        folder, listed = scan.folder, set(scan.names)
+        has_all = all(map(folder.children.__contains__, listed))
+        has_others = not has_all or len(folder.children) > len(listed)
+        for name in set(folder.children) - listed if has_others else ():
             if (node := folder.children.get(name)) and node.state is State.VIRTUAL:
                 scan.names.append(name)
             self._dentries.observe_missing((folder, name), scan.started)
         if not scan.bare:
             if folder.losses == scan.losses:
                 folder.note_listed(scan.started)
-                if all(map(folder.children.__contains__, scan.names)):
+                if has_all:
                     self._note_whole(scan)
             self._pin_audit.suspect(folder)
 

@@ -14,6 +14,7 @@ from cachefs.system.users import Users
 _USERS = "users 1"
 
 start_closer = _native.start_closer
+examine_names = _native.examine_names
 
 
 class FastPath:
@@ -67,7 +68,7 @@ class FastPath:
             passed.set()
 
 
-def list_folder(folder: int, device: int, number: int) -> Iterator[Page]:
+def list_folder(folder: int, device: int, number: int) -> Iterator[tuple[Page, bool]]:
     """A `Lister` that examines every entry on the folder's own device."""
-    while page := _native.list_folder(folder, device, number):
-        yield page
+    while (listed := _native.list_folder(folder, device, number))[0]:
+        yield listed

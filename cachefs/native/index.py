@@ -113,10 +113,10 @@ class Index:
 
     def recall(self, node: int) -> Delegation:
         """End a node's delegation, and return how it stood. Its native handles read on."""
-        return Delegation(*_native.recall(node))
+        return tuple.__new__(Delegation, _native.recall(node))
 
     def delegation(self, node: int) -> Delegation:
-        return Delegation(*_native.delegation(node))
+        return tuple.__new__(Delegation, _native.delegation(node))
 
     def open(self, node: int, backing: object = None) -> int:
         """Open a native handle, whose reads and release Python never sees. 0 if it cannot.

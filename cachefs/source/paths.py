@@ -4,12 +4,13 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple, TypeVar
 
-from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error
+from cachefs.errors import SOURCE_FAULTS, SourceChanged, os_error, tolerate
 from cachefs.journal import FdStore, Journal, Kind, Note
 from cachefs.model import Attrs, Who
+from cachefs.native.fast_path import examine_names
 from cachefs.source.anchors import Anchors, Key
 from cachefs.source.devices import Devices
 from cachefs.source.overmount import Overmount, is_remount
@@ -91,6 +92,25 @@ class Paths:
         """With `sync`, a network file system asks its server."""
         freshness = syscalls.FROM_SERVER if sync else syscalls.AS_CACHED
         return self._numbered(syscalls.stat_at(fd, name, freshness))
+
+    def stat_all(
+        self, fd: int, names: list[bytes], sync: bool, expected: Container[int | None]
+    ) -> list[bytes | None]:
+        """Their packed attributes, or None for an `expected` error. It spares the event loop from
+        handing the interpreter's lock over at each call.
+        """
+        device = syscalls.stat_at(fd, b"", syscalls.AT_HAND).dev
+        found = examine_names(fd, tuple(names), device, self.devices.number(device), sync)
+
+        def settle(name: bytes, error: int) -> bytes | None:
+            with tolerate(expected):
+                if error != errno.EXDEV:
+                    raise os_error(error)
+                return self.stat(fd, name, sync).pack()
+            return None
+
+        pairs = zip(names, found, strict=True)
+        return [each if isinstance(each, bytes) else settle(name, each) for name, each in pairs]
 
     def identify(self, fd: int) -> Attrs:
         """Attributes of which only the identity is sure. This costs no trip to a server."""

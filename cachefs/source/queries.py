@@ -1,6 +1,5 @@
 """The calls that change nothing on the source and leave nothing open. All block."""
 
-import contextlib
 import errno
 import os
 
@@ -32,12 +31,9 @@ def look_up(paths: Paths, at: NameIn, sync: bool) -> Attrs | None:
 
 def ask_server(paths: Paths, place: Place, names: list[bytes]) -> Page:
     """The server's attributes for those of a folder's names that the caller can reach."""
-    page = []
     with paths.folder(place) as folder:
-        for name in names:
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                page.append((name, paths.stat(folder, name, sync=True).pack()))
-    return page
+        found = paths.stat_all(folder, names, True, {errno.ENOENT, errno.EACCES, errno.EPERM})
+    return [(name, packed) for name, packed in zip(names, found, strict=True) if packed]
 
 
 def stat_place(paths: Paths, place: Place, sync: bool = False) -> Attrs:
@@ -47,11 +43,8 @@ def stat_place(paths: Paths, place: Place, sync: bool = False) -> Attrs:
 
 def stat_paths(paths: Paths, wanted: list[bytes], sync: bool = False) -> list[Attrs | None]:
     """A hint of what is at each path from the root: this may follow a symlink on the way."""
-    found: list[Attrs | None] = [None] * len(wanted)
-    for index, path in enumerate(wanted):
-        with tolerate(GONE | REFUSED | {errno.ENAMETOOLONG}):
-            found[index] = paths.stat(paths.root, path, sync)
-    return found
+    found = paths.stat_all(paths.root, wanted, sync, GONE | REFUSED | {errno.ENAMETOOLONG})
+    return [Attrs.unpack(packed) if packed else None for packed in found]
 
 
 def exists(paths: Paths, path: bytes) -> bool:

@@ -1,5 +1,6 @@
 """Listing folders on the source. All calls block."""
 
+import operator
 import os
 import resource
 from collections.abc import Callable, Iterator
@@ -12,17 +13,18 @@ from cachefs.source.paths import ONLY_FOLDER, Paths, Place
 from cachefs.system import syscalls
 
 # Lists an open folder, given its st_dev and our number for that. It may leave entries unexamined.
-Lister = Callable[[int, int, int], Iterator[Page]]
+# It also says whether each page is plain: it has none of those, and no name with a leading dot.
+Lister = Callable[[int, int, int], Iterator[tuple[Page, bool]]]
 Pages = Iterator[tuple[Page, int]]
 
 LISTING = os.O_RDONLY | os.O_DIRECTORY
 _BATCH = 512
 
 
-def list_unexamined(folder: int, device: int, number: int) -> Iterator[Page]:
+def list_unexamined(folder: int, device: int, number: int) -> Iterator[tuple[Page, bool]]:
     with os.scandir(folder) as entries:
         for entry in entries:
-            yield [(os.fsencode(entry.name), unexamined(entry.inode(), _kind(entry)))]
+            yield [(os.fsencode(entry.name), unexamined(entry.inode(), _kind(entry)))], False
 
 
 def _kind(entry: os.DirEntry[str]) -> int:
@@ -51,6 +53,10 @@ def scan(paths: Paths, lister: Lister | None, folder: Place) -> Pages:
         except PermissionError:
             return listed
 
+    def examine_all(page: Page) -> Page:
+        shown = (entry for entry in page if not protected.is_store(entry[0]))
+        return [(name, packed) for name, listed in shown if (packed := examine(name, listed))]
+
     names_only = lister is None
     with paths.at(folder, ONLY_FOLDER) as found:
         fd = os.open(syscalls.descriptor_path(found), LISTING)
@@ -62,10 +68,9 @@ def scan(paths: Paths, lister: Lister | None, folder: Place) -> Pages:
         elif paths.devices.keeps_listings(number):
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
         before = _waits()
-        for page in lister(fd, device, number):
+        for page, is_plain in lister(fd, device, number):
             waits = _waits() - before if len(page) > 1 else 0
-            shown = (entry for entry in page if not protected.is_store(entry[0]))
-            yield [(name, packed) for name, at in shown if (packed := examine(name, at))], waits
+            yield page if is_plain else examine_all(page), waits
             before = _waits()
     finally:
         os.close(fd)
@@ -103,5 +108,5 @@ class Cursor:
 
         pages, batch, self.waits = await link.ask(who, read, about)
         self._pages, self.done = [pages] if pages else [], pages is None
-        self.names += [name for name, _ in batch]
+        self.names += map(operator.itemgetter(0), batch)
         return batch

@@ -40,9 +40,15 @@ class ColdOpener:
 
     def open(self, request: int, number: int, caller: Caller) -> None:
         node = self._table.nodes.get(number)
-        if not node or self._small.is_source_away or not self._is_plain(node):
+        if not node or self._small.is_source_away or not self._small.takes(node):
             return send_open_on(request)
-        if self._small.is_coming(node):
+        is_coming = self._small.is_coming(node)
+        if not is_coming and node.parent and not caller.who and self._index.delegation(number).file:
+            self._siblings.note_open(node.parent, was_stored=True)  # it is only in doubt
+            return send_open_on(request)
+        if self._refresher.is_in_doubt(node, is_cached=False):
+            return send_open_on(request)
+        if is_coming:
             return self._join(request, node, caller.who)
         keys = self._paths.keys(node)
         if keys and not any(map(self._cached_paths.may_hold, keys)):

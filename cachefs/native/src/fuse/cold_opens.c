@@ -15,9 +15,11 @@
 #include "../journal/pending.h"
 #include "../transfer/small_files.h"
 #include "cold_fetches.h"
+#include "probes.h"
 #include "relay.h"
 #include "replies.h"
 #include "serve.h"
+#include "stalls.h"
 #include "turns.h"
 
 #define OPEN_TO_EXECUTE 0x20
@@ -92,13 +94,20 @@ bool cold_opens_serve(const struct fuse_in_header *in) {
     return in->opcode == FUSE_READ && is_started && serve_read(in);
 }
 
+/* It is not cached, or on its way. Or it is only in doubt, and Python hears of it before a probe. */
+static bool may_be_plain(uint64_t node) {
+    if (!delegation_state(node).file || small_file_is_listed(node)) return true;
+    return !access_is_checked() && !probes_clear_doubts() && disk_is_usable() &&
+           (delegation_flags(node) & (MAY_OPEN | MAY_PASS)) == MAY_OPEN;
+}
+
 bool cold_opens_offer(const struct fuse_in_header *in) {
     if (in->opcode != FUSE_OPEN || in->len != sizeof(struct open_request) || !is_started)
         return false;
     uint32_t flags = ((const struct open_request *)in)->open.flags;
     if (flags & (O_ACCMODE | O_TRUNC | O_APPEND | OPEN_TO_EXECUTE)) return false;
     if (thread_is_relayed(in->pid)) return false;
-    if (delegation_state(in->nodeid).file && !small_file_is_listed(in->nodeid)) return false;
+    if (!may_be_plain(in->nodeid)) return false;
     if (!pending_begin(in)) return false;
     if (cold_fetch_begin(in)) return true;
     pthread_mutex_lock(&lock);

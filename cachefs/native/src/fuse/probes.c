@@ -68,6 +68,8 @@ void probes_allow(bool any, bool for_opens_in_doubt) {
     may_clear_doubts = for_opens_in_doubt;
 }
 
+bool probes_clear_doubts(void) { return may_clear_doubts; }
+
 static void count_busy_time(void) {
     int64_t now = nanos_on(CLOCK_MONOTONIC);
     if (waiting) times.busy_seconds += (now - busy_since) * 1e-9;
@@ -198,7 +200,6 @@ static void conclude(struct order *order) {
 bool probe_begin(int device, const struct fuse_in_header *in, const struct question *question,
                  const question_text text) {
     static const struct order_kind kind = {ask_source, NULL, conclude};
-    if (in->opcode == FUSE_OPEN && !question->right.identity && !may_clear_doubts) return false;
     size_t text_size = question->name_at + strlen(text + question->name_at) + 1;
     struct probe *probe = allowed ? malloc(sizeof *probe + in->len + text_size) : NULL;
     if (!probe) return false;

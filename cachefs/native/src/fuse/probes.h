@@ -15,6 +15,8 @@ struct probe_times { double busy_seconds, round_trips[MAX_ROUND_TRIPS]; size_t c
 /* False leaves the request to the caller. */
 bool probe_begin(int device, const struct fuse_in_header *, const struct question *,
                  const question_text);
+/* Whether an open in doubt gets a probe at once. Else Python hears of it first. */
+bool probes_clear_doubts(void);
 /* For a worker. Returns -1 unless the very folder of the question is at its path. */
 int probes_open_folder(const struct question *, const char *path);
 void probes_close_folder(int fd);

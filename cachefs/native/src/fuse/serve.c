@@ -72,7 +72,7 @@ static bool serve_open(int device, struct fuse_in_header *in, char *scratch) {
     if (request->flags & (O_ACCMODE | O_TRUNC | OPEN_TO_EXECUTE) || !disk_is_usable()) return false;
     if (!access_is_checked())
         return serve_allowed_open(device, in) || serve_unchecked_open(device, in, scratch) ||
-               serve_open_by_probe(device, in);
+               (probes_clear_doubts() && serve_open_by_probe(device, in));
     unsigned identity = caller_identity(in);
     if (!identity || request->flags & O_APPEND) return false;
     if (delegation_has_reader(in->nodeid, identity)) return serve_allowed_open(device, in);

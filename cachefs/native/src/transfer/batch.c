@@ -14,9 +14,11 @@
 
 /* An entry that is not plain gets only its inode number and kind, and Python examines it. */
 static struct attributes describe(int folder, const struct dirent64 *entry, uint64_t device,
-                                  uint16_t number) {
+                                  uint16_t number, bool *is_plain) {
     struct attributes found;
+    *is_plain &= *entry->d_name != '.';
     if (!examine(folder, entry->d_name, 0, device, number, &found)) return found;
+    *is_plain = false;
     return (struct attributes){.ino = entry->d_ino,
                                .mode = entry->d_type == DT_DIR ? S_IFDIR : S_IFREG};
 }
@@ -24,6 +26,7 @@ static struct attributes describe(int folder, const struct dirent64 *entry, uint
 /* The next entries of a folder on `device`, which Python calls `number`. 0 at the end, or -1. */
 int batch_list(int folder, uint64_t device, uint16_t number, struct page *page) {
     int count = 0;
+    page->is_plain = true;
     while (!count) {
         long size = syscall(SYS_getdents64, folder, page->raw, sizeof page->raw);
         if (size <= 0) return size;
@@ -31,8 +34,8 @@ int batch_list(int folder, uint64_t device, uint16_t number, struct page *page) 
             const struct dirent64 *entry = (const void *)(page->raw + at);
             at += entry->d_reclen;
             if (strcmp(entry->d_name, ".") && strcmp(entry->d_name, ".."))
-                page->entries[count++] =
-                    (struct listed){entry->d_name, describe(folder, entry, device, number)};
+                page->entries[count++] = (struct listed){
+                    entry->d_name, describe(folder, entry, device, number, &page->is_plain)};
         }
     }
     return count;

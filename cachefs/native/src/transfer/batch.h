@@ -6,6 +6,10 @@
 
 /* These belong to the calling thread, as does the memory that they point to. */
 struct listed { const char *name; struct attributes attributes; };
-struct page { _Alignas(8) char raw[LIST_BYTES]; struct listed entries[LIST_BYTES / 24]; };
+struct page {
+    _Alignas(8) char raw[LIST_BYTES];
+    struct listed entries[LIST_BYTES / 24];
+    bool is_plain; /* all were examined, and no name begins with a dot */
+};
 
 int batch_list(int folder, uint64_t device, uint16_t number, struct page *);

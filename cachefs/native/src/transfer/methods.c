@@ -1,6 +1,9 @@
 /* What Python calls in the transfers. _native.pyi has the signatures. */
 #include "../methods.h"
 
+#include <fcntl.h>
+
+#include "../engine/paths.h"
 #include "batch.h"
 #include "writes.h"
 
@@ -64,10 +67,38 @@ METHOD(list_folder) {
         Py_ssize_t size = sizeof entry->attributes;
         set_item(&list, i, Py_BuildValue("yy#", entry->name, &entry->attributes, size));
     }
+    bool is_plain = count >= 0 && page->is_plain;
     free(page);
+    return list ? Py_BuildValue("NO", list, is_plain ? Py_True : Py_False) : NULL;
+}
+
+/* The tuple keeps the names alive while the interpreter's lock is given up. */
+METHOD(examine_names) {
+    int folder, from_server;
+    uint64_t device;
+    uint16_t number;
+    PyObject *names;
+    PARSE("iO!KHp", &folder, &PyTuple_Type, &names, &device, &number, &from_server);
+    Py_ssize_t count = PyTuple_GET_SIZE(names);
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!PyBytes_AsString(PyTuple_GET_ITEM(names, i))) return NULL;
+    struct { struct attributes attributes; int error; } *found = calloc(count + 1, sizeof *found);
+    if (!found) return PyErr_NoMemory();
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; i < count; i++)
+        found[i].error = examine(folder, PyBytes_AS_STRING(PyTuple_GET_ITEM(names, i)),
+                                 from_server ? AT_STATX_FORCE_SYNC : 0, device, number,
+                                 &found[i].attributes);
+    Py_END_ALLOW_THREADS
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++)
+        set_item(&list, i, found[i].error ? PyLong_FromLong(found[i].error)
+                                          : PyBytes_FromStringAndSize((char *)&found[i].attributes,
+                                                                      sizeof(struct attributes)));
+    free(found);
     return list;
 }
 
 PyMethodDef transfer_methods[] = {
-    ENTRY(take_payload), ENTRY(list_folder), {0},
+    ENTRY(take_payload), ENTRY(list_folder), ENTRY(examine_names), {0},
 };
