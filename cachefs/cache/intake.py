@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from cachefs.cache.cache import Cache
 from cachefs.cache.disk import DiskHung
-from cachefs.cache.entry import BLOCK, READY, Entry, only_hash, stored_attrs
+from cachefs.cache.entry import BLOCK, READY, Entry
 from cachefs.cache.eviction import Claim
 from cachefs.errors import os_error
 from cachefs.model import Attrs
@@ -79,26 +79,6 @@ class Intake:
             if absent := set(keys) - records.ledger.by_paths(keys).keys():
                 records.paths.read_on()
             return absent
-
-        return await records.call(find)
-
-    async def find_hashes(self, files: dict[bytes, Attrs]) -> dict[bytes, tuple[int, int] | None]:
-        """The cache file and hash of each version that is stored; None for a key that has no row.
-
-        Nothing is claimed, so either may be out of date at once. Raises `DiskHung`.
-        """
-        records = self._records
-
-        def find() -> dict[bytes, tuple[int, int] | None]:
-            rows = records.ledger.by_paths(list(files))
-            found: dict[bytes, tuple[int, int] | None] = dict.fromkeys(files.keys() - rows.keys())
-            if found:
-                records.paths.read_on()
-            for key, row in rows.items():
-                stored, digest = stored_attrs(row), only_hash(row)
-                if stored and digest is not None and records.same_version(stored, files[key]):
-                    found[key] = row.id, digest
-            return found
 
         return await records.call(find)
 

@@ -193,6 +193,19 @@ class Ledger:
             yield from page
             after, count = page[-1].path, min(16 * count, 256)
 
+    def in_folder(self, path: bytes, after: bytes = b"") -> Iterator[Row]:
+        """The rows of a folder's own files, in order. Only those of one chunk are complete."""
+        _, start, end = _under(path)
+        columns = f"{BRIEF}, attrs, checked_by, substr(chunks, 1, 32)"
+        query = f"SELECT {columns} FROM files WHERE path >= ? AND path < ? ORDER BY path LIMIT ?"
+        first, count = max(after + b"\0", start), 1
+        while page := self.rows(query, first, end, count):
+            yield from (row for row in page if row.path.find(b"/", len(start)) < 0)
+            if (slash := page[-1].path.find(b"/", len(start))) < 0:
+                first, count = page[-1].path + b"\0", min(16 * count, 256)
+            else:
+                first, count = _under(page[-1].path[:slash])[2], 1
+
     def paths_after(self, file: int, count: int) -> list[tuple[int, bytes]]:
         rows = self.read("SELECT id, path FROM files WHERE id > ? ORDER BY id LIMIT ?", file, count)
         return [row for row in rows if isinstance(row[1], bytes)]

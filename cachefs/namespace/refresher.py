@@ -24,6 +24,8 @@ from cachefs.source.targets import NameIn
 
 _ROUND_TRIPS = 32
 _NEAR_SECONDS = 0.001
+# Our own calls also wait for the event loop. A busy one would make any NAS look far.
+_PROBES_COUNT_SECONDS = 30.0
 
 
 class Refresher:
@@ -43,6 +45,7 @@ class Refresher:
         self._access, self._source, self._records = access, source, cache.records
         self._touched_since = inodes.own_changes.touched_since
         self._round_trips = collections.deque[float](maxlen=_ROUND_TRIPS)
+        self._probed_at = NEVER
         self.stat_seconds = 0.0  # what a lookup has had to wait for the source lately
 
     @property
@@ -50,10 +53,9 @@ class Refresher:
         """Whether an open in doubt can wait for a probe. Else files are vouched for ahead."""
         return self.stat_seconds < _NEAR_SECONDS
 
-    def note_round_trips(self, *seconds: float) -> None:
-        """The longer ones may have waited for a processor, of which a scan needs even more."""
-        self._round_trips += seconds
-        self.stat_seconds = sorted(self._round_trips)[len(self._round_trips) // 4]
+    def note_probes(self, round_trips: list[float]) -> None:
+        self._probed_at = trio.current_time()
+        self._note_round_trips(round_trips)
 
     def fresh(self, folder: Directory, name: bytes, who: Who) -> Node | None:
         """The node of this name, if the source need not be asked."""
@@ -134,7 +136,8 @@ class Refresher:
             except PermissionError:
                 self._access.note_refused_lookup(at, caller.who)
                 raise
-            self.note_round_trips(trio.current_time() - asked)
+            if asked - self._probed_at > _PROBES_COUNT_SECONDS:
+                self._note_round_trips([trio.current_time() - asked])
             if attrs:
                 taken = self._dentries.observe(at, attrs, asked, sync)
             else:
@@ -170,6 +173,11 @@ class Refresher:
         if isinstance(node, Directory):
             node.expire_attrs()
         return True, node
+
+    def _note_round_trips(self, seconds: list[float]) -> None:
+        """The longer ones may have waited for a processor, of which a scan needs even more."""
+        self._round_trips += seconds
+        self.stat_seconds = sorted(self._round_trips)[len(self._round_trips) // 4]
 
     def _is_stale(self, node: Node) -> bool:
         if isinstance(node, Directory):

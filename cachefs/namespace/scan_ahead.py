@@ -245,7 +245,7 @@ class ScanAhead:
                 if was_used and visit.folders_left and self._is_worth(child, lookups, lists):
                     visit.folders_left -= 1
                     self._ahead[child] = visit
-                    child.end_probes_by(NEVER)
+                    child.end_probes_by(trio.current_time())
         for _ in range(min(len(self._ahead), _MOST_SCANS - self._workers)):
             self._workers += 1
             self._spawn(self._work_ahead)

@@ -7,6 +7,7 @@ cache files, and memory. See native/src/fuse/cold_fetches.c.
 from cachefs.config import Config
 from cachefs.file.files import Files
 from cachefs.inodes.node import Node, PageState
+from cachefs.model import Attrs
 from cachefs.native.small_files import MOST_COLD_FETCHES, ColdFetch, ColdFetchQueue
 
 _IDS_A_DISK = 8  # in a row, where there are several
@@ -24,7 +25,7 @@ class Permits:
         self._spare_ids: list[int] = []  # that never had a file, and that nobody will ask for
         self._lent = self._size = 0
 
-    def give(self, node: Node, device: int, size: int) -> None:
+    def give(self, node: Node, attrs: Attrs) -> None:
         """For a small file that is not cached and not in use."""
         index = self._index
         if not self.are_used:
@@ -34,8 +35,8 @@ class Permits:
             if any(index.delegation(node.id)):
                 return
             self.drop_pages(node)
-        index.permit_fetch(node.id, self._traits(device))
-        self._size = size + 1
+        index.permit_fetch(node.id, self._traits(attrs.dev))
+        self._size = attrs.size + 1
 
     def drop_pages(self, node: Node) -> None:
         """Those of a file that left the cache go too, so that what the counters say is so."""

@@ -8,14 +8,15 @@ On a far NAS an open would still wait for the server's word on the file. That is
 """
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import trio
 
 from cachefs.cache.disk import DiskHung
+from cachefs.cache.folder_rows import FolderRows
 from cachefs.file.files import Files
-from cachefs.inodes.node import Directory, Node
+from cachefs.inodes.node import Directory, Name, Node
 from cachefs.logs import chore
 from cachefs.model import Attrs, Spawn
 from cachefs.namespace.namespace import Namespace
@@ -29,7 +30,7 @@ _OPENS_TO_LIST = 16
 _LISTED_AN_OPEN, _DELEGATED_AN_OPEN, _VOUCHED_AN_OPEN = 64, 256, 32
 # A folder is gone through again if it has new names, or after this share of it came to Python.
 _SHARE_TO_REPEAT = 1 / 16
-_FILES_A_QUERY, _FILES_A_CALL = 256, 16
+_FILES_A_TURN, _FILES_A_CALL = 256, 16
 _NAMES_A_TURN = 1024
 _NAMES_A_CREDIT = 8  # passing over a name costs far less than asking about it
 _MOST_WORKERS = 32
@@ -40,6 +41,7 @@ class _Demand:
     opens: int = 0  # since its files were last delegated
     known: int = 0  # the names that it had then
     is_being_delegated: bool = False
+    rows: FolderRows = field(default_factory=FolderRows)  # of the files that it lacked then
     stored_opens: int = 0
     credit: int = 0
     to_vouch: list[bytes] | None = None  # the next is last
@@ -56,7 +58,7 @@ class Siblings:
         self._delegator, self._inodes, self._link = files.delegator, files.inodes, files.source.link
         self._scanner, self._refresher = namespace.scanner, namespace.refresher
         self._index, self._records = files.cache.index, files.cache.records
-        self._small, self._spawn = small, spawn
+        self._small, self._devices, self._spawn = small, files.source.devices, spawn
         self._demands = WeakKeyDictionary[Directory, _Demand]()
         self._turn = trio.StrictFIFOLock()  # it is Python's work, so a second would gain nothing
         self._due: dict[Directory, _Demand] = {}
@@ -75,56 +77,56 @@ class Siblings:
             for _ in range(min(2, _MOST_WORKERS - self._workers)):
                 self._workers += 1
                 self._spawn(self._work)
-        if self._is_worth_delegating(len(folder.children), demand):
+        if self._is_worth_delegating(folder, demand):
             demand.is_being_delegated = True
             self._spawn(self._delegate_all, folder, demand)
 
-    def _is_worth_delegating(self, names: int, demand: _Demand) -> bool:
-        if demand.is_being_delegated or demand.opens < max(2, names // _DELEGATED_AN_OPEN):
+    def note_found(self, names: list[Name]) -> None:
+        """Lookups have just shown these. Where no listing does, that is how all files come."""
+        has_permits = False
+        for folder, name in names:
+            demand, node = self._demands.get(folder), folder.children.get(name)
+            if demand and demand.known and node and not self._is_delegated(node):
+                key = b"" if name in demand.rows else self._inodes.paths.key(folder, name)
+                is_absent = bool(key) and not self._records.paths.may_hold(key)
+                self._delegate(node, name, demand.rows, is_absent)
+                demand.known += 1
+                has_permits |= is_absent
+        if has_permits:
+            self._small.allow_fetches()
+
+    def _is_worth_delegating(self, folder: Directory, demand: _Demand) -> bool:
+        length = self._scanner.length(folder)
+        if demand.is_being_delegated or demand.opens < max(2, length // _DELEGATED_AN_OPEN):
             return False
-        has_new_names = names - demand.known > 2 * demand.opens
-        return has_new_names or demand.opens >= max(_OPENS_TO_LIST, _SHARE_TO_REPEAT * names)
+        has_new_names = not demand.known or len(folder.children) - demand.known > 2 * demand.opens
+        return has_new_names or demand.opens >= max(_OPENS_TO_LIST, _SHARE_TO_REPEAT * length)
 
     async def _delegate_all(self, folder: Directory, demand: _Demand) -> None:
+        rows, names = FolderRows(), list[bytes]()
         async with self._turn:
-            names = list(folder.children)
             with chore("a look for cached files"), contextlib.suppress(DiskHung):
-                for start in range(0, len(names), _FILES_A_QUERY):
-                    await self._delegate(folder, names[start : start + _FILES_A_QUERY])
-                    await trio.lowlevel.checkpoint()
+                if key := self._inodes.paths.key(folder):
+                    await rows.read(self._records, key)
+                    names = list(folder.children)
+            for start in range(0, len(names), _FILES_A_TURN):
+                for name in names[start : start + _FILES_A_TURN]:
+                    if (node := folder.children.get(name)) and not self._is_delegated(node):
+                        self._delegate(node, name, rows, name not in rows)
+                self._small.allow_fetches()
+                await trio.lowlevel.checkpoint()
         demand.opens, demand.known, demand.is_being_delegated = 0, len(names), False
+        demand.rows = rows if folder.listed is None else FolderRows()
 
-    async def _delegate(self, folder: Directory, names: list[bytes]) -> None:
-        small, records, children = self._small, self._records, folder.children
-        if not (top := self._inodes.paths.key(folder)):
+    def _delegate(self, node: Node, name: bytes, rows: FolderRows, is_absent: bool) -> None:
+        if not self._small.takes(node):
             return
-        top, absent, unsure = top.rstrip(b"/") + b"/", [], dict[bytes, tuple[Node, Attrs]]()
-        for name in names:
-            if (node := children.get(name)) and not self._is_delegated(node) and small.takes(node):
-                if records.paths.may_hold(key := top + name):
-                    unsure[key] = node, node.attrs
-                else:
-                    absent.append((node, node.attrs))
-        self._permit(absent)
-        if unsure:
-            versions = {key: attrs for key, (_, attrs) in unsure.items()}
-            found, absent = await small.intake.find_hashes(versions), []
-            for key, stored in found.items():
-                node, attrs = unsure[key]
-                if self._is_unchanged(node, attrs):
-                    if not stored:
-                        absent.append((node, attrs))
-                    elif not self._is_delegated(node):
-                        self._delegate_stored(node, attrs, *stored)
-            self._permit(absent)
-
-    def _is_unchanged(self, node: Node, attrs: Attrs) -> bool:
-        is_known = self._inodes.table.nodes.get(node.id) is node
-        return is_known and node.attrs == attrs and self._small.is_plain(node)
-
-    def _permit(self, absent: list[tuple[Node, Attrs]]) -> None:
-        """A file with several links may be cached under another."""
-        self._small.permit([(node, attrs) for node, attrs in absent if attrs.nlink == 1])
+        attrs = node.attrs
+        if is_absent:
+            if attrs.nlink == 1:  # or it may be cached under another name
+                self._small.permit(node, attrs)
+        elif stored := rows.take(name, node.packed, self._devices.has_real_inodes(attrs.dev)):
+            self._delegate_stored(node, attrs, *stored)
 
     def _delegate_stored(self, node: Node, attrs: Attrs, file: int, digest: int) -> None:
         """Whoever claims or deletes a cache file notes that first, and then revokes it."""
@@ -167,9 +169,9 @@ class Siblings:
     async def _list(self, folder: Directory, demand: _Demand, vouches: bool) -> None:
         demand.to_vouch = []  # for other workers, meanwhile
         try:
-            if is_new := folder.listed is None:
+            if folder.listed is None:
                 await self._scanner.scan(folder, None, is_optional=True)
-            if vouches or (is_new and folder.listed is not None):
+            if len(folder.children) - demand.known > demand.opens:
                 demand.is_being_delegated = True
                 await self._delegate_all(folder, demand)
             demand.to_vouch = list(folder.children)[::-1] if vouches else []

@@ -99,6 +99,7 @@ class SmallFiles:
         self._catalog, self._index, self._quota = cache.catalog, cache.index, cache.space.quota
         self._group, self._waits = cache.group, cache.catalog.arrivals
         self.intake, self.heads, self._permits = Intake(cache), Heads(), Permits(config, files)
+        self.permit = self._permits.give
         # The files that were fetched on permits, a batch at a time.
         self._tell, self.misses = trio.open_memory_channel[list[Node]](math.inf)
         self._is_used, self._is_rationed = config.fast_path, bool(config.bandwidth)
@@ -131,11 +132,10 @@ class SmallFiles:
         self._take_fetches()
         return node.id in self._by_node
 
-    def permit(self, nodes: list[tuple[Node, Attrs]]) -> None:
-        """Let the fast path fetch these at their opens. It `takes` them, and none is cached."""
-        for node, attrs in nodes:
-            self._permits.give(node, attrs.dev, attrs.size)
-        self._allow_fetches()
+    def allow_fetches(self) -> None:
+        """After some calls of `permit`."""
+        is_plain = not (self.heads.are_fetched or self.is_source_away)
+        self._permits.allow((2 * _MOST_BYTES - self._opened_bytes) * is_plain)
 
     async def run(self) -> None:
         while self._permits.are_used:
@@ -225,10 +225,6 @@ class SmallFiles:
             self._is_ticking, self._was_away = True, False
             self._spawn(self._tick_while_busy)
 
-    def _allow_fetches(self) -> None:
-        is_plain = not (self.heads.are_fetched or self.is_source_away)
-        self._permits.allow((2 * _MOST_BYTES - self._opened_bytes) * is_plain)
-
     def _take_fetches(self) -> None:
         """Those that the fast path has begun."""
         while fetches := self._permits.take_fetches(self._is_ticking):
@@ -293,7 +289,7 @@ class SmallFiles:
                 self._take_fetches()
                 self._count()
                 self._start_storing(self._find_ripe())
-                self._allow_fetches()
+                self.allow_fetches()
         finally:
             self._is_ticking = False
         self._take_fetches()
@@ -419,5 +415,5 @@ class SmallFiles:
         if is_spare:
             self._permits.recycle(file)
             if entry and entry.was_refused and self.takes(node):  # the next epoch misses it again
-                self._permits.give(node, arrival.attrs.dev, arrival.attrs.size)
+                self._permits.give(node, arrival.attrs)
         self._table.forget_later(node, 1)

@@ -73,7 +73,7 @@ class Vfs:
         self.namespace = names = Namespace(config, inodes, files, access, source, cache, spawn)
         small = SmallFiles(config, files, names.dentries, access.passes, transfers.traffic, spawn)
         self.small, self.prefetcher = small, Prefetcher(files, names.dentries, small)
-        siblings = Siblings(files, names, small, spawn)
+        self._siblings = siblings = Siblings(files, names, small, spawn)
         guesser = Guesser(files, names.scanner, small, self.prefetcher, spawn, config.fills)
         self.cold_opener = ColdOpener(
             files, names.refresher, small, self.prefetcher, guesser, siblings, spawn
@@ -94,7 +94,7 @@ class Vfs:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.namespace.pin_audit.run)
-            nursery.start_soon(self.namespace.prober.run)
+            nursery.start_soon(self.namespace.prober.run, self._siblings.note_found)
             nursery.start_soon(self.open_watch.run)
             nursery.start_soon(self.small.run)
             nursery.start_soon(self.cold_opener.run)

@@ -135,10 +135,10 @@ static size_t write_path(const struct node *node, char *path, size_t size) {
     return end;
 }
 
-static enum verdict prepare(struct folder *folder, struct node *node, struct key name, double time,
-                            struct question *question, question_text text) {
+static enum verdict put_question(struct folder *folder, struct node *node, struct key name,
+                                 double time, struct question *question, question_text text) {
     if (!node && folder->children->links) return ASK_PYTHON;
-    if (time >= folder->until || folder->since <= terms.doubted_before) return ASK_PYTHON;
+    if (folder->until == NEVER || folder->since <= terms.doubted_before) return ASK_PYTHON;
     /* A client keeps a folder's names, also missing ones, until it sees the folder change. */
     if (folder->cache_seconds && !is_vouched(&folder->node, time)) return ASK_PYTHON;
     size_t name_at = write_path(&folder->node, text, PATH_MAX) + 1;
@@ -155,6 +155,13 @@ static enum verdict prepare(struct folder *folder, struct node *node, struct key
         .from_server = is_in_doubt || may_be_in_the_way,
         .name_at = name_at};
     return ASK_SOURCE;
+}
+
+/* Python may want to see the lookups of a job that comes back. An open would tell it nothing. */
+static enum verdict prepare(struct folder *folder, struct node *node, struct key name, double time,
+                            struct question *question, question_text text) {
+    if (time >= folder->until) return ASK_PYTHON;
+    return put_question(folder, node, name, time, question, text);
 }
 
 /* It begins before the caller is known, so that a number which has changed hands voids it. */
@@ -194,7 +201,7 @@ bool nodes_ask_to_open(const struct fuse_in_header *in, struct question *questio
     if (access_is_checked() && (!right.identity || attributes_of(node)->nlink != 1)) return false;
     if ((delegation_flags(node->id) & (MAY_OPEN | MAY_PASS)) != MAY_OPEN) return false;
     struct key name = {0, name_of(node), node->name_size};
-    enum verdict verdict = prepare(node->parent, node, name, now(), question, text);
+    enum verdict verdict = put_question(node->parent, node, name, now(), question, text);
     question->right = right;
     return verdict == ASK_SOURCE;
 }
