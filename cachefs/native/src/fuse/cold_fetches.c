@@ -46,10 +46,17 @@ size_t cold_fetches_take(struct cold_fetch fetches[MAX_COLD_FETCHES], bool is_wa
     return count;
 }
 
+static bool has_means(void) { return ids_used < ids_added && begun_bytes < allowed_bytes; }
+
+static bool is_allowed(void) {
+    LOCKED;
+    return has_means();
+}
+
 /* On success the list has a reference of its own. */
 static bool use_permit(struct small_file *file, double now) {
     LOCKED;
-    if (ids_used == ids_added || begun_bytes >= allowed_bytes) return false;
+    if (!has_means()) return false;
     file->file = ids[ids_used % MAX_COLD_FETCHES];
     unsigned flags = delegation_use_permit(file->node, file->file, file->length);
     if (!flags) return false;
@@ -67,7 +74,7 @@ static bool use_permit(struct small_file *file, double now) {
 bool cold_fetch_begin(const struct fuse_in_header *in) {
     struct attributes version;
     char path[PATH_MAX];
-    if (!(delegation_flags(in->nodeid) & MAY_FETCH)) return false;
+    if (!(delegation_flags(in->nodeid) & MAY_FETCH) || !is_allowed()) return false;
     if (!node_prepare_fetch(in->nodeid, &version, path) || version.size > MOST_SMALL_BYTES)
         return false;
     struct small_file *file = small_file_new(path);
