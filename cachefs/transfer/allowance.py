@@ -1,7 +1,9 @@
 """What the fetches of all files may spend: memory, the cache disk's time, and wasted bytes."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import trio
 
@@ -16,9 +18,20 @@ _LONGEST_WAIT_SECONDS = 2.0
 _CAUGHT_UP_SECONDS = 5.0
 # The link counts as idle once no job has waited for it for this long.
 _IDLE_SECONDS = 0.5
-_WASTE_A_BYTE_READ = 0.05
-_WASTE_HALF_LIFE_SECONDS = 60.0
-_FREE_WASTE_SHARE, _MOST_FREE_WASTE = 1 / 32, 64 * CHUNK  # of the cache
+
+
+class _Tolerance(NamedTuple):
+    """For bytes that were fetched, and that nobody read."""
+
+    share_of_cache: float
+    most: float
+    share_of_reads: float  # pays the debt off
+    half_life_seconds: float  # and so does time
+
+
+# In a full cache each such byte displaces one that may be read. In free room it only costs a fetch.
+_IN_A_FULL_CACHE = _Tolerance(1 / 32, 64 * CHUNK, 0.05, 60.0)
+_IN_FREE_ROOM = _Tolerance(1 / 16, math.inf, 0.05, 600.0)
 
 
 class Memory:
@@ -95,13 +108,10 @@ class Backlog:
 
 
 class Waste:
-    """Owns the debt: bytes that were fetched though the cache was full, and that nobody read.
+    """Owns a debt: bytes that were fetched for a file's readers, who closed it without them."""
 
-    Jobs pay it off with a small share of what they read, and time does too.
-    """
-
-    def __init__(self, quota: Quota) -> None:
-        self._quota = quota
+    def __init__(self, quota: Quota, tolerance: _Tolerance) -> None:
+        self._quota, self._tolerance = quota, tolerance
         self._debt, self._counted_at = 0.0, NEVER
 
     @property
@@ -109,44 +119,47 @@ class Waste:
         if not self._debt:
             return False
         self.add(0)
-        return self._debt > min(_FREE_WASTE_SHARE * self._quota.limit, _MOST_FREE_WASTE)
+        share, most, *_ = self._tolerance
+        return self._debt > min(share * self._quota.limit, most)
 
     def add(self, size: float) -> None:
         now = trio.current_time()
-        left = self._debt * 0.5 ** ((now - self._counted_at) / _WASTE_HALF_LIFE_SECONDS)
+        left = self._debt * 0.5 ** ((now - self._counted_at) / self._tolerance.half_life_seconds)
         self._debt, self._counted_at = max(0.0, left + size), now
 
     def note_read(self, size: int) -> None:
         if self._debt:
-            self.add(-_WASTE_A_BYTE_READ * size)
+            self.add(-self._tolerance.share_of_reads * size)
 
 
 class Unread:
     """Owns how much of each chunk that was fetched for one file's readers they have yet to read."""
 
-    def __init__(self, waste: Waste) -> None:
-        self._waste = waste
+    def __init__(self) -> None:
         self._bytes: dict[int, int] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._bytes)
+        self.size = 0
 
     def expect(self, offset: int, size: int) -> None:
-        self._bytes |= _by_chunk(offset, size)
+        for index, count in _by_chunk(offset, size):
+            self._set(index, count)
 
     def forget(self, chunks: range) -> None:
         for index in chunks:
-            self._bytes.pop(index, None)
+            self._set(index, 0)
 
     def note_read(self, offset: int, size: int) -> None:
-        for index, count in _by_chunk(offset, size) if self._bytes else ():
-            if (left := self._bytes.pop(index, 0) - count) > 0:
-                self._bytes[index] = left
+        for index, count in _by_chunk(offset, size) if self.size else ():
+            self._set(index, self._bytes.get(index, 0) - count)
 
-    def write_off(self) -> None:
-        if self._bytes:
-            self._waste.add(sum(self._bytes.values()))
-            self._bytes.clear()
+    def write_off(self, waste: Waste) -> None:
+        if self.size:
+            waste.add(self.size)
+            self._bytes, self.size = {}, 0
+
+    def _set(self, index: int, count: int) -> None:
+        self.size += max(0, count) - self._bytes.pop(index, 0)
+        if count > 0:
+            self._bytes[index] = count
 
 
 def _by_chunk(offset: int, size: int) -> Iterator[tuple[int, int]]:
@@ -160,14 +173,22 @@ class Allowance:
 
     def __init__(self, quota: Quota, traffic: Traffic, fills: bool) -> None:
         """Unless it `fills`, nothing is fetched ahead but for a reader that goes in order."""
-        self.memory, self.backlog, self.waste = Memory(), Backlog(), Waste(quota)
-        self.traffic, self.fills = traffic, fills
-        self._last_wanted = NEVER
+        self.memory, self.backlog, self.traffic = Memory(), Backlog(), traffic
+        self.waste, self.free_waste = Waste(quota, _IN_A_FULL_CACHE), Waste(quota, _IN_FREE_ROOM)
+        self._fills, self._last_wanted = fills, NEVER
+
+    @property
+    def fills(self) -> bool:
+        return self._fills and not self.free_waste.is_too_much
 
     @property
     def is_link_idle(self) -> bool:
         last_wait = max(self.traffic.last_wait, self._last_wanted)
         return trio.current_time() - last_wait > _IDLE_SECONDS
+
+    def note_read(self, size: int) -> None:
+        self.waste.note_read(size)
+        self.free_waste.note_read(size)
 
     def note_wanted(self) -> None:
         self._last_wanted = trio.current_time()

@@ -49,7 +49,7 @@ class Load:
         self.block: memoryview | None = None
         self.age = 0, 0  # of the file when the block arrived
         self.error: OSError | None = None
-        self.had_no_room = self.was_short_of_room = False
+        self.counts_on_room = self.had_no_room = self.was_short_of_room = False
         self.fetched_bytes, self.fetch_seconds = 0, 0.0
         self.ends_in_holes = 0
 
@@ -98,6 +98,7 @@ class Loads:
         return self.under_way.get(index) or self._kept.get(index)
 
     def start(self, entry: Entry | None, load: Load) -> Load:
+        load.counts_on_room = entry is not None and not entry.was_refused
         self.under_way |= dict.fromkeys(load.chunks, load)
         self.fetching.add(load)
         self._count(load, load.size)
@@ -196,7 +197,9 @@ class Loads:
                 self._shorten(load, count)
                 return await self._fetch_and_store(entry, load)
             load.had_no_room = True
-            if load.purpose is Purpose.STREAM:
+            # A window that counted on room is laid out anew, and may not reach this far.
+            is_void = load.counts_on_room and entry is not None and entry.was_refused
+            if load.purpose is Purpose.STREAM and not is_void:
                 await self._fetch(None, load)
 
     def _keep_wanted(self, entry: Entry, load: Load, wanted: tuple[int, ...]) -> bool:

@@ -5,13 +5,14 @@ round the file until that is whole or has no more room. It starts small, so that
 stays cheap, and doubles at each miss.
 
 Both are guesses. Once too many of them were wasted in a full cache, they displace nothing that is
-in use, and a window is only an eighth of what its reader has read.
+in use, and a window is only an eighth of what its reader has read. Once far more were wasted in
+free room, the same window is all that is fetched ahead.
 """
 
 import trio
 
 from cachefs.cache.cache import Cache
-from cachefs.cache.entry import READY, STORED, Entry
+from cachefs.cache.entry import ABSENT, READY, STORED, Entry
 from cachefs.cache.eviction import Claim, claim_of
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.states import CACHING, RETIRED
@@ -33,6 +34,7 @@ _RUNS_A_WINDOW = 3
 _WIDEST_WINDOW = _RUNS_A_WINDOW * _LONGEST_RUN * CHUNK
 _LONGEST_FILL_RUN = 8  # a miss may have to wait for it
 _EARNED_SHARE = 8
+_SKIPPED_SHARE, _VISITS_TO_TELL = 0.125, 8
 # A library is read ahead only on an idle link, or for a reader that has come this far in order.
 _STREAM_IN_A_LIBRARY = 4 * CHUNK
 # An owner that takes longer is fetching, and more questions would only lengthen its queue.
@@ -71,7 +73,8 @@ class ReadAhead:
         self.visits = 0  # of chunks that were not ready
         self._cursor = self._highest = self._rereads = self._zero_run = 0
         self._ramp = self._credit = self._fill_from = 0  # in chunks
-        self._unread = Unread(allowance.waste)
+        self._unread = Unread()
+        self._bytes_read = 0
         self._is_cache_full = self._peers_are_quick = False
 
     def widen(self) -> None:
@@ -91,8 +94,8 @@ class ReadAhead:
 
     def settle(self) -> None:
         """Its entry leaves memory, so what nobody has read yet may be evicted unread."""
-        if self._is_cache_full:
-            self._unread.write_off()
+        allowance = self._allowance
+        self._unread.write_off(allowance.waste if self._is_cache_full else allowance.free_waste)
 
     def note_read(self, offset: int, size: int) -> None:
         """One that has come to Python."""
@@ -105,6 +108,8 @@ class ReadAhead:
         self.watch.begin()
         if (load := self.loads.at(index)) or not entry:
             return load
+        if self._skips_too_much(entry) and entry.states[index] == ABSENT:
+            return None
         load = self._start(entry, Purpose.MISS, range(index, index + 1), self._guess_claim(entry))
         self._unread.note_read(offset, size)
         if not entry.was_refused:
@@ -141,7 +146,7 @@ class ReadAhead:
         if file.state in RETIRED or file.state not in CACHING or not file.copy.is_loaded:
             return
         if file.is_whole:
-            if self.loads.is_empty and not self._unread:
+            if self.loads.is_empty and not self._unread.size:
                 self.watch.end()
             return
         if trio.current_time() - file.writes.latest < _PAUSE_AFTER_WRITE_SECONDS:
@@ -161,7 +166,8 @@ class ReadAhead:
             for index in range(offset // CHUNK, chunk_count(offset + length)) if entry else ():
                 if entry and index < len(entry.states) and not entry.is_ready(index):
                     self._note_visit(index)
-        self._allowance.waste.note_read(size)
+        self._allowance.note_read(size)
+        self._bytes_read += size
         self.loads.drop(self._is_passed)
         self.pump()
         for span in spans:
@@ -184,8 +190,7 @@ class ReadAhead:
 
     def _note_finished(self, load: Load) -> None:
         self._is_cache_full |= load.was_short_of_room or load.had_no_room
-        is_at_stake = self._is_cache_full and load.fetched_bytes
-        self._unread.forget(load.asked_chunks[len(load.chunks) if is_at_stake else 0 :])
+        self._unread.forget(load.asked_chunks[len(load.chunks) if load.fetched_bytes else 0 :])
         is_all_holes = load.ends_in_holes == len(load.chunks)
         self._zero_run = self._zero_run * is_all_holes + load.ends_in_holes
         if load.error or load.had_no_room:
@@ -205,6 +210,16 @@ class ReadAhead:
         # A READ that comes late would have to fetch again what is not stored.
         lead = IN_FLIGHT_BYTES if load.had_no_room else 0
         return stream.end >= min(load.end + lead, self._file.attrs.size)
+
+    def _skips_too_much(self, entry: Entry) -> bool:
+        """In a file that cannot fit, what its readers leave behind unread must stay a small share.
+
+        Those who jump about are expected to come for the rest of each chunk.
+        """
+        goes_forward = self.visits >= _VISITS_TO_TELL and not self._rereads
+        if not goes_forward or entry.attrs.size <= self._cache.space.quota.limit:
+            return False
+        return self._unread.size > _SKIPPED_SHARE * self._bytes_read + _FIRST_CREDIT * CHUNK
 
     def _is_small(self) -> bool:
         return self._file.attrs.size <= CHUNK
@@ -234,7 +249,8 @@ class ReadAhead:
         has_room = entry is not None and not entry.was_refused
         if not stream.start or (has_room and length >= CHUNK):
             if allowance.fills and not allowance.waste.is_too_much:
-                return min(length * (1 + has_room), widest), widest
+                window = min(length * (1 + has_room), widest)
+                return window, widest if has_room else window
         earned = min(length // _EARNED_SHARE, widest)
         return (earned, earned) if length >= _EARNED_SHARE * CHUNK else (0, 0)
 
@@ -282,6 +298,8 @@ class ReadAhead:
         if allowance.backlog.is_behind or (is_library and not allowance.is_link_idle):
             self._credit = 0
         while self._credit > 0 and self._zero_run < _MAX_ZERO_RUN:
+            if self._skips_too_much(entry):
+                return
             if (index := self._next_to_load(entry, self._fill_from, total)) == total:
                 if (index := self._next_to_load(entry, 0, total)) == total:
                     self._credit = 0

@@ -16,8 +16,12 @@ _START = operator.attrgetter("start")
 class Stream:
     """Owns how far one reader has come. Every read starts one, unless it continues another."""
 
-    def __init__(self, start: int) -> None:
+    def __init__(self, start: int, born: int, others: "list[Stream]") -> None:
+        """`born` counts the file's bytes that were read before it."""
         self.start = self.end = start
+        self._born = born
+        # Those whose own early read this may be.
+        self._leaders = {each._born for each in others if start - each.end <= IN_FLIGHT_BYTES}
         self.is_over = False
         self.read_at = trio.current_time()
         self._bytes = 0
@@ -35,7 +39,8 @@ class Stream:
     def has_caught_up_with(self, other: "Stream") -> bool:
         """Whether that one is only some of our own reads, which came early."""
         is_short = other.end - other.start <= IN_FLIGHT_BYTES
-        return is_short and other.start >= self.start and self.is_near(other.start)
+        was_close = self._born in other._leaders or 0 <= self._born - other._born <= IN_FLIGHT_BYTES
+        return is_short and was_close and other.start >= self.start and self.is_near(other.start)
 
     def extend(self, offset: int, size: int) -> None:
         self.start, self.end = min(self.start, offset), max(self.end, offset + size)
@@ -55,6 +60,7 @@ class Streams:
 
     def __init__(self) -> None:
         self.all: list[Stream] = []  # the one that was read last is at the end
+        self._bytes = 0
 
     def note_read(self, offset: int, size: int) -> Stream:
         near = [each for each in reversed(self.all) if each.is_near(offset)]
@@ -62,7 +68,8 @@ class Streams:
             self.all.remove(stream)
         elif len(self.all) == _MOST_STREAMS:
             self.forget(self.all[0])
-        (stream := stream or Stream(offset)).extend(offset, size)
+        (stream := stream or Stream(offset, self._bytes, self.all)).extend(offset, size)
+        self._bytes += size
         for other in sorted(self.all, key=_START):
             if stream.has_caught_up_with(other):
                 stream.take_in(other)

@@ -10,7 +10,7 @@ import pytest
 from reading.probes import check_limit, noise, opened
 from reading.samples import SHARD
 from reading.sites import Site
-from rig.mounts import MIB, wait_until
+from rig.mounts import MIB, settle, wait_until
 
 SHARDS = [f"shards/{number:02}" for number in range(40)]
 LINK = {"latency": 0.002, "bandwidth": 100e6}
@@ -144,6 +144,30 @@ def test_shuffled_rows_of_a_file_that_does_not_fit_cost_little_more_than_themsel
             for offset in offsets:
                 assert os.pread(fd, row, offset) == data[offset : offset + row]
         assert at.fetched() <= 1.2 * len(data)
+
+
+def test_a_reader_that_skips_half_of_a_file_that_does_not_fit_fills_the_cache_slowly(own_site):
+    at, size, piece = own_site("--cache-size=64M"), 200_000_000, 128 << 10
+    with opened(at.seen / "huge") as fd:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        taken = sum(len(os.pread(fd, piece, start)) for start in range(0, size, 2 * piece))
+    assert at.fetched() <= 1.2 * taken
+
+
+def test_files_that_are_closed_half_read_stop_the_fill_before_the_cache_is_full(
+    source, slow, mount
+):
+    names, data = [f"{number}" for number in range(36)], noise("halves", 4 * MIB)
+    for name in names:
+        (source / name).write_bytes(data)
+    settle(source)
+    nas = slow()
+    mounted = mount("--cache-size=48M", source=nas.path)
+    for name in names:
+        with opened(mounted / name) as fd:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+            assert os.pread(fd, 2 * MIB, 0) == data[: 2 * MIB]
+    assert nas.counters().read_bytes <= 1.2 * len(names) * 2 * MIB
 
 
 def test_a_stream_that_does_not_fit_is_fetched_in_whole_chunks(own_site):

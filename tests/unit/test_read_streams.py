@@ -37,3 +37,8 @@ def test_a_reader_that_reaches_anothers_start_takes_none_of_its_stream():
 @pytest.mark.parametrize("step", [2 * READ, 3 * READ, 4 * READ, CHUNK])
 def test_a_reader_that_skips_is_no_stream(step):
     assert max(lengths_after(range(0, 16 * CHUNK, step))) < CHUNK
+
+
+def test_rows_that_were_read_while_a_stream_was_far_do_not_lengthen_it():
+    rows = [range(row * CHUNK, (row + 1) * CHUNK, READ) for row in (0, 4, 6, 8, 1, 2, 3)]
+    assert max(lengths_after(offset for row in rows for offset in row)) == 4 * CHUNK
