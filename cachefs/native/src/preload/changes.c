@@ -4,7 +4,7 @@
 #define LET_GO_PAUSE_NANOS 20000000
 
 static bool confirm(const struct finding *found, const void *real) {
-    if (has_stamps(&found->facts, real)) found->record->notes |= EMPTIED;
+    found->record->notes |= has_stamps(&found->facts, real) ? EMPTIED : OUTDATED;
     return false;
 }
 
@@ -41,20 +41,33 @@ struct write {
     bool *has_readers;
 };
 
+/* For a file that was emptied by a name which `before_emptying` did not know. */
+static OWN_FRAME bool is_still_at_its_path(const struct finding *found) {
+    char path[PATH_BYTES];
+    struct identity there;
+    return path_of_record(found, path) && identify_at(AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, &there) &&
+           there.ino == found->facts.ino;
+}
+
+static bool was_its_version(const struct finding *found, const struct write *write, unsigned notes) {
+    struct stat real;
+    if (notes & (EMPTIED | WRITTEN)) return true;
+    if (!SYS(fstat, write->fd, &real) && has_stamps(&found->facts, &real)) return true;
+    return write->notes & EMPTIED && !(notes & (OUTDATED | REWRITTEN)) && is_still_at_its_path(found);
+}
+
 /* Only the readers of the version that the writer has found go over to its file. Any other would
  * get a mixture, or a new file that has its inode number. Those follow as after a change elsewhere.
  */
 static bool tell_readers(const struct finding *found, const void *wish) {
     const struct write *write = wish;
     struct record *record = found->record;
-    struct stat real;
     unsigned notes = atomic_fetch_and(&record->notes, ~EMPTIED);
     record->vouched = 0;
     record->checked = 0;
-    if (notes & REMOVED || !is_held(found, NULL)) return false;
-    if (!(notes & (EMPTIED | WRITTEN)))
-        if (SYS(fstat, write->fd, &real) || !has_stamps(&found->facts, &real)) return false;
-    record->notes |= write->notes;
+    if (notes & REMOVED || !is_held(found, NULL) || !was_its_version(found, write, notes))
+        return false;
+    record->notes |= write->notes & ~EMPTIED;
     *write->has_readers = true;
     return false;
 }
@@ -146,10 +159,11 @@ void note_changed(int folder, const char *path, int flags, bool has_new_bytes) {
         }
         if (!S_ISREG(identity.mode)) continue;
         find_by_inode(view, identity.ino, doubt, NULL, &found);
+        enum route before = is_of_source ? route_of(view, identity.ino) : NO_ROUTE;
+        if (before == READS_MOUNT || before == WRITES_MOUNT) view->header->mount_lags = true;
         if (!has_new_bytes || !is_of_source) continue;
-        enum route before = route_of(view, identity.ino);
         claim_route(view, identity.ino, view->is_on_mount ? WRITES_MOUNT : WRITES_SOURCE);
-        alert_readers(view, identity.ino, -1, WRITTEN, before == READS_MOUNT);
+        alert_readers(view, identity.ino, -1, WRITTEN | EMPTIED, before == READS_MOUNT);
     }
 }
 

@@ -6,7 +6,8 @@
 void before_emptying(int folder, const char *path);
 /* Makes that call on the mount, if the job's writers go there. Returns whether it did. */
 bool truncate_on_mount(const char *path, off_t size);
-/* A writer has opened `fd`, or truncated its file if that is -1. Its readers get these notes. */
+/* A writer has opened `fd`, or truncated its file if that is -1. Its readers get these notes.
+ * EMPTIED among them only says that the file was truncated. */
 void alert_readers(struct view *, uint64_t ino, int fd, unsigned notes, bool has_other_readers);
 /* After the job has changed a file by its name: its bytes, or only its attributes. */
 void note_changed(int folder, const char *path, int flags, bool has_new_bytes);

@@ -209,6 +209,30 @@ HOOK_CHANGE(chmod, (path, mode), mode_t mode)
 HOOK_CHANGE(chown, (path, uid, gid), uid_t uid, gid_t gid)
 HOOK_CHANGE(utime, (path, times), const void *times)
 HOOK_CHANGE(utimes, (path, times), const struct timeval *times)
+HOOK_CHANGE(setxattr, (path, name, value, size, flags), const char *name, const void *value,
+            size_t size, int flags)
+HOOK_CHANGE(removexattr, (path, name), const char *name)
+
+#define HOOK_CHANGE_OF_NAME(name, arguments, ...)                                  \
+    HOOK(int, name, const char *path, __VA_ARGS__) {                               \
+        return changed(NEXT(name) arguments, AT_FDCWD, path, AT_SYMLINK_NOFOLLOW); \
+    }
+HOOK_CHANGE_OF_NAME(lchmod, (path, mode), mode_t mode)
+HOOK_CHANGE_OF_NAME(lchown, (path, uid, gid), uid_t uid, gid_t gid)
+HOOK_CHANGE_OF_NAME(lutimes, (path, times), const struct timeval *times)
+HOOK_CHANGE_OF_NAME(lsetxattr, (path, name, value, size, flags), const char *name,
+                    const void *value, size_t size, int flags)
+HOOK_CHANGE_OF_NAME(lremovexattr, (path, name), const char *name)
+
+HOOK(ssize_t, getxattr, const char *path, const char *name, void *value, size_t size) {
+    FOLLOW_NAME(0);
+    return NEXT(getxattr)(path, name, value, size);
+}
+
+HOOK(ssize_t, listxattr, const char *path, char *names, size_t size) {
+    FOLLOW_NAME(0);
+    return NEXT(listxattr)(path, names, size);
+}
 
 HOOK(int, fchmodat, int folder, const char *path, mode_t mode, int flags) {
     LEAD_BACK(path);
@@ -217,12 +241,12 @@ HOOK(int, fchmodat, int folder, const char *path, mode_t mode, int flags) {
 
 HOOK(int, fsetxattr, int fd, const char *name, const void *value, size_t size, int flags) {
     BY_PATH_IF_LENT(fd, CHANGE(SYS(setxattr, real, name, value, size, flags)));
-    return NEXT(fsetxattr)(fd, name, value, size, flags);
+    return changed(NEXT(fsetxattr)(fd, name, value, size, flags), fd, "", 0);
 }
 
 HOOK(int, fremovexattr, int fd, const char *name) {
     BY_PATH_IF_LENT(fd, CHANGE(SYS(removexattr, real, name)));
-    return NEXT(fremovexattr)(fd, name);
+    return changed(NEXT(fremovexattr)(fd, name), fd, "", 0);
 }
 
 HOOK(ssize_t, fgetxattr, int fd, const char *name, void *value, size_t size) {
@@ -296,3 +320,10 @@ HOOK(char *, realpath, const char *path, char *out) {
     char found[PATH_BYTES];
     return NEXT(realpath)(path, found) ? strdup(found) : NULL;
 }
+
+HOOK(char *, __realpath_chk, const char *path, char *out, size_t room) {
+    LEAD_BACK(path);
+    return NEXT(__realpath_chk)(path, out, room);
+}
+
+HOOK(char *, canonicalize_file_name, const char *path) { return hook_realpath(path, NULL); }

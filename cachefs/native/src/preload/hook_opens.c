@@ -96,6 +96,7 @@ static FILE *stream_by_path(const char *path, const char *mode) {
     int fd = view_count && path && !strchr(mode, ',')
                  ? open_by_path(AT_FDCWD, path, flags_of(mode))
                  : -1;
+    if (fd >= 0 && *mode == 'a' && !strchr(mode, '+')) SYS(lseek, fd, 0, SEEK_END);
     FILE *stream = fd < 0 ? NULL : fdopen(fd, mode);
     if (!stream) close_file(&fd);
     return stream;

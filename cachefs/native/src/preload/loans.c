@@ -343,6 +343,8 @@ OWN_FRAME void put_back_if_unchanged(const struct loan *loan) {
         put_back(loan);
         return;
     }
+    /* Another look would close the real file, and so end the locks that were taken since. */
+    if (loan->found.record->notes & REWRITTEN) return;
     char path[PATH_BYTES];
     struct stat found;
     if (await_location(loan, path, &found)) put_back_if_alike(loan, path);
@@ -454,9 +456,19 @@ void describe_facts(const struct finding *found, struct stat *out) {
     if (header->block_size) out->st_blksize = header->block_size;
 }
 
+/* Another size would be that of a version which the descriptor may not read. */
+static OWN_FRAME void describe_on_mount(const struct loan *loan, struct stat *out) {
+    const struct header *header = loan->found.view->header;
+    char path[PATH_BYTES];
+    struct stat found;
+    out->st_dev = header->source_device;
+    if (header->mount_lags && locate(loan, path, &found) && found.st_size == out->st_size)
+        *out = found;
+}
+
 int describe(const struct loan *loan, struct stat *out) {
     if (!loan->is_cache_file) {
-        out->st_dev = loan->found.view->header->source_device;
+        describe_on_mount(loan, out);
         return 0;
     }
     struct stat found;

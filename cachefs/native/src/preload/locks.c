@@ -12,6 +12,15 @@ bool has_range_lock(uint64_t ino) {
     return locked[bit / 64] >> bit % 64 & 1;
 }
 
+static _Atomic bool has_locked;
+
+bool may_lock_beside_mount_writers(void) {
+    EACH_VIEW(view) {
+        if (has_locked && !view->is_on_mount && view->header->has_mount_writers) return true;
+    }
+    return false;
+}
+
 /* No name leads to it any more, so the job's own holders are the only ones to exclude. */
 static bool was_removed(const struct loan *loan) {
     return loan->is_cache_file && loan->found.record->notes & REMOVED;
@@ -35,6 +44,7 @@ int before_range_lock(int fd) {
     uint64_t ino = is_loan ? loan.ino : identity.ino;
     int error = is_loan ? put_back(&loan) : 0;
     note_range_lock(fd);
+    has_locked = true;
     if (!has_range_lock(ino)) {
         uint64_t bit = hash_number(ino) % FILTER_BITS;
         locked[bit / 64] |= 1ull << bit % 64;

@@ -4,6 +4,8 @@
 
 /* Whether this process may have an fcntl lock on an inode. */
 bool has_range_lock(uint64_t ino);
+/* Whether it may have one on a file that the job writes to through the mount. No system call. */
+bool may_lock_beside_mount_writers(void);
 /* Each returns 0 if the lock call may go ahead, or a negative errno. */
 int before_range_lock(int fd);
 int before_flock(int fd, int operation);

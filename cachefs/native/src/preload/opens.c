@@ -140,11 +140,6 @@ static bool is_of_the_system(const char *path) {
     return is_special && !strstr(path, "/fd/") && !view_of(path, &unused);
 }
 
-int open_by_path(int folder, const char *path, int flags) {
-    bool may_be = any_opens_by_path() && suits_a_cache_file(flags) && !is_of_the_system(path);
-    return may_be ? borrow_by_path(folder, path, flags) : -1;
-}
-
 static bool is_same_version(const struct stat *one, const struct stat *other) {
     return one->st_ino == other->st_ino && one->st_size == other->st_size &&
            nanos_of(one->st_mtim) == nanos_of(other->st_mtim) &&
@@ -204,6 +199,36 @@ static int reopen_on_mount(const struct opening *opening, bool must_match) {
     if (is_same && !SYS(fcntl, fd, F_SETSIG, ON_MOUNT)) return fd;
     close_file(&fd);
     return -1;
+}
+
+/* A swap would close a descriptor of the file, which ends the process's locks on it. So where the
+ * job's writers are on the mount, a process with such a lock opens nothing else. */
+static OWN_FRAME int open_beside_lock(int folder, const char *path, int flags) {
+    char buffer[PATH_BYTES];
+    struct identity identity;
+    struct opening opening = {.flags = flags};
+    int named = SYS(openat, folder, path, O_PATH | O_CLOEXEC | (flags & O_NOFOLLOW));
+    bool is_locked = identify(named, &identity) && S_ISREG(identity.mode) &&
+                     has_range_lock(identity.ino) && path_of_descriptor(named, buffer);
+    close_file(&named);
+    struct view *view = opening.view = is_locked ? view_of(buffer, &opening.relative) : NULL;
+    if (!view || view->is_on_mount || !view_is_usable(view)) return -1;
+    if (route_of(view, identity.ino) != WRITES_MOUNT) return -1;
+    opening.found = (struct stat){.st_dev = identity.device, .st_ino = identity.ino};
+    int fd = reopen_on_mount(&opening, false);
+    if (fd < 0) return -1;
+    if (!(flags & O_CLOEXEC)) SYS(fcntl, fd, F_SETFD, 0);
+    note_opened(fd);
+    claim_route(view, identity.ino, WRITES_MOUNT);
+    alert_readers(view, identity.ino, fd, WRITTEN | MIRRORED, false);
+    return fd;
+}
+
+int open_by_path(int folder, const char *path, int flags) {
+    if (flags & O_ACCMODE && !(flags & (O_EXCL | O_PATH | O_DIRECTORY)))
+        return may_lock_beside_mount_writers() ? open_beside_lock(folder, path, flags) : -1;
+    bool may_be = any_opens_by_path() && suits_a_cache_file(flags) && !is_of_the_system(path);
+    return may_be ? borrow_by_path(folder, path, flags) : -1;
 }
 
 static bool read_on_mount(const struct opening *opening, enum route route) {
@@ -333,14 +358,15 @@ static OWN_FRAME void place_writer(struct opening *opening) {
     struct view *view = opening->view = view_of(buffer, &opening->relative);
     if (!view || !is_ours(opening, identity.device)) return;
     enum route before = route_of(view, identity.ino);
+    unsigned notes = opening->flags & O_TRUNC ? WRITTEN | EMPTIED : WRITTEN;
     if (view->is_on_mount) {
         claim_route(view, identity.ino, WRITES_MOUNT);
-        return alert_readers(view, identity.ino, opening->fd, WRITTEN | MIRRORED, false);
+        return alert_readers(view, identity.ino, opening->fd, notes | MIRRORED, false);
     }
     opening->found = (struct stat){.st_dev = identity.device, .st_ino = identity.ino};
     uint64_t database = database_of(buffer, opening->flags);
     bool is_mirrored = route_writer(opening, before, database);
-    alert_readers(view, identity.ino, opening->fd, is_mirrored ? WRITTEN | MIRRORED : WRITTEN,
+    alert_readers(view, identity.ino, opening->fd, is_mirrored ? notes | MIRRORED : notes,
                   before == READS_MOUNT);
     if (database) join_lock_file(view, database, is_mirrored);
     if (is_mirrored || opening->flags & O_EXCL) return;

@@ -240,6 +240,7 @@ enum route claim_route(const struct view *view, uint64_t ino, enum route wanted)
         view->header->awaits_sweep = true;
         if (!slot) break;
         enum route route = old && (old & MARK_ROUTE) != READS_MOUNT ? old & MARK_ROUTE : wanted;
+        if (route == WRITES_MOUNT) view->header->has_mount_writers = true;
         uint64_t mark = counted((hash & MARK_KEY) | (old & MARK_COUNT) | route);
         if (atomic_compare_exchange_strong(slot, &old, mark)) return route;
     }

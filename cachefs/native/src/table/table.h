@@ -22,7 +22,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#define TABLE_MAGIC 0x3262617473666863ull /* it changes with the layout */
+#define TABLE_MAGIC 0x3362617473666863ull /* it changes with the layout */
 #define UNIT 8                            /* a `place` counts these from the table's start */
 #define PATH_BYTES 4096
 #define TABLE_CHUNK (1 << 20)
@@ -45,6 +45,7 @@ typedef uint32_t place;
 #define REMOVED 16   /* the job itself took its name away */
 #define REWRITTEN 32 /* the source has other bytes now, and its readers keep these */
 #define EMPTIED 64   /* a writer has just seen this version, and is about to truncate it */
+#define OUTDATED 128 /* such a writer has seen another */
 
 /* The daemon writes these, between two steps of the record's `sequence`. */
 struct facts {
@@ -176,6 +177,8 @@ struct header {
     _Atomic uint32_t moved;  /* the tick of the job's last rename */
     _Atomic uint32_t doubted; /* the tick up to which the daemon's checks do not count */
     _Atomic uint32_t awaits_sweep;
+    _Atomic uint32_t has_mount_writers; /* or has had */
+    _Atomic uint32_t mount_lags; /* the job has set attributes of a file that it has on the mount */
     _Atomic uint32_t block_size;
     _Atomic uint64_t cache_devices[MOST_DISKS];
     _Alignas(64) _Atomic uint64_t counters[COUNTERS];

@@ -1,0 +1,89 @@
+"""What a job does to a file shows at once in its other descriptors, and ends none of its locks."""
+
+import os
+
+import pytest
+from preloadkit import LARGE, SMALL, content
+from test_loans import compiled
+
+from rig import locks
+
+OLD = content(SMALL)
+
+
+@pytest.fixture
+def at(start):
+    """Nothing is put right by the TTL here."""
+    return start("--ttl", "1h")
+
+
+@pytest.mark.parametrize("behind", ["cache", "mount"])
+def test_attributes_that_are_set_by_name(at, behind):
+    (at.cache if behind == "cache" else at.put)({"file": content(LARGE)})
+    at("import ctypes; libc = ctypes.CDLL(None); fd = os.open('file', os.O_RDONLY)")
+    assert at("behind(fd)") == behind
+    for change in (
+        "os.chmod('file', 0o600)",
+        "os.utime('file', (5, 7))",
+        "libc.lutimes(b'file', None)",
+        "os.lchown('file', os.getuid(), -1)",
+        "os.setxattr('file', 'user.note', b'1')",
+        "os.removexattr('file', 'user.note')",
+        "os.setxattr('file', 'user.note', b'2', follow_symlinks=False)",
+        "os.setxattr(f'/proc/self/fd/{fd}', 'user.note', b'3')",
+        "os.link('file', 'other')",
+    ):
+        at(f"os.fstat(fd); __import__('time').sleep(0.02); {change}")
+        real = (at.real / "file").stat()
+        seen = at("(s := os.fstat(fd)).st_mode, s.st_nlink, s.st_mtime_ns, s.st_ctime_ns")
+        assert seen == (real.st_mode, real.st_nlink, real.st_mtime_ns, real.st_ctime_ns), change
+    assert os.getxattr(at.real / "file", "user.note") == b"3"
+    named = "(name := f'/proc/self/fd/{fd}') and os.listxattr(name), os.getxattr(name, 'user.note')"
+    assert at(named) == (["user.note"], b"3")
+
+
+@pytest.mark.parametrize("change", ["open('link', 'wb', 0).close()", "os.truncate('link', 0)"])
+def test_emptying_a_file_by_another_name(at, change):
+    (at.real / "link").symlink_to("file")
+    at.cache({"file": OLD})
+    at("fd = os.open('file', os.O_RDONLY)")
+    assert at("behind(fd)") == "cache"
+    assert at(f"{change}; os.pread(fd, 9, 0)") == b""
+
+
+@pytest.mark.parametrize("name", ["file", "lock.mdb"])
+def test_a_second_open_beside_a_lock(at, name):
+    at.cache({name: OLD, "data.mdb": OLD})
+    at(f"held = os.open('data.mdb', os.O_RDONLY); fd = os.open({name!r}, os.O_RDONLY)")
+    writer = at.process()
+    writer(f"first = open({name!r}, 'r+b', 0); fcntl.lockf(first, fcntl.LOCK_EX)")
+    assert writer("behind(first.fileno())") == "mount"
+    assert writer("first.read(3)") == OLD[:3]
+    writer(f"second = open({name!r}, 'r+b', 0); second.write(b'new')")
+    assert writer("os.pread(first.fileno(), 3, 0)") == b"new"
+    assert at(f"fcntl.lockf(open({name!r}, 'r+b'), fcntl.LOCK_EX | fcntl.LOCK_NB)") == "EAGAIN"
+
+
+def test_an_fsync_of_an_older_version_ends_no_lock(at):
+    at.cache({"file": OLD})
+    at("old = os.open('file', os.O_RDONLY)")
+    (at.real / "file").write_bytes(OLD[::-1])
+    at("new = open('file', 'r+b'); fcntl.lockf(new, fcntl.LOCK_EX); os.fsync(old)")
+    assert at("behind(old)") == "cache"
+    assert not locks.is_free(locks.posix, at.real / "file")
+
+
+def test_each_way_to_resolve_a_descriptors_name_leads_to_the_real_file(at):
+    code = r"""
+        #define _GNU_SOURCE
+        #include <fcntl.h>
+        #include <stdio.h>
+        #include <stdlib.h>
+        int main(void) {
+            char name[32], found[4096];
+            sprintf(name, "/proc/self/fd/%d", open("file", O_RDONLY | O_CLOEXEC));
+            printf("%s %s", realpath(name, found), canonicalize_file_name(name));
+        }"""
+    at.cache({"file": OLD})
+    program = compiled(at, "resolve", code, "-D_FORTIFY_SOURCE=2")
+    assert at.sh(str(program)).split() == [str(at.seen / "file")] * 2
