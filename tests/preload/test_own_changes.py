@@ -64,11 +64,53 @@ def test_a_second_open_beside_a_lock(at, name):
     assert at(f"fcntl.lockf(open({name!r}, 'r+b'), fcntl.LOCK_EX | fcntl.LOCK_NB)") == "EAGAIN"
 
 
-def test_an_fsync_of_an_older_version_ends_no_lock(at):
+def test_a_second_open_stays_with_a_lock_on_the_source(at):
+    at.cache({"file": OLD})
+    reader, writer = at.process(), at.process()
+    reader("fd = os.open('file', os.O_RDONLY)")
+    at("first = open('file', 'rb'); fcntl.lockf(first, fcntl.LOCK_SH)")
+    assert writer("second = open('file', 'r+b'); behind(second.fileno())") == "mount"
+    assert at("fcntl.lockf(second := open('file', 'r+b'), fcntl.LOCK_EX | fcntl.LOCK_NB)") is None
+
+
+def test_a_bad_mode_of_a_stream_empties_no_file(at):
+    at.cache({"file": OLD})
+    at("fd = os.open('file', os.O_RDONLY)")
+    writer = at.process()
+    writer("import ctypes; first = open('file', 'r+b'); fcntl.lockf(first, fcntl.LOCK_EX)")
+    assert writer("ctypes.CDLL(None).fopen(b'file', b'br')") == 0
+    assert (at.real / "file").read_bytes() == OLD
+
+
+@pytest.mark.parametrize("then", ["fcntl.lockf(new, fcntl.LOCK_EX)", "os.fsync(old)"])
+def test_a_lock_or_a_sync_hides_no_write(at, then):
+    at.cache({"file": OLD})
+    at("old = os.open('file', os.O_RDONLY)")
+    at(f"new = open('file', 'wb', 0); new.write(b'new'); {then}")
+    assert at("os.pread(old, 9, 0)") == b"new"
+
+
+def test_a_new_file_at_the_name_of_one_that_was_deleted_elsewhere(at):
+    """A server may give the new one the old inode number. These steps look the same."""
+    at.cache({"file": OLD})
+    at("old = os.open('file', os.O_RDONLY)")
+    (at.real / "file").rename(at.real / "away")
+    (at.real / "file").symlink_to("missing/file")
+    assert at("open('file', 'wb')") == "ENOENT"
+    (at.real / "away").write_bytes(b"")
+    (at.real / "away").replace(at.real / "file")
+    (at.real / "link").symlink_to("file")
+    at("open('link', 'wb', 0).write(b'another file')")
+    assert at("os.pread(old, 9, 0)") == OLD[:9]
+
+
+@pytest.mark.parametrize("call", ["os.fsync(old)", "fcntl.flock(old, fcntl.LOCK_SH)"])
+def test_a_call_on_an_older_version_ends_no_lock(at, call):
     at.cache({"file": OLD})
     at("old = os.open('file', os.O_RDONLY)")
     (at.real / "file").write_bytes(OLD[::-1])
-    at("new = open('file', 'r+b'); fcntl.lockf(new, fcntl.LOCK_EX); os.fsync(old)")
+    at("new = open('file', 'r+b'); fcntl.lockf(new, fcntl.LOCK_EX)")
+    assert at(call) == (None if "fsync" in call else "ESTALE")
     assert at("behind(old)") == "cache"
     assert not locks.is_free(locks.posix, at.real / "file")
 

@@ -15,8 +15,8 @@ OWN_FRAME void before_emptying(int folder, const char *path) {
     struct stat real;
     struct view *view = view_of_spelling(folder, path, buffer, &relative);
     if (!view || !find_by_path(view, relative, is_lent, NULL, &found)) return;
-    if (!SYS(newfstatat, folder, path, &real, 0))
-        find_by_inode(view, real.st_ino, confirm, &real, &found);
+    if (SYS(newfstatat, folder, path, &real, 0)) found.record->notes |= OUTDATED;
+    else find_by_inode(view, real.st_ino, confirm, &real, &found);
 }
 
 /* It opens only paths, since the close of any other descriptor would end the process's locks. */
@@ -160,7 +160,9 @@ void note_changed(int folder, const char *path, int flags, bool has_new_bytes) {
         if (!S_ISREG(identity.mode)) continue;
         find_by_inode(view, identity.ino, doubt, NULL, &found);
         enum route before = is_of_source ? route_of(view, identity.ino) : NO_ROUTE;
-        if (before == READS_MOUNT || before == WRITES_MOUNT) view->header->mount_lags = true;
+        bool is_on_mount = before == READS_MOUNT || before == WRITES_MOUNT;
+        if (is_on_mount && identity.device == view->header->source_device)
+            view->header->restamped = ticks_now(view->header);
         if (!has_new_bytes || !is_of_source) continue;
         claim_route(view, identity.ino, view->is_on_mount ? WRITES_MOUNT : WRITES_SOURCE);
         alert_readers(view, identity.ino, -1, WRITTEN | EMPTIED, before == READS_MOUNT);

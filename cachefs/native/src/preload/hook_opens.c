@@ -93,9 +93,8 @@ static FILE *diverted(FILE *stream, const char *path, int flags, int64_t began) 
 }
 
 static FILE *stream_by_path(const char *path, const char *mode) {
-    int fd = view_count && path && !strchr(mode, ',')
-                 ? open_by_path(AT_FDCWD, path, flags_of(mode))
-                 : -1;
+    bool is_plain = *mode && strchr("rwa", *mode) && !strchr(mode, ',');
+    int fd = view_count && path && is_plain ? open_by_path(AT_FDCWD, path, flags_of(mode)) : -1;
     if (fd >= 0 && *mode == 'a' && !strchr(mode, '+')) SYS(lseek, fd, 0, SEEK_END);
     FILE *stream = fd < 0 ? NULL : fdopen(fd, mode);
     if (!stream) close_file(&fd);

@@ -226,7 +226,7 @@ static void each_descriptor(void (*visit)(int fd, const void *), const void *wis
 void note_range_lock(int fd) { USE(fd).has_locked = true; }
 
 struct lockers {
-    uint64_t ino;
+    uint64_t ino, device;
     bool *is_found;
 };
 
@@ -234,12 +234,13 @@ static void find_locker(int fd, const void *wish) {
     const struct lockers *lockers = wish;
     struct identity identity;
     if (fd < KNOWN_NUMBERS && !USE(fd).has_locked) return;
-    if (identify(fd, &identity) && identity.ino == lockers->ino) *lockers->is_found = true;
+    if (!identify(fd, &identity) || identity.ino != lockers->ino) return;
+    *lockers->is_found |= lockers->device == ANY_DEVICE || identity.device == lockers->device;
 }
 
-bool has_open_locker(uint64_t ino) {
+bool has_open_locker(uint64_t ino, uint64_t device) {
     bool is_found = false;
-    each_descriptor(find_locker, &(struct lockers){ino, &is_found});
+    each_descriptor(find_locker, &(struct lockers){ino, device, &is_found});
     return is_found;
 }
 
@@ -302,6 +303,9 @@ static bool stays_on_mount(const struct loan *loan) {
 OWN_FRAME int put_back(const struct loan *loan) {
     char path[PATH_BYTES];
     if (stays_on_mount(loan)) return 0;
+    /* One of an older version stayed when the process took its lock, which a swap would now end. */
+    bool is_left_over = loan->is_cache_file && loan->found.record->notes & REWRITTEN;
+    if (is_left_over && has_open_locker(loan->ino, ANY_DEVICE)) return -ESTALE;
     int error = real_path(loan, path);
     SCOPED int real = error ? error : open_real(loan, path);
     if (real < 0) return real;
@@ -338,8 +342,13 @@ static int put_back_if_alike(const struct loan *loan, const char *path) {
     return 1;
 }
 
+static bool is_written(const struct loan *loan) {
+    if (!loan->is_cache_file) return route_of(loan->found.view, loan->ino) == WRITES_SOURCE;
+    return (loan->found.record->notes & (WRITTEN | REWRITTEN)) == WRITTEN;
+}
+
 OWN_FRAME void put_back_if_unchanged(const struct loan *loan) {
-    if (!loan->is_cache_file) {
+    if (!loan->is_cache_file || is_written(loan)) {
         put_back(loan);
         return;
     }
@@ -356,11 +365,6 @@ static void put_back_if_of(int fd, const void *ino) {
 }
 
 void put_back_all(uint64_t ino) { each_descriptor(put_back_if_of, &ino); }
-
-static bool is_written(const struct loan *loan) {
-    if (!loan->is_cache_file) return route_of(loan->found.view, loan->ino) == WRITES_SOURCE;
-    return (loan->found.record->notes & (WRITTEN | REWRITTEN)) == WRITTEN;
-}
 
 void heed_alerts(int fd, uint32_t alerts) {
     struct loan loan;
@@ -462,8 +466,8 @@ static OWN_FRAME void describe_on_mount(const struct loan *loan, struct stat *ou
     char path[PATH_BYTES];
     struct stat found;
     out->st_dev = header->source_device;
-    if (header->mount_lags && locate(loan, path, &found) && found.st_size == out->st_size)
-        *out = found;
+    bool lags = header->restamped && (ticks_now(header) - header->restamped) / 2 <= header->ttl;
+    if (lags && locate(loan, path, &found) && found.st_size == out->st_size) *out = found;
 }
 
 int describe(const struct loan *loan, struct stat *out) {

@@ -30,7 +30,8 @@ void note_spooled(int fd);
 bool was_spooled(int fd);
 /* A process's fcntl locks on an inode end with the descriptor that took them, at the latest. */
 void note_range_lock(int fd);
-bool has_open_locker(uint64_t ino);
+bool has_open_locker(uint64_t ino, uint64_t device);
+#define ANY_DEVICE 0
 
 /* The path at which its real file is now. Returns 0 or a negative errno. */
 int real_path(const struct loan *, char path[PATH_BYTES]);

@@ -202,7 +202,7 @@ static int reopen_on_mount(const struct opening *opening, bool must_match) {
 }
 
 /* A swap would close a descriptor of the file, which ends the process's locks on it. So where the
- * job's writers are on the mount, a process with such a lock opens nothing else. */
+ * job's writers are on the mount, a process with such a lock there opens nothing else. */
 static OWN_FRAME int open_beside_lock(int folder, const char *path, int flags) {
     char buffer[PATH_BYTES];
     struct identity identity;
@@ -214,6 +214,7 @@ static OWN_FRAME int open_beside_lock(int folder, const char *path, int flags) {
     struct view *view = opening.view = is_locked ? view_of(buffer, &opening.relative) : NULL;
     if (!view || view->is_on_mount || !view_is_usable(view)) return -1;
     if (route_of(view, identity.ino) != WRITES_MOUNT) return -1;
+    if (has_open_locker(identity.ino, view->header->source_device)) return -1;
     opening.found = (struct stat){.st_dev = identity.device, .st_ino = identity.ino};
     int fd = reopen_on_mount(&opening, false);
     if (fd < 0) return -1;
@@ -335,7 +336,7 @@ static bool route_writer(struct opening *opening, enum route before, uint64_t da
     struct view *view = opening->view;
     uint64_t ino = opening->found.st_ino;
     /* LMDB's locks are held by a writer, so none can be lost unless the source has one of those. */
-    bool may_lose_lock = !database && has_range_lock(ino) && has_open_locker(ino);
+    bool may_lose_lock = !database && has_range_lock(ino) && has_open_locker(ino, ANY_DEVICE);
     bool may_divert = !may_lose_lock && view_is_usable(view);
     bool wants_mount = may_divert && before != WRITES_SOURCE;
     if (wants_mount && before != WRITES_MOUNT)

@@ -178,7 +178,7 @@ struct header {
     _Atomic uint32_t doubted; /* the tick up to which the daemon's checks do not count */
     _Atomic uint32_t awaits_sweep;
     _Atomic uint32_t has_mount_writers; /* or has had */
-    _Atomic uint32_t mount_lags; /* the job has set attributes of a file that it has on the mount */
+    _Atomic uint32_t restamped; /* the tick of its last change by name to a file on the mount */
     _Atomic uint32_t block_size;
     _Atomic uint64_t cache_devices[MOST_DISKS];
     _Alignas(64) _Atomic uint64_t counters[COUNTERS];
