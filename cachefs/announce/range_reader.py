@@ -39,24 +39,25 @@ class RangeReader:
         self._in_flight = collections.deque[tuple[int, int]]()  # a descriptor, and a last byte
         # Each path's descriptor and latest position. A file that is closed may lose its pages.
         self._files = collections.OrderedDict[bytes, tuple[int | None, int]]()
-        self._is_complete, self._stopped = False, threading.Event()
+        self._is_complete = False
 
     def listen(self) -> None:
+        """The process ends when the job closes the pipe, since it has nothing to save."""
         # Not sys.stdin, whose lock the interpreter needs when it exits.
         with open(0, "rb") as job, contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:
                 ranges, self._taken, is_complete = pickle.load(job)
                 self._new += ranges
                 self._is_complete = is_complete
-        self._stopped.set()
+        os._exit(0)
 
     def read(self) -> None:
-        while not self._stopped.is_set() and (not self._is_complete or self._new):
+        while not self._is_complete or self._new:
             if self._new:
                 self._advise(*self._new.popleft())
             else:
                 time.sleep(_TICK_SECONDS)
-        self._stopped.wait(_LINGER_SECONDS)
+        time.sleep(_LINGER_SECONDS)
 
     def _advise(self, position: int, path: bytes, offset: int, length: int) -> None:
         is_long_past = (self._taken - position - 1) * length > self._size
@@ -64,10 +65,8 @@ class RangeReader:
             return
         for start in range(offset, offset + min(length, self._size), _STEP):
             step = min(_STEP, offset + length - start)
-            while self._lead() + step > self._size and not self._stopped.is_set():
+            while self._lead() + step > self._size:
                 time.sleep(_TICK_SECONDS)
-            if self._stopped.is_set():
-                return
             self._ahead.append((position, step))
             self._ahead_bytes += step
             with tolerate(SOURCE_FAULTS):
@@ -85,8 +84,7 @@ class RangeReader:
     def _descriptor(self, path: bytes, position: int) -> int | None:
         if path not in self._files and len(self._files) == _OPEN_FILES:
             while next(iter(self._files.values()))[1] >= self._taken:
-                if self._stopped.wait(_TICK_SECONDS):
-                    return None
+                time.sleep(_TICK_SECONDS)
             self._close_oldest()
         fd = self._files.pop(path)[0] if path in self._files else self._open(path)
         self._files[path] = fd, position

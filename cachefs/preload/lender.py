@@ -57,14 +57,14 @@ class Lender:
         self._fd = fd_store.inherit(_HELD)
         if self._fd is not None:
             self._table.take_over(self._fd)
-            self._begin()
+            self._begin(self._fd)
 
     async def lend(self, devices: tuple[int, int]) -> str:
         """The table's file, for a job that starts. `devices` are the source's and the mount's."""
         try:
             if self._fd is None:
                 self._fd = self._create(devices)
-                self._begin()
+                self._begin(self._fd)
             path = table_file.name(self._fd, self._table.tag)
         except OSError as error:
             raise UserError(f"no table in {table_file.FOLDER}: {explain(error)}") from None
@@ -128,13 +128,13 @@ class Lender:
         self._fd_store.hold(_HELD, fd)
         return fd
 
-    def _begin(self) -> None:
+    def _begin(self, fd: int) -> None:
         config = self._config
         self._may_spool = not config.peers and table_file.has_room_to_spare()
         self._records.loans.begin(self._key_of(b""), self._vfs.inodes.bypass, self._immutable)
         writers = Writers(self._table, config.source, config.mountpoint)
-        parts = self._misses.run, self._immutables.run, writers.run
-        for task in (self._listen, self._keep_offers_up, *parts):
+        self._spawn(self._listen, fd)
+        for task in self._keep_offers_up, self._misses.run, self._immutables.run, writers.run:
             self._spawn(task)
 
     def _renew(self) -> None:
@@ -147,13 +147,13 @@ class Lender:
         ahead = round(self._vfs.source.clocks.ahead(0))
         self._table.renew(seconds, config.delegation_seconds, terms, ahead)
 
-    async def _listen(self) -> None:
-        heard = trio.current_time()
+    async def _listen(self, fd: int) -> None:
+        heard, path = trio.current_time(), table_file.path_of(self._table.tag)
         while True:
             self._renew()
-            if self._fd is not None and not self._is_closed:
+            if not (self._is_closed or os.access(path, os.F_OK)):
                 with tolerate(CACHE_DISK_FAULTS | {errno.EEXIST}):  # the next job is told
-                    table_file.name(self._fd, self._table.tag)
+                    table_file.name(fd, self._table.tag)
             if self._take_hints() or self._cache.space.evictor.awaited.orders:
                 heard = trio.current_time()
             is_busy = trio.current_time() - heard < _BUSY_SECONDS

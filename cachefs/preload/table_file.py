@@ -61,6 +61,7 @@ def remove_leftovers() -> None:
         with tolerate(GONE | REFUSED), contextlib.suppress(BlockingIOError):
             if not path.exists():  # a symlink to a daemon that is gone
                 path.unlink()
+                continue
             fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
