@@ -109,6 +109,22 @@ def _measure_shared(stage: Stage, tree: SmallFiles, seconds: float) -> Iterator[
     yield race.speed("shared", "source")
 
 
+def _measure_remounted(stage: Stage, tree: SmallFiles, seconds: float) -> Iterator[Result]:
+    """A new mount knows no name, and hashes each cache file before it trusts it."""
+
+    def lap(is_cached: bool) -> Lap:
+        with contextlib.ExitStack() as stack:
+            root = stack.enter_context(fast_nas(stage.data, stage.folder / "fast")).path
+            if is_cached:
+                mount = stage.cachefs(source=root, cache=stage.folder / "kept/cache", plain=True)
+                root = stack.enter_context(mount).path
+            return epoch(Contender(root), tree, 3 * seconds)
+
+    laps = {"source": functools.partial(lap, False), "cachefs": functools.partial(lap, True)}
+    yield (race := stage.race("the start of an epoch after a remount", "files/s", laps, 2))
+    yield race.speed("cachefs", "source")
+
+
 def measure(stage: Stage) -> Iterator[Result]:
     tree, seconds = _tree(stage), stage.pick(6, 0.5)
     for label, lists_attributes in ("listings with attributes", True), ("a call a name", False):
@@ -128,6 +144,7 @@ def measure(stage: Stage) -> Iterator[Result]:
             race = stage.race(f"warm, {label}", "files/s", laps)
         yield race
         yield race.speed("cachefs", "source", 1.5)
+    yield from _measure_remounted(stage, tree, seconds)
     yield from _measure_shared(stage, tree, seconds)
     yield (
         f"{tree.count:,} files of {tree.size // 1024} KiB, {tree.per_folder:,} in a folder, and "

@@ -53,12 +53,23 @@ def mapped(root: str) -> Lap:
 
 
 def small_files(
-    root: str, count: int, readers: int = 1, laps: int = 1, seconds: float = math.inf
+    root: str,
+    count: int,
+    readers: int = 1,
+    laps: int = 1,
+    seconds: float = math.inf,
+    copies: str = "",
 ) -> Lap:
+    """With `copies`, each reader also stores its files in that folder."""
+
     def work(paths: list[str]) -> Work:
         for path in itertools.chain(*[paths] * laps):
             with open(path, "rb") as file:
-                yield bool(file.read())
+                data = file.read()
+            if copies:
+                with open(f"{copies}/{hash(path):x}", "wb", buffering=0) as copy:
+                    copy.write(data)
+            yield bool(data)
 
     paths = [f"{root}/small/{SmallFiles(count, 0).name(number)}" for number in shuffled(count)]
     shares = [work(paths[start::readers]) for start in range(readers)]

@@ -21,6 +21,7 @@ from rig.slow import Counters, SlowSource
 
 LATENCIES = 0.0002, 0.002
 SIZE, UNTARRED = 100_000, 100
+STORING = "readers that store"  # the least that any cache must do: no daemon, check or record
 
 
 def _count(stage: Stage) -> int:
@@ -46,6 +47,11 @@ def _first_epoch(
         if label == DIRECT:
             with in_a_job.uncached(stage, nas.path) as reader:
                 lap, cpu = reader.lap(call), 0.0
+        elif label == STORING:
+            (copies := stage.folder / "cold").mkdir()
+            os.chown(copies, NOBODY, NOBODY)
+            with in_a_job.uncached(stage, nas.path) as reader:
+                lap, cpu = reader.lap(f"{call[:-1]}, copies={str(copies)!r})"), 0.0
         else:
             with in_a_job.cached(stage, nas.path, "cold", *FLAGS[label]) as reader:
                 daemon = psutil.Process(reader.job.status()["pid"])
@@ -62,11 +68,11 @@ def first_epochs(stage: Stage, latency: float) -> Iterator[Result]:
         call, costs = f"small_files({count}, {readers})", dict[str, tuple[Counters, float]]()
         turns = {
             label: functools.partial(_first_epoch, stage, latency, label, call, costs)
-            for label in (DIRECT, *FLAGS)
+            for label in (DIRECT, STORING, *FLAGS)
         }
         work = f"the first epoch at {latency * 1000:g} ms, {readers} at a time"
         yield (found := stage.race(work, "files/s", turns))
-        for label in FLAGS:
+        for label in STORING, *FLAGS:
             yield found.speed(label, DIRECT, 0.9 if label == RUN else None)
         counted, cpu = costs[RUN]
         yield Figure(f"{work}: copies that the NAS sent", counted.read_bytes / count / SIZE, "")
