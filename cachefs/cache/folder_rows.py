@@ -20,15 +20,16 @@ class FolderRows:
 
     def __init__(self) -> None:
         self._by_name: dict[bytes, bytes] = {}
-
-    def __len__(self) -> int:
-        return len(self._by_name)
+        self.ends_after = b""  # the last name that was read, if there may be more
 
     def __contains__(self, name: bytes) -> bool:
         return name in self._by_name
 
-    async def read(self, records: Records, folder: bytes) -> None:
-        """Raises `DiskHung`."""
+    def lacks(self, name: bytes) -> bool:
+        return name not in self._by_name and (not self.ends_after or name < self.ends_after)
+
+    async def read(self, records: Records, folder: bytes, most: int) -> None:
+        """About that many. Raises `DiskHung`."""
         start, after = len(folder.rstrip(b"/")) + 1, b""
 
         def read_on() -> bytes:
@@ -39,8 +40,9 @@ class FolderRows:
                 self._by_name[row.path[start:]] = record
             return rows[-1].path if len(rows) == _ROWS_A_CALL else b""
 
-        while after := await records.call(read_on):
+        while (after := await records.call(read_on)) and len(self._by_name) < most:
             pass
+        self.ends_after = after[start:]
 
     def take(self, name: bytes, packed: bytes, has_real_inode: bool) -> tuple[int, int] | None:
         """Its cache file and hash, if that was all of the version with these attributes."""

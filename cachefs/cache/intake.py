@@ -100,7 +100,7 @@ class Intake:
                 records.paths.read_on()
             for key, row in rows.items():
                 if row.id not in records.claimed and (entry := records.entry_of(row, files[key])):
-                    if entry.is_complete and records.index.revoke(row.id):
+                    if entry.is_complete and records.begin_claim(row.id):
                         records.add_claim(entry)
                         stored.append(entry)
             return stored

@@ -67,6 +67,7 @@ class Records:
         self.run: int = journal.load(Kind.NOTE, Note.CLEAN_RUN) or secrets.randbits(62)
         journal.drop(Kind.NOTE, Note.CLEAN_RUN)
         self.claimed: dict[int, Entry] = {}
+        self._being_claimed = 0
         # Files that have left the ledger, but that the kernel still reads or maps.
         self.unlisted: dict[int, Row] = {}
         # Only the loop changes the first of these, and only the threads the second.
@@ -175,7 +176,7 @@ class Records:
         if row is None or row.id in self.claimed:
             return None
         # A file that another node still uses is of no use: a write would reach that node too.
-        entry = self.entry_of(row, attrs) if is_ours or self.index.revoke(row.id) else None
+        entry = self.entry_of(row, attrs) if is_ours or self.begin_claim(row.id) else None
         if entry is None or not self._matches_disk(entry, row):
             self._displace(row, attrs)
             return None
@@ -186,9 +187,14 @@ class Records:
         self.add_claim(entry)
         return entry
 
+    def begin_claim(self, file: int) -> bool:
+        """End its delegation, unless that is in use. It is not idle from before that on."""
+        self._being_claimed = file
+        return self.index.revoke(file)
+
     def is_idle(self, file: int) -> bool:
         """Whether it is neither claimed nor on its way out. This alone needs no lock."""
-        return file not in self.claimed and file not in self.unlisted
+        return not (file == self._being_claimed or file in self.claimed or file in self.unlisted)
 
     def entry_of(self, row: Row, attrs: Attrs | None = None) -> Entry | None:
         """None if the row is damaged, or of another version than `attrs`."""

@@ -44,7 +44,7 @@ class Misses:
         self._records, self._catalog, self._space = cache.records, cache.catalog, cache.space
         self._key_of, self._bypass = vfs.inodes.paths.key_of, vfs.inodes.bypass
         self._revalidator, self._traffic = vfs.files.revalidator, vfs.transfers.traffic
-        self._warmer = Warmer(vfs)
+        self._nodes, self._warmer = vfs.inodes.table, Warmer(vfs)
         self._waiting: dict[bytes, Miss] = {}
         self._under_way: set[bytes] = set()
         self._to_warm: dict[bytes, None] = {}  # the first are being fetched
@@ -141,6 +141,9 @@ class Misses:
             else:
                 catalog.remove(each.entry)
         await self._intake.store(arrived)
+        for each in arrived:
+            if node := self._nodes.find(of_file[each.entry.id].path):
+                self._records.index.end_fetch_permit(node.id)
         catalog.close(*(each.entry for each in arrived))
 
     def _introduce(self, miss: Miss) -> Newcomer:

@@ -22,10 +22,11 @@ def search(paths: Paths, lost: list[Place]) -> dict[Place, bytes]:
     lost = [place for place in lost if paths.devices.has_real_inodes(place.attrs.dev)]
     folders = [folder for place in lost for folder in _folders_above(place.path)]
     under_way = _Search(paths, lost)
-    for _ in range(_ROUNDS):
-        under_way.look_under(folders)
+    under_way.look_under(folders)
+    for _ in range(_ROUNDS - 1):
         if under_way.is_done or not (folders := under_way.changed_folders()):
             break
+        under_way.look_under(folders)
     return under_way.found
 
 

@@ -39,6 +39,8 @@ _MOST_WORKERS = 32
 @dataclass(slots=True)
 class _Demand:
     opens: int = 0  # since its files were last delegated
+    all_opens: int = 0
+    opens_to_read_on: int = 0  # if the ledger had more rows than they paid for
     known: int = 0  # the names that it had then
     is_being_delegated: bool = False
     rows: FolderRows = field(default_factory=FolderRows)  # of the files that it lacked then
@@ -69,6 +71,7 @@ class Siblings:
         if (demand := self._demands.get(folder)) is None:
             demand = self._demands[folder] = _Demand()
         demand.opens += 1
+        demand.all_opens += 1
         demand.stored_opens += was_stored
         least = max(_OPENS_TO_LIST, self._scanner.length(folder) // _LISTED_AN_OPEN)
         if was_stored and (demand.stored_opens >= least or folder.name == BYTECODE_FOLDER):
@@ -99,6 +102,8 @@ class Siblings:
         length = self._scanner.length(folder)
         if demand.is_being_delegated or demand.opens < max(2, length // _DELEGATED_AN_OPEN):
             return False
+        if demand.opens_to_read_on:
+            return demand.all_opens >= demand.opens_to_read_on
         has_new_names = not demand.known or len(folder.children) - demand.known > 2 * demand.opens
         return has_new_names or demand.opens >= max(_OPENS_TO_LIST, _SHARE_TO_REPEAT * length)
 
@@ -107,15 +112,17 @@ class Siblings:
         async with self._turn:
             with chore("a look for cached files"), contextlib.suppress(DiskHung):
                 if key := self._inodes.paths.key(folder):
-                    await rows.read(self._records, key)
-                    names = list(folder.children)
+                    most = len(folder.children) + _DELEGATED_AN_OPEN * demand.all_opens
+                    await rows.read(self._records, key, most)
+                    names = list(folder.children) if key == self._inodes.paths.key(folder) else []
             for start in range(0, len(names), _FILES_A_TURN):
                 for name in names[start : start + _FILES_A_TURN]:
                     if (node := folder.children.get(name)) and not self._is_delegated(node):
-                        self._delegate(node, name, rows, name not in rows)
+                        self._delegate(node, name, rows, rows.lacks(name))
                 self._small.allow_fetches()
                 await trio.lowlevel.checkpoint()
         demand.opens, demand.known, demand.is_being_delegated = 0, len(names), False
+        demand.opens_to_read_on = 2 * demand.all_opens if rows.ends_after else 0
         demand.rows = rows if folder.listed is None else FolderRows()
 
     def _delegate(self, node: Node, name: bytes, rows: FolderRows, is_absent: bool) -> None:
@@ -129,7 +136,8 @@ class Siblings:
             self._delegate_stored(node, attrs, *stored)
 
     def _delegate_stored(self, node: Node, attrs: Attrs, file: int, digest: int) -> None:
-        """Whoever claims or deletes a cache file notes that first, and then revokes it."""
+        """Whoever claims a cache file notes that first, and then revokes it."""
+        self._index.end_fetch_permit(node.id)
         if self._records.is_idle(file) and self._index.revoke(file):
             self._delegator.for_stored(node, file, attrs.size, digest)
             if not self._records.is_idle(file):

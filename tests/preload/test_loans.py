@@ -421,3 +421,12 @@ def test_status_tells_what_was_read_past_the_cache(at):
     at("writer.close()")
     settle(at.real)
     wait_until(lambda: at("opened('new')") == "cache", "a file that the job wrote to be cached")
+
+
+def test_what_a_job_has_cached_is_not_fetched_again_on_its_mount(start):
+    at, names = start("--no-fill"), [f"file{number}" for number in range(20)]
+    at.put(dict.fromkeys(names, content(SMALL)))
+    at.job.run("env", "-u", "LD_PRELOAD", "sh", "-c", f"cd {at.job.point}; ls -l; cat file1? | wc")
+    at.until_lent(*names)
+    with at.reading_nothing():
+        at.job.run("env", "-u", "LD_PRELOAD", "sh", "-c", f"cd {at.job.point}; cat file? | wc")

@@ -26,7 +26,7 @@
 enum { BY_NODE, BY_FILE };
 
 /* One for each cached file that the kernel remembers, so every byte counts. Python makes and ends
- * it, and the threads write only `used` and the flag PASSED. */
+ * it. The threads write `used` and the flag PASSED, use up a permit, and end a check. */
 struct delegation {
     uint64_t key[2];
     struct delegation *next[2];
