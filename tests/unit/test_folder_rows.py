@@ -18,7 +18,7 @@ def test_a_name_is_lacking_only_within_what_was_read(tmp_path, most):
 
     ledger, rows = Ledger(tmp_path), FolderRows()
     for number in range(1, COUNT + 1):
-        ledger.save(Row(number, b"/nas/%04d" % number, 0, 0, 0, 0, 0, 0))
+        ledger.save(Row(number, b"/nas/%04d" % number, 0, 0, 0, 0, 0, 0, chunks=bytes(8)))
     trio.run(rows.read, SimpleNamespace(ledger=ledger, call=call), b"/nas", most)
     ledger.close()
     assert (b"2999" in rows) == (most == COUNT)
