@@ -24,7 +24,8 @@ from cachefs.vfs.vfs import Vfs
 _MOST_WAITING = 100_000
 _MOST_BYTES = 128 << 20
 _FILES_A_BATCH = 64
-_WORKERS = 8
+_BATCHES_AT_ONCE = 8
+_GATHER_SECONDS = 0.1  # a batch costs as much as a dozen of its files, on the job's cores
 
 
 class Miss(NamedTuple):
@@ -77,25 +78,29 @@ class Misses:
         self._arrived.set()
 
     async def run(self) -> None:
+        turns = trio.Semaphore(_BATCHES_AT_ONCE)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._warm)
-            for _ in range(_WORKERS):
-                nursery.start_soon(self._work)
+            while True:
+                await turns.acquire()
+                await self._until_waiting(1)
+                with trio.move_on_after(_GATHER_SECONDS):
+                    await self._until_waiting(_FILES_A_BATCH)
+                paths = list(itertools.islice(self._waiting, _FILES_A_BATCH))
+                self._under_way.update(paths)
+                nursery.start_soon(self._work, list(map(self._waiting.pop, paths)), turns)
 
-    async def _work(self) -> None:
-        while True:
-            while not self._waiting:
-                if self._arrived.is_set():
-                    self._arrived = trio.Event()
-                await self._arrived.wait()
-            paths = list(itertools.islice(self._waiting, _FILES_A_BATCH))
-            batch = list(map(self._waiting.pop, paths))
-            self._under_way.update(paths)
-            with chore("a fetch behind a job"):
-                await self._load(batch)
-            self._under_way.difference_update(paths)
-            self._bytes -= sum(len(miss.data or b"") for miss in batch)
-            await trio.lowlevel.checkpoint()
+    async def _until_waiting(self, count: int) -> None:
+        while len(self._waiting) < count:
+            self._arrived = trio.Event()
+            await self._arrived.wait()
+
+    async def _work(self, batch: list[Miss], turns: trio.Semaphore) -> None:
+        with chore("a fetch behind a job"):
+            await self._load(batch)
+        self._under_way.difference_update(miss.path for miss in batch)
+        self._bytes -= sum(len(miss.data or b"") for miss in batch)
+        turns.release()
 
     async def _load(self, batch: list[Miss]) -> None:
         small, number = [], self._source.devices.number

@@ -25,7 +25,7 @@ STORING = "readers that store"  # the least that any cache must do: no daemon, c
 
 
 def _count(stage: Stage) -> int:
-    return stage.pick(1000, 50)
+    return stage.pick(3000, 50)
 
 
 def prepare(stage: Stage) -> None:
@@ -98,7 +98,7 @@ def writes(stage: Stage, latency: float) -> Iterator[Result]:
 
 
 def warm_opens(stage: Stage, latency: float) -> Iterator[Result]:
-    count = _count(stage) // 5
+    count = stage.pick(200, 10)
     for name, flags, most in ("", (), 1), (" with --immutable", ("--immutable", "*"), 0):
         with in_a_job.cached(stage, stage.nas.path, "warm", *flags) as reader:
             with stage.fast_link():
