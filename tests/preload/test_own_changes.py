@@ -129,3 +129,29 @@ def test_each_way_to_resolve_a_descriptors_name_leads_to_the_real_file(at):
     at.cache({"file": OLD})
     program = compiled(at, "resolve", code, "-D_FORTIFY_SOURCE=2")
     assert at.sh(str(program)).split() == [str(at.seen / "file")] * 2
+
+
+def test_a_read_lock_between_two_writers_hides_no_write(at):
+    at.cache({"file": OLD})
+    at("old = os.open('file', os.O_RDONLY)")
+    at("with open('file', 'r+b') as first: fcntl.lockf(first, fcntl.LOCK_EX)")
+    at("reader = open('file', 'rb'); fcntl.lockf(reader, fcntl.LOCK_SH)")
+    at("second = open('file', 'r+b', 0); second.write(b'new')")
+    assert at("os.pread(old, 3, 0), reader.read(3)") == (b"new", b"new")
+
+
+def test_an_older_version_can_be_locked_once_the_new_one_is_unlocked(at):
+    at.cache({"file": OLD})
+    at("one, other = open('file', 'rb'), open('file', 'rb')")
+    (at.real / "file").write_bytes(b"elsewhere")
+    at("fcntl.lockf(one, fcntl.LOCK_SH); fcntl.lockf(one, fcntl.LOCK_UN)")
+    assert at("fcntl.lockf(other, fcntl.LOCK_SH)") is None
+
+
+def test_a_lock_on_a_deleted_file_does_not_hold_the_next_with_its_inode_number(at):
+    at.cache({"file": OLD})
+    at("old = os.open('file', os.O_RDONLY)")
+    os.link(at.real / "file", at.real / "next")  # as a server would give the number again
+    at("os.unlink('file'); fcntl.flock(old, fcntl.LOCK_SH)")
+    (at.real / "next").write_bytes(b"another file")
+    assert at("fcntl.flock(open('next', 'r+b'), fcntl.LOCK_EX | fcntl.LOCK_NB)") is None

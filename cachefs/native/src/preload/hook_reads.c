@@ -202,6 +202,11 @@ static bool is_about_locks(int command) {
            command == F_OFD_SETLKW;
 }
 
+static bool unlocks_all(int command, const struct flock *range) {
+    return (command == F_SETLK || command == F_SETLKW) && range->l_type == F_UNLCK &&
+           range->l_whence == SEEK_SET && !range->l_start && !range->l_len;
+}
+
 enum { FCNTL = SYS_fcntl };
 #define HOOK_RANGE_LOCKS(fcntl, lockf)                                         \
     HOOK(int, fcntl, int fd, int command, ...) {                               \
@@ -213,6 +218,7 @@ enum { FCNTL = SYS_fcntl };
         if (error) return with_errno(error);                                   \
         int result = NEXT_OR(fcntl, (fd, command, argument),                   \
                              SYS_WITH(FCNTL, fd, command, argument, 0, 0, 0)); \
+        if (!result && unlocks_all(command, argument)) note_range_unlock(fd);  \
         if (is_about_locks(command)) return after_lock(result, fd);            \
         bool copies = command == F_DUPFD || command == F_DUPFD_CLOEXEC;        \
         return copies ? copied(result) : result;                               \

@@ -21,7 +21,7 @@
  * has what last happened to a descriptor's number, in the ticks of the first view. */
 static _Atomic place places[REMEMBERED];
 static struct {
-    _Atomic uint32_t opened, at_end, alerts, was_spooled, has_locked;
+    _Atomic uint32_t opened, at_end, alerts, was_spooled, locking;
 } uses[KNOWN_NUMBERS];
 #define USE(fd) uses[(unsigned)(fd) % KNOWN_NUMBERS]
 
@@ -65,7 +65,7 @@ void note_opened(int fd) {
     forget_use(fd);
     if (fd >= KNOWN_NUMBERS) return;
     USE(fd).opened = ticks_now(views->header);
-    USE(fd).has_locked = false;
+    USE(fd).locking = NEVER_LOCKED;
 }
 
 void note_progress(int fd) {
@@ -223,24 +223,29 @@ static void each_descriptor(void (*visit)(int fd, const void *), const void *wis
     }
 }
 
-void note_range_lock(int fd) { USE(fd).has_locked = true; }
+void note_range_lock(int fd) { USE(fd).locking = HOLDS_LOCK; }
+
+void note_range_unlock(int fd) {
+    if (fd < KNOWN_NUMBERS) USE(fd).locking = HAS_LOCKED;
+}
 
 struct lockers {
     uint64_t ino, device;
+    enum locking least;
     bool *is_found;
 };
 
 static void find_locker(int fd, const void *wish) {
     const struct lockers *lockers = wish;
     struct identity identity;
-    if (fd < KNOWN_NUMBERS && !USE(fd).has_locked) return;
+    if (fd < KNOWN_NUMBERS && USE(fd).locking < lockers->least) return;
     if (!identify(fd, &identity) || identity.ino != lockers->ino) return;
     *lockers->is_found |= lockers->device == ANY_DEVICE || identity.device == lockers->device;
 }
 
-bool has_open_locker(uint64_t ino, uint64_t device) {
+bool has_open_locker(uint64_t ino, uint64_t device, enum locking least) {
     bool is_found = false;
-    each_descriptor(find_locker, &(struct lockers){ino, device, &is_found});
+    each_descriptor(find_locker, &(struct lockers){ino, device, least, &is_found});
     return is_found;
 }
 
@@ -305,7 +310,7 @@ OWN_FRAME int put_back(const struct loan *loan) {
     if (stays_on_mount(loan)) return 0;
     /* One of an older version stayed when the process took its lock, which a swap would now end. */
     bool is_left_over = loan->is_cache_file && loan->found.record->notes & REWRITTEN;
-    if (is_left_over && has_open_locker(loan->ino, ANY_DEVICE)) return -ESTALE;
+    if (is_left_over && has_open_locker(loan->ino, ANY_DEVICE, HOLDS_LOCK)) return -ESTALE;
     int error = real_path(loan, path);
     SCOPED int real = error ? error : open_real(loan, path);
     if (real < 0) return real;

@@ -29,8 +29,10 @@ void forget_use(int fd);
 void note_spooled(int fd);
 bool was_spooled(int fd);
 /* A process's fcntl locks on an inode end with the descriptor that took them, at the latest. */
+enum locking { NEVER_LOCKED, HAS_LOCKED, HOLDS_LOCK };
 void note_range_lock(int fd);
-bool has_open_locker(uint64_t ino, uint64_t device);
+void note_range_unlock(int fd); /* of the whole file */
+bool has_open_locker(uint64_t ino, uint64_t device, enum locking least);
 #define ANY_DEVICE 0
 
 /* The path at which its real file is now. Returns 0 or a negative errno. */

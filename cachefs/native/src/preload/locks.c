@@ -55,11 +55,19 @@ int before_range_lock(int fd) {
 }
 
 struct attempt {
-    int operation, *error;
+    int fd, operation, *error;
 };
+
+/* The server may have given the inode number of a file that the job removed to a new one. */
+static bool is_another_file(const struct finding *found, int fd) {
+    struct stat real;
+    return found->record->notes & REMOVED && !SYS(fstat, fd, &real) && real.st_nlink &&
+           nanos_of(real.st_mtim) != found->facts.mtime;
+}
 
 static bool is_refused(const struct finding *found, const void *wish) {
     const struct attempt *attempt = wish;
+    if (is_another_file(found, attempt->fd)) return false;
     SCOPED int fd = found->record->notes & LENT ? open_cache_file(found, 0) : -1;
     *attempt->error = fd < 0 ? 0 : SYS(flock, fd, attempt->operation);
     return *attempt->error;
@@ -104,8 +112,8 @@ int before_flock(int fd, int operation) {
         bool is_of_source = identity.device == view->header->source_device ||
                             identity.device == view->header->mount_device;
         if (kind == LOCK_EX && is_of_source && !error)
-            find_by_inode(view, identity.ino, is_refused, &(struct attempt){operation, &error},
-                          &found);
+            find_by_inode(view, identity.ino, is_refused,
+                          &(struct attempt){fd, operation, &error}, &found);
     }
     return error;
 }

@@ -214,22 +214,23 @@ static OWN_FRAME int open_beside_lock(int folder, const char *path, int flags) {
     struct view *view = opening.view = is_locked ? view_of(buffer, &opening.relative) : NULL;
     if (!view || view->is_on_mount || !view_is_usable(view)) return -1;
     if (route_of(view, identity.ino) != WRITES_MOUNT) return -1;
-    if (has_open_locker(identity.ino, view->header->source_device)) return -1;
+    if (has_open_locker(identity.ino, view->header->source_device, HAS_LOCKED)) return -1;
     opening.found = (struct stat){.st_dev = identity.device, .st_ino = identity.ino};
     int fd = reopen_on_mount(&opening, false);
     if (fd < 0) return -1;
     if (!(flags & O_CLOEXEC)) SYS(fcntl, fd, F_SETFD, 0);
     note_opened(fd);
     claim_route(view, identity.ino, WRITES_MOUNT);
-    alert_readers(view, identity.ino, fd, WRITTEN | MIRRORED, false);
+    if (flags & O_ACCMODE) alert_readers(view, identity.ino, fd, WRITTEN | MIRRORED, false);
     return fd;
 }
 
 int open_by_path(int folder, const char *path, int flags) {
-    if (flags & O_ACCMODE && !(flags & (O_EXCL | O_PATH | O_DIRECTORY)))
-        return may_lock_beside_mount_writers() ? open_beside_lock(folder, path, flags) : -1;
-    bool may_be = any_opens_by_path() && suits_a_cache_file(flags) && !is_of_the_system(path);
-    return may_be ? borrow_by_path(folder, path, flags) : -1;
+    bool may_borrow = any_opens_by_path() && suits_a_cache_file(flags);
+    bool may_lock = may_lock_beside_mount_writers() && !(flags & (O_EXCL | O_PATH | O_DIRECTORY));
+    if (!(may_borrow || may_lock) || is_of_the_system(path)) return -1;
+    int fd = may_borrow ? borrow_by_path(folder, path, flags) : -1;
+    return fd < 0 && may_lock ? open_beside_lock(folder, path, flags) : fd;
 }
 
 static bool read_on_mount(const struct opening *opening, enum route route) {
@@ -336,7 +337,8 @@ static bool route_writer(struct opening *opening, enum route before, uint64_t da
     struct view *view = opening->view;
     uint64_t ino = opening->found.st_ino;
     /* LMDB's locks are held by a writer, so none can be lost unless the source has one of those. */
-    bool may_lose_lock = !database && has_range_lock(ino) && has_open_locker(ino, ANY_DEVICE);
+    bool may_lose_lock =
+        !database && has_range_lock(ino) && has_open_locker(ino, ANY_DEVICE, HAS_LOCKED);
     bool may_divert = !may_lose_lock && view_is_usable(view);
     bool wants_mount = may_divert && before != WRITES_SOURCE;
     if (wants_mount && before != WRITES_MOUNT)
