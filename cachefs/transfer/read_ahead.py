@@ -34,7 +34,7 @@ _RUNS_A_WINDOW = 3
 _WIDEST_WINDOW = _RUNS_A_WINDOW * _LONGEST_RUN * CHUNK
 _LONGEST_FILL_RUN = 8  # a miss may have to wait for it
 _EARNED_SHARE = 8
-_SKIPPED_SHARE, _VISITS_TO_TELL = 0.125, 8
+_SKIPPED_SHARE, _STEPS_TO_TELL = 0.125, 8
 # A library is read ahead only on an idle link, or for a reader that has come this far in order.
 _STREAM_IN_A_LIBRARY = 4 * CHUNK
 # An owner that takes longer is fetching, and more questions would only lengthen its queue.
@@ -71,6 +71,7 @@ class ReadAhead:
         self.watch = Watch(file, watches, source.link, allowance.traffic, self._note_reads)
         self._streams = Streams()
         self.visits = 0  # of chunks that were not ready
+        self._steps = self._last_chunk = 0  # to another chunk, ready or not
         self._cursor = self._highest = self._rereads = self._zero_run = 0
         self._ramp = self._credit = self._fill_from = 0  # in chunks
         self._unread = Unread()
@@ -108,7 +109,7 @@ class ReadAhead:
         self.watch.begin()
         if (load := self.loads.at(index)) or not entry:
             return load
-        if self._skips_too_much(entry) and entry.states[index] == ABSENT:
+        if not self._chunks_to_spare(entry) and entry.states[index] == ABSENT:
             return None
         load = self._start(entry, Purpose.MISS, range(index, index + 1), self._guess_claim(entry))
         self._unread.note_read(offset, size)
@@ -164,6 +165,7 @@ class ReadAhead:
         for offset, length in spans:
             self._streams.note_read(offset, length)
             for index in range(offset // CHUNK, chunk_count(offset + length)) if entry else ():
+                self._steps, self._last_chunk = self._steps + (index != self._last_chunk), index
                 if entry and index < len(entry.states) and not entry.is_ready(index):
                     self._note_visit(index)
         self._allowance.note_read(size)
@@ -211,15 +213,16 @@ class ReadAhead:
         lead = IN_FLIGHT_BYTES if load.had_no_room else 0
         return stream.end >= min(load.end + lead, self._file.attrs.size)
 
-    def _skips_too_much(self, entry: Entry) -> bool:
+    def _chunks_to_spare(self, entry: Entry) -> int:
         """In a file that cannot fit, what its readers leave behind unread must stay a small share.
 
         Those who jump about are expected to come for the rest of each chunk.
         """
-        goes_forward = self.visits >= _VISITS_TO_TELL and not self._rereads
+        goes_forward = self._steps >= _STEPS_TO_TELL and not self._rereads
         if not goes_forward or entry.attrs.size <= self._cache.space.quota.limit:
-            return False
-        return self._unread.size > _SKIPPED_SHARE * self._bytes_read + _FIRST_CREDIT * CHUNK
+            return _MAX_CREDIT
+        spare = int(_SKIPPED_SHARE * self._bytes_read) + _FIRST_CREDIT * CHUNK - self._unread.size
+        return chunk_count(max(0, spare))
 
     def _is_small(self) -> bool:
         return self._file.attrs.size <= CHUNK
@@ -298,13 +301,13 @@ class ReadAhead:
         if allowance.backlog.is_behind or (is_library and not allowance.is_link_idle):
             self._credit = 0
         while self._credit > 0 and self._zero_run < _MAX_ZERO_RUN:
-            if self._skips_too_much(entry):
+            if not (spare := self._chunks_to_spare(entry)):
                 return
             if (index := self._next_to_load(entry, self._fill_from, total)) == total:
                 if (index := self._next_to_load(entry, 0, total)) == total:
                     self._credit = 0
                     return
-            count = max(1, min(self._credit, self._ramp // LOADS_A_FILE, longest))
+            count = max(1, min(self._credit, self._ramp // LOADS_A_FILE, longest, spare))
             chunks = self._run_in(entry, range(index, min(index + count, total)))
             self._fill_from = index
             if not self._may_start(index):

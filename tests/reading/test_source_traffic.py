@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -146,11 +147,16 @@ def test_shuffled_rows_of_a_file_that_does_not_fit_cost_little_more_than_themsel
         assert at.fetched() <= 1.2 * len(data)
 
 
-def test_a_reader_that_skips_half_of_a_file_that_does_not_fit_fills_the_cache_slowly(own_site):
-    at, size, piece = own_site("--cache-size=64M"), 200_000_000, 128 << 10
+@pytest.mark.parametrize("pause", [0, 0.004], ids=["eager", "behind_the_fill"])
+def test_a_reader_that_skips_half_of_a_file_that_does_not_fit_fills_the_cache_slowly(
+    own_site, pause
+):
+    at, size, piece, taken = own_site("--cache-size=64M"), 200_000_000, 128 << 10, 0
     with opened(at.seen / "huge") as fd:
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-        taken = sum(len(os.pread(fd, piece, start)) for start in range(0, size, 2 * piece))
+        for start in range(0, size, 2 * piece):
+            taken += len(os.pread(fd, piece, start))
+            time.sleep(pause)
     assert at.fetched() <= 1.2 * taken
 
 
