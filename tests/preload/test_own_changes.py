@@ -1,9 +1,12 @@
 """What a job does to a file shows at once in its other descriptors, and ends none of its locks."""
 
 import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from preloadkit import LARGE, SMALL, content
+from preloadkit import LARGE, SMALL, TTL, content
 from test_loans import compiled
 
 from rig import locks
@@ -138,6 +141,26 @@ def test_a_read_lock_between_two_writers_hides_no_write(at):
     at("reader = open('file', 'rb'); fcntl.lockf(reader, fcntl.LOCK_SH)")
     at("second = open('file', 'r+b', 0); second.write(b'new')")
     assert at("os.pread(old, 3, 0), reader.read(3)") == (b"new", b"new")
+
+
+def test_a_reader_that_follows_a_writer_who_has_left_sees_the_next(start):
+    """The daemon looks for the file's users while the reader's open on the mount is under way."""
+    at = start("--ttl", TTL)
+    at.cache({"file": OLD})
+    daemon = at.job.status()["pid"]
+    at("old = os.open('file', os.O_RDONLY); open('file', 'r+b').close()")
+    os.kill(daemon, signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        try:
+            time.sleep(TTL)
+            wait([reading := pool.submit(at, "os.pread(old, 3, 0)")], timeout=0.3)
+            at.nas.set_link(latency=0.5, bandwidth=0)
+        finally:
+            os.kill(daemon, signal.SIGCONT)
+    at.nas.set_link(latency=0, bandwidth=0)
+    assert reading.result() == OLD[:3]
+    at("os.pread(old, 3, 0); second = open('file', 'r+b', 0); second.write(b'new')")
+    assert at("os.pread(old, 3, 0), behind(old) == behind(second.fileno())") == (b"new", True)
 
 
 def test_an_older_version_can_be_locked_once_the_new_one_is_unlocked(at):

@@ -294,6 +294,7 @@ static void swap(const struct loan *loan, int real) {
     if (!SYS(fcntl, loan->fd, F_SETOWN_EX, &copies.owner)) each_descriptor(replace_copy, &copies);
     SYS(fcntl, loan->fd, F_SETOWN, 0); /* other processes may keep it */
     replace(loan->fd, real);
+    if (SYS(fcntl, real, F_GETSIG) == ON_MOUNT) note_on_mount(loan->found.view, loan->ino, false);
 }
 
 /* One on the mount stays if it can write, or if writers do: its locks and pages are theirs. It also

@@ -235,9 +235,9 @@ int open_by_path(int folder, const char *path, int flags) {
 
 static bool read_on_mount(const struct opening *opening, enum route route) {
     SCOPED int fd = reopen_on_mount(opening, route != WRITES_MOUNT);
-    if (fd < 0 || claim_route(opening->view, opening->found.st_ino, READS_MOUNT) == WRITES_SOURCE)
-        return false;
+    if (fd < 0 || route_of(opening->view, opening->found.st_ino) == WRITES_SOURCE) return false;
     if (!take_place_of(opening, fd)) return false;
+    note_on_mount(opening->view, opening->found.st_ino, false);
     post_open(opening->view, OPENED_ON_MOUNT, opening->relative, &opening->found, -1);
     return true;
 }
@@ -350,7 +350,9 @@ static bool route_writer(struct opening *opening, enum route before, uint64_t da
         return false;
     /* Another writer has just chosen the mount. */
     SCOPED int late = may_divert && !wants_mount ? reopen_on_mount(opening, false) : -1;
-    return (first >= 0 || late >= 0) && take_place_of(opening, first < 0 ? late : first);
+    if ((first < 0 && late < 0) || !take_place_of(opening, first < 0 ? late : first)) return false;
+    note_on_mount(view, ino, true);
+    return true;
 }
 
 static OWN_FRAME void place_writer(struct opening *opening) {

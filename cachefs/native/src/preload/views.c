@@ -252,6 +252,11 @@ enum route claim_route(const struct view *view, uint64_t ino, enum route wanted)
     return WRITES_SOURCE;
 }
 
+void note_on_mount(const struct view *view, uint64_t ino, bool writes) {
+    if (claim_route(view, ino, writes ? WRITES_MOUNT : READS_MOUNT) == WRITES_SOURCE)
+        view->header->alerts++;
+}
+
 static void post(const struct view *view, const struct hint *hint) {
     uint64_t number = view->header->hints_posted++;
     struct hint *shared = &view->header->hints[number % HINTS];

@@ -60,6 +60,9 @@ int open_on_mount(const struct view *, const char *relative, int flags);
 enum route route_of(const struct view *, uint64_t ino);
 /* Returns the route that holds now: `wanted`, unless a writer has another already. */
 enum route claim_route(const struct view *, uint64_t ino, enum route wanted);
+/* Once a descriptor of the mount has its final number. A sweep may have missed it until then, and
+ * cleared the mark. If a writer has gone to the source meanwhile, the readers are alerted. */
+void note_on_mount(const struct view *, uint64_t ino, bool writes);
 
 /* Each returns false if the paths are too long for a hint. */
 bool post_hint(const struct view *, enum hint_kind, const char *path, const char *second);
