@@ -1,5 +1,6 @@
 """What a job does to a file shows at once in its other descriptors, and ends none of its locks."""
 
+import fcntl
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ from preloadkit import LARGE, SMALL, TTL, content
 from test_loans import compiled
 
 from rig import locks
+from rig.mounts import wait_until
 
 OLD = content(SMALL)
 
@@ -163,11 +165,19 @@ def test_a_reader_that_follows_a_writer_who_has_left_sees_the_next(start):
     assert at("os.pread(old, 3, 0), behind(old) == behind(second.fileno())") == (b"new", True)
 
 
-def test_an_older_version_can_be_locked_once_the_new_one_is_unlocked(at):
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "fcntl.lockf(one, fcntl.LOCK_SH); fcntl.lockf(one, fcntl.LOCK_UN)",
+        "new = os.open('file', os.O_RDWR); os.lockf(new, os.F_LOCK, 0); os.lockf(new, 0, 0)",
+    ],
+    ids=["fcntl", "lockf"],
+)
+def test_an_older_version_can_be_locked_once_the_new_one_is_unlocked(at, calls):
     at.cache({"file": OLD})
     at("one, other = open('file', 'rb'), open('file', 'rb')")
     (at.real / "file").write_bytes(b"elsewhere")
-    at("fcntl.lockf(one, fcntl.LOCK_SH); fcntl.lockf(one, fcntl.LOCK_UN)")
+    at(calls)
     assert at("fcntl.lockf(other, fcntl.LOCK_SH)") is None
 
 
@@ -178,3 +188,45 @@ def test_a_lock_on_a_deleted_file_does_not_hold_the_next_with_its_inode_number(a
     at("os.unlink('file'); fcntl.flock(old, fcntl.LOCK_SH)")
     (at.real / "next").write_bytes(b"another file")
     assert at("fcntl.flock(open('next', 'r+b'), fcntl.LOCK_EX | fcntl.LOCK_NB)") is None
+
+
+def test_a_file_that_its_writer_has_deleted_has_one_exclusive_lock(at):
+    at.cache({"file": OLD})
+    at("old = os.open('file', os.O_RDONLY)")
+    (writer := at.process())("new = open('file', 'r+b', 0); new.write(b'new'); os.unlink('file')")
+    assert at("fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)") is None
+    assert writer("fcntl.flock(new, fcntl.LOCK_EX | fcntl.LOCK_NB)") == "EAGAIN"
+
+
+def test_an_hdf5_reader_takes_its_lock_along_from_the_mount(at):
+    at.put({"file": b"\x89HDF\r\n\x1a\n" + content(LARGE)})
+    at("old = os.open('file', os.O_RDONLY); fcntl.flock(old, fcntl.LOCK_SH)")
+    (writer := at.process())("new = open('file', 'ab')")
+    assert at("behind(old), len(os.pread(old, 1, 0)), behind(old)") == ("mount", 1, "source")
+    wait_until(lambda: not at.job.status()["open_handles"], "the mount's handle to close")
+    at.job.ask("settle", seconds=30)
+    assert writer("fcntl.flock(new, fcntl.LOCK_EX | fcntl.LOCK_NB)") == "EAGAIN"
+
+
+LOCK_AT_ONCE = """
+import threading
+def lock_at_once(name):
+    fds, gate = [os.open(name, os.O_RDONLY) for _ in range(4)], threading.Barrier(4)
+    def lock(place):
+        gate.wait()
+        fcntl.lockf(fds[place], fcntl.LOCK_SH, 1, place)
+    threads = [threading.Thread(target=lock, args=[place]) for place in range(4)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+"""
+
+
+def test_threads_that_take_their_first_locks_at_once_keep_them(at):
+    names = [f"{number}" for number in range(20)]
+    at.cache(dict.fromkeys(names, OLD))
+    at(f"{LOCK_AT_ONCE}\nfor name in {names}: lock_at_once(name)")
+    for name in names:
+        with open(at.real / name, "r+b") as file:
+            for place in range(4):
+                with pytest.raises(BlockingIOError):
+                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)

@@ -72,8 +72,9 @@ static bool tell_readers(const struct finding *found, const void *wish) {
     return false;
 }
 
-void alert_readers(struct view *view, uint64_t ino, int fd, unsigned notes, bool has_readers) {
+void alert_readers(struct view *view, uint64_t ino, int fd, unsigned notes) {
     struct finding found;
+    bool has_readers = false;
     find_by_inode(view, ino, tell_readers, &(struct write){fd, notes, &has_readers}, &found);
     if (has_readers) view->header->alerts++;
 }
@@ -165,7 +166,7 @@ void note_changed(int folder, const char *path, int flags, bool has_new_bytes) {
             view->header->restamped = ticks_now(view->header);
         if (!has_new_bytes || !is_of_source) continue;
         claim_route(view, identity.ino, view->is_on_mount ? WRITES_MOUNT : WRITES_SOURCE);
-        alert_readers(view, identity.ino, -1, WRITTEN | EMPTIED, before == READS_MOUNT);
+        alert_readers(view, identity.ino, -1, WRITTEN | EMPTIED);
     }
 }
 

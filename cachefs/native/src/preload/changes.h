@@ -8,7 +8,7 @@ void before_emptying(int folder, const char *path);
 bool truncate_on_mount(const char *path, off_t size);
 /* A writer has opened `fd`, or truncated its file if that is -1. Its readers get these notes.
  * EMPTIED among them only says that the file was truncated. */
-void alert_readers(struct view *, uint64_t ino, int fd, unsigned notes, bool has_other_readers);
+void alert_readers(struct view *, uint64_t ino, int fd, unsigned notes);
 /* After the job has changed a file by its name: its bytes, or only its attributes. */
 void note_changed(int folder, const char *path, int flags, bool has_new_bytes);
 /* After the job has removed a name, or given it to another file. `new_path` is for a rename. */

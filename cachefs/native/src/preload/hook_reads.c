@@ -226,7 +226,10 @@ enum { FCNTL = SYS_fcntl };
     HOOK(int, lockf, int fd, int command, off_t length) {                      \
         int error = before_range_lock(fd);                                     \
         if (error) return with_errno(error);                                   \
-        return after_lock(NEXT(lockf)(fd, command, length), fd);               \
+        int result = NEXT(lockf)(fd, command, length);                         \
+        bool is_unlock = !result && command == F_ULOCK && !length;             \
+        if (is_unlock && !SYS(lseek, fd, 0, SEEK_CUR)) note_range_unlock(fd);  \
+        return after_lock(result, fd);                                         \
     }
 HOOK_RANGE_LOCKS(fcntl, lockf)
 HOOK_RANGE_LOCKS(fcntl64, lockf64)

@@ -102,10 +102,7 @@ bool find_loan_as(int fd, struct identity identity, struct loan *loan) {
     if (!S_ISREG(identity.mode)) return false;
     EACH_VIEW(view) {
         *loan = (struct loan){.found.view = view, .fd = fd, .ino = identity.ino};
-        if (is_beside_source(view, identity.device)) {
-            long label = SYS(fcntl, fd, F_GETSIG);
-            return label == ON_MOUNT || label == LOCKED_ON_MOUNT;
-        }
+        if (is_beside_source(view, identity.device)) return SYS(fcntl, fd, F_GETSIG) >= ON_MOUNT;
         if (!is_cache_device(view->header, identity.device) || (identity.mode & 0777) != 0600)
             continue;
         if (!find_record(view, fd, identity.ino, &loan->found)) continue;
@@ -288,13 +285,18 @@ static void swap(const struct loan *loan, int real) {
     if (!find_loan(loan->fd, &now) || now.ino != loan->ino ||
         now.is_cache_file != loan->is_cache_file)
         return;
-    if (SYS(fcntl, loan->fd, F_GETSIG) == SHARES_LOCK) SYS(flock, real, LOCK_SH | LOCK_NB);
+    long label = SYS(fcntl, loan->fd, F_GETSIG);
+    bool is_to_mount = SYS(fcntl, real, F_GETSIG) == ON_MOUNT;
+    if (label == SHARES_LOCK || label == SHARES_LOCK_ON_MOUNT) {
+        SYS(flock, real, LOCK_SH | LOCK_NB);
+        if (is_to_mount) SYS(fcntl, real, F_SETSIG, SHARES_LOCK_ON_MOUNT);
+    }
     struct copies copies = {loan->fd, real, {F_OWNER_TID, SYS(gettid, 0)}};
     SYS(lseek, real, SYS(lseek, loan->fd, 0, SEEK_CUR), SEEK_SET);
     if (!SYS(fcntl, loan->fd, F_SETOWN_EX, &copies.owner)) each_descriptor(replace_copy, &copies);
     SYS(fcntl, loan->fd, F_SETOWN, 0); /* other processes may keep it */
     replace(loan->fd, real);
-    if (SYS(fcntl, real, F_GETSIG) == ON_MOUNT) note_on_mount(loan->found.view, loan->ino, false);
+    if (is_to_mount) note_on_mount(loan->found.view, loan->ino, false);
 }
 
 /* One on the mount stays if it can write, or if writers do: its locks and pages are theirs. It also

@@ -6,7 +6,7 @@
 #include "views.h"
 
 /* F_SETSIG labels an open file, and means nothing for a regular file that has no lease. */
-enum label { UNLABELLED, ON_MOUNT = 60, SHARES_LOCK, LOCKED_ON_MOUNT };
+enum label { UNLABELLED, SHARES_LOCK = 60, ON_MOUNT, SHARES_LOCK_ON_MOUNT, LOCKED_ON_MOUNT };
 
 struct loan {
     struct finding found; /* only its `view`, for a descriptor on the mount */

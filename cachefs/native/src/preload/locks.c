@@ -3,6 +3,9 @@
 #include <sys/file.h>
 
 #define FILTER_BITS 65536
+#define SWAP_COUNTS 64
+#define SWAP_TRIES 10000
+#define SWAP_PAUSE_NANOS 200000
 
 /* A Bloom filter that any thread sets. A false match only keeps a file on the source. */
 static _Atomic uint64_t locked[FILTER_BITS / 64];
@@ -10,6 +13,29 @@ static _Atomic uint64_t locked[FILTER_BITS / 64];
 bool has_range_lock(uint64_t ino) {
     uint64_t bit = hash_number(ino) % FILTER_BITS;
     return locked[bit / 64] >> bit % 64 & 1;
+}
+
+/* How many of this process's threads may be swapping a descriptor, by its inode's hash. */
+static _Atomic unsigned swaps[SWAP_COUNTS];
+
+_Atomic unsigned *begin_swap(uint64_t ino) {
+    _Atomic unsigned *count = &swaps[hash_number(ino) % SWAP_COUNTS];
+    ++*count;
+    return count;
+}
+
+void end_swap(_Atomic unsigned **count) {
+    unsigned old = **count;
+    while (old && !atomic_compare_exchange_weak(*count, &old, old - 1)) continue;
+}
+
+/* A count that stays was inherited at a fork, from a thread that this process does not have. */
+static void await_swaps(uint64_t ino) {
+    _Atomic unsigned *count = &swaps[hash_number(ino) % SWAP_COUNTS];
+    for (int tries = 0; *count; tries++) {
+        if (tries == SWAP_TRIES) *count = 0;
+        pause_for(SWAP_PAUSE_NANOS);
+    }
 }
 
 static _Atomic bool has_locked;
@@ -36,14 +62,10 @@ static bool may_have_loans(uint64_t ino) {
 
 /* Putting a descriptor back closes one of the real file, which ends the process's locks on that.
  * So all of them go back before its first lock. */
-int before_range_lock(int fd) {
-    struct identity identity;
+static int put_back_for_lock(int fd, uint64_t ino) {
     struct loan loan;
-    if (!view_count || !identify(fd, &identity) || !S_ISREG(identity.mode)) return 0;
-    bool is_loan = find_loan_as(fd, identity, &loan);
-    uint64_t ino = is_loan ? loan.ino : identity.ino;
-    int error = is_loan ? put_back(&loan) : 0;
-    note_range_lock(fd);
+    SWAPPING(ino);
+    int error = find_loan(fd, &loan) ? put_back(&loan) : 0; /* unless another thread just has */
     has_locked = true;
     if (!has_range_lock(ino)) {
         uint64_t bit = hash_number(ino) % FILTER_BITS;
@@ -54,6 +76,18 @@ int before_range_lock(int fd) {
     return error && loan.is_cache_file && !was_removed(&loan) ? error : 0;
 }
 
+int before_range_lock(int fd) {
+    struct identity identity;
+    struct loan loan;
+    if (!view_count || !identify(fd, &identity) || !S_ISREG(identity.mode)) return 0;
+    bool is_loan = find_loan_as(fd, identity, &loan);
+    uint64_t ino = is_loan ? loan.ino : identity.ino;
+    int error = is_loan || !has_range_lock(ino) ? put_back_for_lock(fd, ino) : 0;
+    note_range_lock(fd);
+    await_swaps(ino);
+    return error;
+}
+
 struct attempt {
     int fd, operation, *error;
 };
@@ -61,8 +95,8 @@ struct attempt {
 /* The server may have given the inode number of a file that the job removed to a new one. */
 static bool is_another_file(const struct finding *found, int fd) {
     struct stat real;
-    return found->record->notes & REMOVED && !SYS(fstat, fd, &real) && real.st_nlink &&
-           nanos_of(real.st_mtim) != found->facts.mtime;
+    if ((found->record->notes & (REMOVED | WRITTEN)) != REMOVED) return false;
+    return !SYS(fstat, fd, &real) && real.st_nlink && nanos_of(real.st_mtim) != found->facts.mtime;
 }
 
 static bool is_refused(const struct finding *found, const void *wish) {
@@ -85,7 +119,8 @@ static bool stays_here(const struct loan *loan, int kind) {
 /* The mount passes it on to the source. The job's writers must come there too, to be seen. */
 static void before_flock_on_mount(const struct loan *loan, int kind) {
     bool is_kept = !stays_here(loan, kind);
-    SYS(fcntl, loan->fd, F_SETSIG, is_kept ? LOCKED_ON_MOUNT : ON_MOUNT);
+    enum label movable = kind == LOCK_SH ? SHARES_LOCK_ON_MOUNT : ON_MOUNT;
+    SYS(fcntl, loan->fd, F_SETSIG, is_kept ? LOCKED_ON_MOUNT : movable);
     if (is_kept) claim_route(loan->found.view, loan->ino, WRITES_MOUNT);
     else forget_use(loan->fd);
 }

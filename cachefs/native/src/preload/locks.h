@@ -6,6 +6,11 @@
 bool has_range_lock(uint64_t ino);
 /* Whether it may have one on a file that the job writes to through the mount. No system call. */
 bool may_lock_beside_mount_writers(void);
+/* To the end of its scope, other threads wait with their fcntl locks on the inode, which a swap
+ * would end. Ask `has_range_lock` after this. */
+#define SWAPPING(ino) __attribute__((cleanup(end_swap))) _Atomic unsigned *swap = begin_swap(ino)
+_Atomic unsigned *begin_swap(uint64_t ino);
+void end_swap(_Atomic unsigned **count);
 /* Each returns 0 if the lock call may go ahead, or a negative errno. */
 int before_range_lock(int fd);
 int before_flock(int fd, int operation);

@@ -220,8 +220,8 @@ static OWN_FRAME int open_beside_lock(int folder, const char *path, int flags) {
     if (fd < 0) return -1;
     if (!(flags & O_CLOEXEC)) SYS(fcntl, fd, F_SETFD, 0);
     note_opened(fd);
-    claim_route(view, identity.ino, WRITES_MOUNT);
-    if (flags & O_ACCMODE) alert_readers(view, identity.ino, fd, WRITTEN | MIRRORED, false);
+    note_on_mount(view, identity.ino, true);
+    if (flags & O_ACCMODE) alert_readers(view, identity.ino, fd, WRITTEN | MIRRORED);
     return fd;
 }
 
@@ -310,6 +310,7 @@ static OWN_FRAME void place_reader(struct opening *opening, const char *path) {
         if (!find_view(opening, path, buffer) || opening->view != view) return;
     if (!is_ours(opening, real->st_dev)) return;
     /* The close of the real descriptor would end the process's locks on the file. */
+    SWAPPING(real->st_ino);
     bool may_divert = view_is_usable(view) && !has_range_lock(real->st_ino);
     enum outcome outcome = may_divert ? lend(opening, epoch) : MUST_STAY;
     if (outcome != LENT_IT && !view->is_on_mount) place_miss(opening, outcome);
@@ -336,6 +337,7 @@ static bool needs_mirroring(struct opening *opening, uint64_t ino, enum route ro
 static bool route_writer(struct opening *opening, enum route before, uint64_t database) {
     struct view *view = opening->view;
     uint64_t ino = opening->found.st_ino;
+    SWAPPING(ino);
     /* LMDB's locks are held by a writer, so none can be lost unless the source has one of those. */
     bool may_lose_lock =
         !database && has_range_lock(ino) && has_open_locker(ino, ANY_DEVICE, HAS_LOCKED);
@@ -366,13 +368,12 @@ static OWN_FRAME void place_writer(struct opening *opening) {
     unsigned notes = opening->flags & O_TRUNC ? WRITTEN | EMPTIED : WRITTEN;
     if (view->is_on_mount) {
         claim_route(view, identity.ino, WRITES_MOUNT);
-        return alert_readers(view, identity.ino, opening->fd, notes | MIRRORED, false);
+        return alert_readers(view, identity.ino, opening->fd, notes | MIRRORED);
     }
     opening->found = (struct stat){.st_dev = identity.device, .st_ino = identity.ino};
     uint64_t database = database_of(buffer, opening->flags);
     bool is_mirrored = route_writer(opening, before, database);
-    alert_readers(view, identity.ino, opening->fd, is_mirrored ? notes | MIRRORED : notes,
-                  before == READS_MOUNT);
+    alert_readers(view, identity.ino, opening->fd, is_mirrored ? notes | MIRRORED : notes);
     if (database) join_lock_file(view, database, is_mirrored);
     if (is_mirrored || opening->flags & O_EXCL) return;
     if (opening->flags & O_TRUNC) {

@@ -242,7 +242,10 @@ enum route claim_route(const struct view *view, uint64_t ino, enum route wanted)
         enum route route = old && (old & MARK_ROUTE) != READS_MOUNT ? old & MARK_ROUTE : wanted;
         if (route == WRITES_MOUNT) view->header->has_mount_writers = true;
         uint64_t mark = counted((hash & MARK_KEY) | (old & MARK_COUNT) | route);
-        if (atomic_compare_exchange_strong(slot, &old, mark)) return route;
+        bool leaves_readers = (old & MARK_ROUTE) == READS_MOUNT && route == WRITES_SOURCE;
+        if (!atomic_compare_exchange_strong(slot, &old, mark)) continue;
+        if (leaves_readers) view->header->alerts++;
+        return route;
     }
     for (int way = 0; way < MARK_WAYS; way++) {
         uint64_t old = line[way];

@@ -58,7 +58,8 @@ int open_cache_file(const struct finding *, int flags);
 int open_on_mount(const struct view *, const char *relative, int flags);
 
 enum route route_of(const struct view *, uint64_t ino);
-/* Returns the route that holds now: `wanted`, unless a writer has another already. */
+/* Returns the route that holds now: `wanted`, unless a writer has another already. Readers on the
+ * mount are alerted if a writer goes to the source. */
 enum route claim_route(const struct view *, uint64_t ino, enum route wanted);
 /* Once a descriptor of the mount has its final number. A sweep may have missed it until then, and
  * cleared the mark. If a writer has gone to the source meanwhile, the readers are alerted. */
