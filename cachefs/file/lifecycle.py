@@ -95,6 +95,9 @@ class Lifecycle:
         self.apply(alias, Event.LEFT_BEHIND)
         self.detach(alias)
 
+    def note_left_behind(self, node: Node) -> None:
+        self.left_behind.add(node.id)
+
     def strand(self, file: "OpenFile") -> None:
         self.stranded.update(node.id for node in (file.node, *file.aliases))
 

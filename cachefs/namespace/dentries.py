@@ -180,17 +180,20 @@ class DentryCache:
         if not (earlier and self._files.table.has_handles(earlier)):
             return self._table.create(attrs)
         is_same = self._devices.same_file(earlier.attrs, attrs)
-        node = self._table.create(attrs, is_same and not self._must_differ_from(earlier))
+        node = self._table.create(attrs, is_same and not self._must_differ_from(earlier, attrs))
         if is_same:
             self._table.share_locks(earlier, node)
         return node
 
-    def _must_differ_from(self, earlier: Node) -> bool:
+    def _must_differ_from(self, earlier: Node, attrs: Attrs) -> bool:
         """Whether a file's new node needs another `st_ino` than its last, which is in use.
 
         Nothing else tells `tail -F` that its handle is stuck on an old version. But SQLite
         refuses to write a database whose number has changed, and a lock revives its handle.
+        One that has only lost its cache file gets an error at the next change instead.
         """
+        if earlier.id in self._files.lifecycle.left_behind and earlier.attrs.stamps == attrs.stamps:
+            return False
         handles = file.handles if (file := self._files.get(earlier)) else None
         reads_and_writes = handles and handles.readers + handles.writers > handles.count
         return earlier.state in RETIRED and not reads_and_writes

@@ -92,6 +92,9 @@ class FileRestorer:
             self._restore_facts(file, record, aliases)
             if file.state in CACHING:
                 self._restore_copy(file, record, was_writing)
+            is_passed_through = self._cache.index.delegation(node.id).passthrough
+            if file.state is State.SUPERSEDED and is_passed_through and not file.cached:
+                self._files.lifecycle.note_left_behind(node)
             for fh in handles:
                 file.comparer.note_read()
                 if not fh & FH_NATIVE:

@@ -1,9 +1,12 @@
 """The cache is damaged between mounts, or under a live one."""
 
+import contextlib
 import os
 import random
 import shutil
+import subprocess
 
+import pytest
 from faultkit import (
     BIG,
     BIG_SIZE,
@@ -17,7 +20,7 @@ from faultkit import (
     total_size,
 )
 
-from rig.mounts import MIB, cachefs, disk_usage, wait_until
+from rig.mounts import MIB, cachefs, disk_usage, settle, wait_until
 
 NAMES = BIG + SMALL
 CLEANED = (
@@ -128,6 +131,32 @@ def test_reads_stay_right_and_caching_resumes_after_a_tmp_cleaner(mount, nas, da
     assert mounted.status()["cached_bytes"] == total_size(NAMES)
     mounted.remount()
     assert fetched(mounted, nas, dataset, BIG[2:]) == 0
+
+
+@pytest.mark.parametrize("restarts", [0, 2])
+def test_an_open_file_keeps_its_number_after_a_cleaner_and_tail_follows_it(
+    mount, source, work, request, restarts
+):
+    (source / "log").write_bytes(b"line\n" * MIB)
+    settle(source)
+    mounted = mount("--ttl=0.2", expect=f"{CLEANED}|has missed a change")
+    mounted.run("warm", log := mounted / "log")
+    request.addfinalizer((stack := contextlib.ExitStack()).close)
+    reader, number = stack.enter_context(log.open("rb")), log.stat().st_ino
+    output = stack.enter_context((shown := work / "shown").open("wb"))
+    tail = subprocess.Popen(["tail", "-n1", "-s0.05", "-F", log], stdout=output)
+    stack.callback(tail.wait)
+    stack.callback(tail.kill)
+    wait_until(shown.read_bytes, "tail to start")
+    shutil.rmtree(mounted.cache / "cachefs-store/data")
+    wait_until(lambda: log.read_bytes() and any(mounted.cache_files()), "it to be cached anew")
+    for _ in range(restarts):
+        mounted.restart()
+    assert log.stat().st_ino == os.fstat(reader.fileno()).st_ino == number
+    reader.close()
+    with (source / "log").open("ab") as file:
+        file.write(b"last\n")
+    wait_until(lambda: shown.read_bytes().endswith(b"last\n"), "tail to show the new line")
 
 
 def test_status_and_unmount_work_with_the_cache_folder_gone(mount, dataset):
