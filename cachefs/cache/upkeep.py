@@ -142,6 +142,8 @@ class Upkeep:
         for file in self._sweep.take_vanished():
             if entry := catalog.active.get(file):
                 catalog.remove(entry)
+            else:  # it was closed meanwhile, which has given it a row
+                catalog.discard_file(file)
         if self._rows_are_lost:
             self._rows_are_lost = False
             for entry in catalog.active.values():

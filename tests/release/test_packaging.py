@@ -19,6 +19,7 @@ def run(*command, **options):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 def test_it_mounts_from_a_wheel_an_sdist_and_a_git_url(privileges, work, source, monkeypatch):
     # The C code is compiled three times, and optimising it would be most of this test's work.
     (compiler := work / "cc").write_text('#!/bin/sh\nexec gcc "$@" -O0 -g0\n')
