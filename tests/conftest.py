@@ -21,6 +21,7 @@ private_namespace()
 # A shell starts background jobs with SIGINT ignored, and what the tests run would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["CACHEFS_CHECK_INVARIANTS"] = "1"
+Mount.forks_commands = True
 # The idle threads of NumPy and PyTorch spin, on processors that the other workers need.
 os.environ["OMP_NUM_THREADS"] = "1"
 UMASK = 0o022  # other users must be able to read what the tests make

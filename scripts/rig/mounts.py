@@ -17,12 +17,14 @@ from cachefs.cli.status import fetch_status
 from cachefs.cli.unmount import unmount
 from cachefs.control.client import Locator
 from cachefs.errors import UserError
+from rig import forked
 
 CACHEFS = [sys.executable, "-m", "cachefs"]
 MIB = 1 << 20
 SETTLE_SECONDS = 2.1
 
 _COMMAND_START_SECONDS = 0.1
+_COMMAND_SECONDS = 120
 _CLONE_NEWNS = 0x20000
 _MS_REMOUNT_NOSUID_NODEV = 32 | 2 | 4
 _MS_REC_PRIVATE = 0x4000 | 0x40000
@@ -49,7 +51,7 @@ def cachefs(*args: object, check: bool = True, **options: Any) -> subprocess.Com
 
     The option `python` names another interpreter.
     """
-    options.setdefault("timeout", 120)
+    options.setdefault("timeout", _COMMAND_SECONDS)
     done = subprocess.run(
         [options.pop("python", CACHEFS[0]), *CACHEFS[1:], *map(str, args)],
         capture_output=True,
@@ -57,8 +59,14 @@ def cachefs(*args: object, check: bool = True, **options: Any) -> subprocess.Com
         errors="surrogateescape",
         **options,
     )
+    return _checked(done, check)
+
+
+def _checked(
+    done: subprocess.CompletedProcess[str], check: bool
+) -> subprocess.CompletedProcess[str]:
     if "Traceback" in done.stderr or (check and done.returncode):
-        raise AssertionError(f"cachefs {args} exited {done.returncode}: {done.stdout}{done.stderr}")
+        raise AssertionError(f"{done.args} exited {done.returncode}: {done.stdout}{done.stderr}")
     return done
 
 
@@ -148,6 +156,8 @@ class Mount:
     starting Python for them costs more than most tests do.
     """
 
+    forks_commands = False  # then the others run in a fork of it. Benchmarks time real ones.
+
     def __init__(self, source: Path, path: Path, cache: Path, *flags: object, **options: Any):
         self.source, self.path, self.cache = source, path, cache
         self.log = cache.with_name(cache.name + ".log")
@@ -166,11 +176,16 @@ class Mount:
     def __exit__(self, *_: object) -> None:
         self.destroy()
 
-    def run(self, *args: object, **options: Any) -> subprocess.CompletedProcess[str]:
-        return cachefs(*args, **self.options | options)
+    def run(
+        self, *args: object, check: bool = True, **options: Any
+    ) -> subprocess.CompletedProcess[str]:
+        if options or not (self.forks_commands and self._asks_directly()):
+            return cachefs(*args, check=check, **self.options | options)
+        time.sleep(_COMMAND_START_SECONDS)  # see `status`
+        return _checked(forked.run(list(map(str, args)), _COMMAND_SECONDS), check)
 
     def report(self, *args: object, **options: Any) -> Any:
-        return report(*args, **self.options | options)
+        return json.loads(self.run(*args, "--json", **options).stdout)
 
     def status(self) -> dict[str, Any]:
         if not self._asks_directly():
