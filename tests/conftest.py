@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from rig import forked
 from rig.mounts import Mount, private_namespace
 from rig.slow import SlowSource
 
@@ -21,7 +22,7 @@ private_namespace()
 # A shell starts background jobs with SIGINT ignored, and what the tests run would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["CACHEFS_CHECK_INVARIANTS"] = "1"
-Mount.forks_commands = True
+Mount.quick_start = forked.run
 # The idle threads of NumPy and PyTorch spin, on processors that the other workers need.
 os.environ["OMP_NUM_THREADS"] = "1"
 UMASK = 0o022  # other users must be able to read what the tests make

@@ -17,7 +17,6 @@ from cachefs.cli.status import fetch_status
 from cachefs.cli.unmount import unmount
 from cachefs.control.client import Locator
 from cachefs.errors import UserError
-from rig import forked
 
 CACHEFS = [sys.executable, "-m", "cachefs"]
 MIB = 1 << 20
@@ -156,7 +155,8 @@ class Mount:
     starting Python for them costs more than most tests do.
     """
 
-    forks_commands = False  # then the others run in a fork of it. Benchmarks time real ones.
+    # Tests have a quicker way to run the other commands. Benchmarks time real ones.
+    quick_start: Callable[[list[str], float], subprocess.CompletedProcess[str]] | None = None
 
     def __init__(self, source: Path, path: Path, cache: Path, *flags: object, **options: Any):
         self.source, self.path, self.cache = source, path, cache
@@ -179,10 +179,10 @@ class Mount:
     def run(
         self, *args: object, check: bool = True, **options: Any
     ) -> subprocess.CompletedProcess[str]:
-        if options or not (self.forks_commands and self._asks_directly()):
+        if options or not (Mount.quick_start and self._asks_directly()):
             return cachefs(*args, check=check, **self.options | options)
         time.sleep(_COMMAND_START_SECONDS)  # see `status`
-        return _checked(forked.run(list(map(str, args)), _COMMAND_SECONDS), check)
+        return _checked(Mount.quick_start(list(map(str, args)), _COMMAND_SECONDS), check)
 
     def report(self, *args: object, **options: Any) -> Any:
         return json.loads(self.run(*args, "--json", **options).stdout)
