@@ -9,6 +9,8 @@ in use, and a window is only an eighth of what its reader has read. Once far mor
 free room, the same window is all that is fetched ahead.
 """
 
+import functools
+
 import trio
 
 from cachefs.cache.cache import Cache
@@ -163,7 +165,9 @@ class ReadAhead:
     def _note_reads(self, spans: list[tuple[int, int]], size: int) -> None:
         entry = self._file.copy.live
         for offset, length in spans:
-            self._streams.note_read(offset, length)
+            stream = self._streams.note_read(offset, length)
+            if len(self._streams.all) > 1 and stream.end == offset + length:
+                self.loads.drop(functools.partial(self._is_overtaken, stream, offset))
             for index in range(offset // CHUNK, chunk_count(offset + length)) if entry else ():
                 self._steps, self._last_chunk = self._steps + (index != self._last_chunk), index
                 if entry and index < len(entry.states) and not entry.is_ready(index):
@@ -207,11 +211,16 @@ class ReadAhead:
 
     def _is_passed(self, load: Load) -> bool:
         stream = load.stream
-        if not stream or stream.is_over:
-            return True
+        return not stream or stream.is_over or stream.end >= self._needed_until(load)
+
+    def _is_overtaken(self, stream: Stream, last_read: int, load: Load) -> bool:
+        """If it went on answering other readers, none of them would ask for room again."""
+        return stream.start <= load.offset and last_read < self._needed_until(load) <= stream.end
+
+    def _needed_until(self, load: Load) -> int:
         # A READ that comes late would have to fetch again what is not stored.
         lead = IN_FLIGHT_BYTES if load.had_no_room else 0
-        return stream.end >= min(load.end + lead, self._file.attrs.size)
+        return min(load.end + lead, self._file.attrs.size)
 
     def _chunks_to_spare(self, entry: Entry) -> int:
         """In a file that cannot fit, what its readers leave behind unread must stay a small share.

@@ -127,8 +127,13 @@ def test_reads_stay_right_and_caching_resumes_after_a_tmp_cleaner(mount, nas, da
                 assert same
         await_cached(mounted, nas, dataset, NAMES)
 
+    def is_all_stored():
+        """What was read ahead while the disk was failing may have answered once more."""
+        check(mounted, dataset, NAMES)
+        return mounted.status()["cached_bytes"] == total_size(NAMES)
+
+    wait_until(is_all_stored, "all files to be stored again")
     assert disk_usage(mounted.cache) >= total_size(BIG[2:])
-    assert mounted.status()["cached_bytes"] == total_size(NAMES)
     mounted.remount()
     assert fetched(mounted, nas, dataset, BIG[2:]) == 0
 

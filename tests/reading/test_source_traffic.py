@@ -186,3 +186,27 @@ def test_a_stream_that_does_not_fit_is_fetched_in_whole_chunks(own_site):
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
             assert b"".join(iter(lambda: os.read(fd, 64 << 10), b"")) == data
         assert at.nas.counters().getattrs <= 2 * len(data) // MIB
+
+
+def test_a_window_that_found_no_room_does_not_keep_its_file_uncached(mount, source):
+    """The first reader stops half-way, with the rest of the file in its window."""
+    size = 8 * MIB
+    (source / "pinned").write_bytes(noise("pinned", 2 * size))
+    (source / "file").write_bytes(data := noise("file", size))
+    settle(source)
+    mounted = mount("--cache-size", f"{2 * size + MIB // 2}")
+    mounted.run("pin", mounted / "pinned")
+
+    def read(end):
+        with opened(mounted / "file", os.O_RDONLY | os.O_DIRECT) as fd:
+            for offset in range(0, end, MIB // 8):
+                assert os.pread(fd, MIB // 8, offset) == data[offset : offset + MIB // 8]
+
+    with opened(mounted / "file"):
+        read(size // 2)
+        mounted.run("unpin", mounted / "pinned")
+        mounted.run("flush", mounted / "pinned")
+        for _ in range(2):
+            read(size)
+            time.sleep(0.3)  # the daemon hears of the last reads a little later
+        wait_until(lambda: mounted.status()["cached_bytes"] == size, "the file to be cached", 15)
