@@ -35,6 +35,8 @@ def churn(at):
             assert read_all(fd) == (at.real / name).read_bytes()
             check_limit(at.mount, LIMIT)
     at.warm(*SHARDS[18:22])
+    # Readers displace nothing once a chunk was fetched in vain, in so small a cache. This does.
+    at.mount.run("warm", *(at.seen / name for name in SHARDS[22:26]))
 
 
 def test_an_open_file_is_never_fetched_twice_while_it_fits(at):
