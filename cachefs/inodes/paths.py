@@ -119,6 +119,25 @@ class PathResolver:
         """The same for a name in a folder."""
         return await self.reach(at[0], lambda place: call(NameIn(place, at[1])), insist)
 
+    async def change_name(
+        self, at: Name, call: Callable[[NameIn], Awaitable[T]], insist: bool
+    ) -> T:
+        """The same for a call that makes, removes or moves the name."""
+
+        def checked(name: NameIn) -> Awaitable[T]:
+            self.check_way_to(at[0], insist)
+            return call(name)
+
+        return await self.reach_name(at, checked, insist)
+
+    def check_way_to(self, folder: Node | None, insist: bool) -> None:
+        """Send back a change's first try in a folder that has moved, also once it has been found.
+
+        The kernel may have walked the old path just before it learnt the new one.
+        """
+        if folder and not insist and self.is_doubted(folder):
+            raise SourceChanged
+
     async def search_for(self, nodes: list[Node]) -> set[Node]:
         """One search for many files that have left their names. Returns those that it missed."""
         seen = {node: path for node in nodes if (path := self._table.last_seen(node))}

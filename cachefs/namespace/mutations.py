@@ -55,10 +55,10 @@ class Mutations:
             return self._source.create(caller.who, name, flags, mode, umask)
 
         if flags & os.O_TMPFILE == os.O_TMPFILE:
-            descriptor, attrs = await self._paths.reach_name((at[0], b"."), create, caller.insists)
+            descriptor, attrs = await self._paths.change_name((at[0], b"."), create, caller.insists)
             return self._dentries.nameless_node(attrs), descriptor
         with self._changing(at):
-            descriptor, attrs = await self._paths.reach_name(at, create, caller.insists)
+            descriptor, attrs = await self._paths.change_name(at, create, caller.insists)
             return self._adopt(at, attrs), descriptor
 
     def adopt(self, at: Name, creation: Creation) -> tuple[Node, SourceFile]:
@@ -72,7 +72,7 @@ class Mutations:
             return self._source.make(caller.who, name, what)
 
         with self._changing(at):
-            node = self._adopt(at, await self._paths.reach_name(at, make, caller.insists))
+            node = self._adopt(at, await self._paths.change_name(at, make, caller.insists))
         if isinstance(node, Directory):
             node.note_listed(node.checked)
         return node
@@ -82,7 +82,7 @@ class Mutations:
             raise os_error(errno.EPERM)
 
         def link(file: Target) -> Awaitable[Stamps]:
-            return self._paths.reach_name(
+            return self._paths.change_name(
                 at, lambda name: self._source.add_link(caller.who, file, name), caller.insists
             )
 
@@ -113,7 +113,7 @@ class Mutations:
                 return self._source.remove(caller.who, name, is_folder, loss)
 
             with self._changing(at):
-                stamps.append(await self._paths.reach_name(at, remove, caller.insists))
+                stamps.append(await self._paths.change_name(at, remove, caller.insists))
                 self._forget_name(at, stamps[0])
 
     async def rename(self, old: Name, new: Name, flags: int, caller: Caller) -> None:
@@ -150,10 +150,10 @@ class Mutations:
                 return stamps
 
             def to_target(source: NameIn) -> Awaitable[list[Stamps | None]]:
-                return self._paths.reach_name(new, lambda at: rename(source, at), caller.insists)
+                return self._paths.change_name(new, lambda at: rename(source, at), caller.insists)
 
             with self._changing(old, new):
-                stamps = await self._paths.reach_name(old, to_target, caller.insists)
+                stamps = await self._paths.change_name(old, to_target, caller.insists)
             for (node, _, end), moved in zip(moves, stamps, strict=False):
                 if moved and self._source.devices.same_file(moved[1], node.attrs):
                     await changes[node].restamp(moved)

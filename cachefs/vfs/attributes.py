@@ -107,9 +107,12 @@ class Attributes:
             if moves_rights:
                 await change.prepare_for_loss()
             sync = change.decide_on_a_check()
-            await change.restamp(
-                await self._files.reach(change.node, lambda at: call(at, sync), insists)
-            )
+
+            def checked(at: Target) -> Awaitable[Stamps]:
+                self._inodes.paths.check_way_to(change.node.parent, insists)
+                return call(at, sync)
+
+            await change.restamp(await self._files.reach(change.node, checked, insists))
             if change.node is not node:  # the reply tells the kernel of the alias alone
                 self._kernel.expire_attrs(change.node.id)
         if moves_rights:

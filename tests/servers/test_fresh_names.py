@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -250,6 +251,42 @@ def test_no_change_by_path_lands_in_a_folder_that_was_moved_away(
         if first is not None:
             change(seen)
         assert (source / "run/saves/model").read_text() == "new"
+
+
+IN_A_FOLDER = {
+    "replace": save_by_replace,
+    "unlink": lambda folder: (folder / "model").unlink(),
+    "mkdir": lambda folder: (folder / "more").mkdir(),
+    "create": lambda folder: (folder / "more").write_text("new"),
+    "link": lambda folder: os.link(folder / "model", folder / "more"),
+}
+
+
+@pytest.mark.parametrize("change", IN_A_FOLDER.values(), ids=IN_A_FOLDER)
+def test_nor_does_one_that_is_on_its_way_when_the_new_name_is_found(mount, slow, source, change):
+    """A mkdir that hangs holds the folder's lock, for which the change waits after its walk."""
+    (source / "run/saves").mkdir(parents=True)
+    for name in ("model", "next"):
+        (source / "run/saves" / name).write_text(name)
+    nas = slow(source)
+    mounted = mount("--ttl=1h", source=nas.path)
+    seen = mounted / "run/saves"
+    assert sorted(path.read_text() for path in seen.iterdir()) == ["model", "next"]
+    nas.hang("mkdir")
+    with Job((seen / "first").mkdir) as first:
+        assert not first.ends_within(0.5)
+        (source / "run").rename(source / "archive")
+        with Job(outcome, change, seen) as second:
+            assert not second.ends_within(0.5)
+            assert (mounted / "archive").is_dir()
+            nas.heal()
+            assert second.result(30) == "ENOENT"
+    assert set(os.listdir(source / "archive/saves")) - {"first"} == {"model", "next"}
+
+    folder = os.open(mounted / "archive/saves", os.O_PATH)
+    change(Path(f"/proc/self/fd/{folder}"))
+    os.close(folder)
+    assert set(os.listdir(source / "archive/saves")) - {"first"} != {"model", "next"}
 
 
 def test_a_counter_under_a_lock_file_made_with_o_excl_loses_no_update(tree, mount):
