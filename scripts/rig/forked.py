@@ -9,6 +9,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 from typing import NoReturn
 
@@ -45,6 +46,8 @@ def _become_command(arguments: list[str], out: int, errors: int) -> NoReturn:
         os.dup2(errors, 2)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         sys.stdout, sys.stderr, sys.argv = sys.__stdout__, sys.__stderr__, ["cachefs", *arguments]
+        # pytest's own hooks would hide the tracebacks of threads and finalizers.
+        threading.excepthook, sys.unraisablehook = threading.__excepthook__, sys.__unraisablehook__
         sys.path.insert(0, os.getcwd())  # as with `python -m`
         main.main()
         status = 0

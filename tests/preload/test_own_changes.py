@@ -230,3 +230,26 @@ def test_threads_that_take_their_first_locks_at_once_keep_them(at):
             for place in range(4):
                 with pytest.raises(BlockingIOError):
                     fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+
+
+LOCK_DURING_AN_OPEN = """
+import threading, time
+def lock_during_an_open(name, delay):
+    first, opened = os.open(name, os.O_RDONLY), []
+    thread = threading.Thread(target=lambda: opened.append(os.open(name, os.O_RDONLY)))
+    thread.start()
+    time.sleep(delay)
+    fcntl.lockf(first, fcntl.LOCK_SH, 1, 0)
+    thread.join()
+    fcntl.lockf(opened[0], fcntl.LOCK_SH, 1, 5)
+"""
+
+
+def test_a_lock_that_is_taken_while_another_thread_opens_the_file_is_kept(at):
+    names = [f"{number}" for number in range(20)]
+    at.put(dict.fromkeys(names, content(LARGE)))
+    at(LOCK_DURING_AN_OPEN)
+    for step, name in enumerate(names):
+        at(f"lock_during_an_open('{name}', {step * 3e-5})")
+        with open(at.real / name, "r+b") as file, pytest.raises(BlockingIOError):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 0)

@@ -111,6 +111,11 @@ static bool needs_no_source(const struct finding *found, const void *unused) {
            is_vouched(found->view->header, state, found->record->vouched, 0);
 }
 
+/* Another thread's first lock has missed the new descriptor, and waits for the swap to end. */
+static void heed_new_lock(uint64_t ino) {
+    if (has_range_lock(ino)) put_back_all(ino);
+}
+
 static OWN_FRAME int borrow_by_path(int folder, const char *path, int flags) {
     char buffer[PATH_BYTES];
     const char *relative;
@@ -118,6 +123,7 @@ static OWN_FRAME int borrow_by_path(int folder, const char *path, int flags) {
     struct view *view = view_of_spelling(folder, path, buffer, &relative);
     if (!view || !view_is_usable(view)) return -1;
     if (!find_by_path(view, relative, needs_no_source, NULL, &found)) return -1;
+    SWAPPING(found.facts.ino);
     int fd = has_range_lock(found.facts.ino) ? -1 : open_cache_file(&found, flags & O_NONBLOCK);
     if (fd < 0 || is_program(fd, found.facts.mode) || !borrow(&found, fd)) {
         close_file(&fd);
@@ -129,6 +135,7 @@ static OWN_FRAME int borrow_by_path(int folder, const char *path, int flags) {
     else if (!(vouched & BEING_CHECKED)) found.record->checked = vouched;
     count_loan(&found);
     note_opened(fd);
+    heed_new_lock(found.facts.ino);
     return fd;
 }
 
@@ -314,6 +321,7 @@ static OWN_FRAME void place_reader(struct opening *opening, const char *path) {
     bool may_divert = view_is_usable(view) && !has_range_lock(real->st_ino);
     enum outcome outcome = may_divert ? lend(opening, epoch) : MUST_STAY;
     if (outcome != LENT_IT && !view->is_on_mount) place_miss(opening, outcome);
+    if (may_divert) heed_new_lock(real->st_ino);
 }
 
 static bool is_held_as_it_is(const struct finding *found, const void *real) {
