@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from jobkit import NO_NAMESPACES, PYTHON
 
+from rig.plain_user import AS_NOBODY
+
 KIND = "findmnt --noheadings --output FSTYPE --target {} | tail -1"
 CACHED = "fuse.cachefs"
 
@@ -30,6 +32,13 @@ def test_in_a_namespace_each_source_is_cached_at_its_own_path_for_the_command_al
     assert job.finish("\n") == 0, job.err
     assert f'"cached_bytes": {(a / "data").stat().st_size}' in job.out
     assert node.is_clean()
+
+
+@pytest.mark.parametrize("who", [{}, dict.fromkeys(AS_NOBODY)], ids=["nobody", "root"])
+def test_a_relative_path_from_above_the_source_is_cached(node, dataset, who):
+    command = "stat", "--file-system", "--format=%T", f"{dataset.name}/a/data"
+    job = node.run(dataset.name, "--namespace", "--", *command, cwd=dataset.parent, **who)
+    assert job.out.startswith("fuse")
 
 
 def test_an_environment_on_the_source_runs_and_nothing_about_a_file_differs(node, source):

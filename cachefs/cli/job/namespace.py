@@ -28,9 +28,9 @@ def prepare(
     if not covers:
         return lambda: None
     if fuse_device.has_sys_admin():  # its own mounts must not show to other jobs
-        return lambda: _keeping_place(covers, lambda: namespaces.cover(covers))
+        return lambda: _cover(covers)
     held = _hold(covers, points, stack)
-    return lambda: _keeping_place(None, lambda: namespaces.enter(held))
+    return lambda: _enter(held)
 
 
 def _hold(covers: Mapping[Path, Path], points: MountPoints, stack: contextlib.ExitStack) -> int:
@@ -61,16 +61,28 @@ def _find(board: int, start: int) -> int | None:
     return None
 
 
-def _keeping_place(covers: Mapping[Path, Path] | None, move: Callable[[], None]) -> None:
-    """The working directory would stay beneath the mount, or become the root."""
-    path = None
-    with contextlib.suppress(FileNotFoundError):
-        path = Path.cwd()
-    here = os.open("/proc/self/cwd", os.O_PATH)
-    move()
+def _cover(covers: Mapping[Path, Path]) -> None:
+    """The working directory comes along, but would stay beneath a mount."""
+    path = _working_directory()
+    namespaces.cover(covers)
+    if path and any(map(path.is_relative_to, covers)):
+        with tolerate(GONE | REFUSED):
+            os.chdir(path)
+
+
+def _enter(namespace: int) -> None:
+    """The working directory would become the root. If its path fails, it stays outside."""
+    path, here = _working_directory(), os.open("/proc/self/cwd", os.O_PATH)
+    namespaces.enter(namespace)
     with tolerate(REFUSED):
         os.fchdir(here)
-    if path and (covers is None or any(map(path.is_relative_to, covers))):
+    if path:
         with tolerate(GONE | REFUSED):
             os.chdir(path)
     os.close(here)
+
+
+def _working_directory() -> Path | None:
+    with contextlib.suppress(FileNotFoundError):
+        return Path.cwd()
+    return None
