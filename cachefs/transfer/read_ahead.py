@@ -166,8 +166,8 @@ class ReadAhead:
         entry = self._file.copy.live
         for offset, length in spans:
             stream = self._streams.note_read(offset, length)
-            if len(self._streams.all) > 1 and stream.end == offset + length:
-                self.loads.drop(functools.partial(self._is_overtaken, stream, offset))
+            if len(self._streams.all) > 1:
+                self.loads.drop(functools.partial(self._deserves_room, stream))
             for index in range(offset // CHUNK, chunk_count(offset + length)) if entry else ():
                 self._steps, self._last_chunk = self._steps + (index != self._last_chunk), index
                 if entry and index < len(entry.states) and not entry.is_ready(index):
@@ -213,9 +213,16 @@ class ReadAhead:
         stream = load.stream
         return not stream or stream.is_over or stream.end >= self._needed_until(load)
 
-    def _is_overtaken(self, stream: Stream, last_read: int, load: Load) -> bool:
-        """If it went on answering other readers, none of them would ask for room again."""
-        return stream.start <= load.offset and last_read < self._needed_until(load) <= stream.end
+    def _deserves_room(self, reader: Stream, load: Load) -> bool:
+        """Whether it found none, there is some now, and another reader has just gone through it.
+
+        If it went on answering such readers from memory, none of them would ask for room again.
+        """
+        if not (
+            load.had_no_room and reader.has_just_covered(load.offset, self._needed_until(load))
+        ):
+            return False
+        return self._cache.space.quota.free >= load.size and not self._cache.catalog.problem
 
     def _needed_until(self, load: Load) -> int:
         # A READ that comes late would have to fetch again what is not stored.

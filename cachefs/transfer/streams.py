@@ -18,7 +18,7 @@ class Stream:
 
     def __init__(self, start: int, born: int, others: "list[Stream]") -> None:
         """`born` counts the file's bytes that were read before it."""
-        self.start = self.end = start
+        self.start = self.end = self._end_before = start
         self._born = born
         # Those whose own early read this may be.
         self._leaders = {each._born for each in others if start - each.end <= IN_FLIGHT_BYTES}
@@ -42,7 +42,11 @@ class Stream:
         was_close = self._born in other._leaders or 0 <= self._born - other._born <= IN_FLIGHT_BYTES
         return is_short and was_close and other.start >= self.start and self.is_near(other.start)
 
+    def has_just_covered(self, start: int, end: int) -> bool:
+        return self.start <= start and self._end_before < end <= self.end
+
     def extend(self, offset: int, size: int) -> None:
+        self._end_before = self.end
         self.start, self.end = min(self.start, offset), max(self.end, offset + size)
         self._bytes += size
         self.read_at = trio.current_time()

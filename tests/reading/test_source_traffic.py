@@ -188,6 +188,21 @@ def test_a_stream_that_does_not_fit_is_fetched_in_whole_chunks(own_site):
         assert at.nas.counters().getattrs <= 2 * len(data) // MIB
 
 
+def test_a_reader_that_overtakes_another_leaves_it_its_window_while_there_is_no_room(own_site):
+    at = own_site("--cache-size=8M")
+    data = (at.real / "large").read_bytes()
+    with opened(at.seen / "large", os.O_RDONLY | os.O_DIRECT) as fd:
+        for end in len(data) - 6 * MIB, len(data):
+            for offset in range(0, end, MIB // 8):
+                assert os.pread(fd, MIB // 8, offset) == data[offset : offset + MIB // 8]
+        time.sleep(0.3)
+        at.fetched()
+        for _ in range(5):
+            assert os.pread(fd, 4096, len(data) - 4096) == data[-4096:]
+            time.sleep(0.15)
+    assert at.fetched() < MIB
+
+
 def test_a_window_that_found_no_room_does_not_keep_its_file_uncached(mount, source):
     """The first reader stops half-way, with the rest of the file in its window."""
     size = 8 * MIB
