@@ -217,11 +217,11 @@ class Catalog:
             if entry.count(RESERVED):
                 self._filling.add(entry)
 
-    def unwritten(self) -> int:
-        """About how much of the reserved room the disk does not show as used yet."""
+    def unwritten(self, among: Callable[[int], bool] = lambda file: True) -> int:
+        """About how much of these files' reserved room the disk does not show as used yet."""
         self._filling = {entry for entry in self._filling if entry.count(RESERVED)}
-        reserved = (min(entry.count(RESERVED) * CHUNK, entry.charge) for entry in self._filling)
-        return sum(reserved) + self._aside
+        entries = (entry for entry in self._filling if among(entry.id))
+        return sum(min(each.count(RESERVED) * CHUNK, each.charge) for each in entries) + self._aside
 
     def save(self, *entries: Entry) -> None:
         rows = [row for entry in entries if entry.unsaved and (row := self._new_row(entry))]

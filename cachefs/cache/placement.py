@@ -1,7 +1,7 @@
 """Which of a cache's disks takes a new file, and how much room each has."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cachefs.cache.member import Member
@@ -19,6 +19,21 @@ class Room:
 
     left: int = 0
     shunned_until: float = 0.0
+    # What the measure that is under way may or may not show.
+    unseen_taken: int = 0
+    unseen_freed: int = 0
+
+    def take(self, size: int) -> None:
+        self.left -= size
+        self.unseen_taken += size
+
+    def note_freed(self, size: int) -> None:
+        self.left += size
+        self.unseen_freed += size
+
+    def correct(self, spare: int) -> None:
+        """Our own count stands as far as the measure agrees with it."""
+        self.left = min(max(self.left, spare - self.unseen_taken), spare + self.unseen_freed)
 
     def note_nothing_to_evict(self) -> None:
         self.shunned_until = time.monotonic() + _SHUN_SECONDS
@@ -45,10 +60,14 @@ class Placement:
             return 0
         return space.f_bavail * space.f_frsize - self._min_free.of(size_of(member))
 
-    def take_measures(self, unwritten: int) -> None:
+    def begin_measures(self, unwritten_in: Callable[[Room], int]) -> None:
+        for room in self._rooms.values():
+            room.unseen_taken, room.unseen_freed = unwritten_in(room), 0
+
+    def take_measures(self) -> None:
         for member in self._members:
             room = self.room_of(member)
-            room.left = self.spare(member) - unwritten
+            room.correct(self.spare(member))
             if room.left > _WORTH_FILLING:
                 room.shunned_until = 0.0
 

@@ -58,10 +58,15 @@ class Space:
     def _failure(self) -> str | None:
         return self._catalog.problem or (self.spread.problem if self.spread else None)
 
+    async def measure(self) -> None:
+        if spread := self.spread:
+            spread.placement.begin_measures(lambda r: self._catalog.unwritten(spread.neighbours(r)))
+        self.take_measure(await self._records.disk.run(self._records.store.space))
+
     def take_measure(self, disk: os.statvfs_result) -> None:
         self.quota.take_measure(disk)
         if self.spread:
-            self.spread.placement.take_measures(self._catalog.unwritten())
+            self.spread.placement.take_measures()
         inodes = disk.f_favail - _SPARE_INODES if disk.f_files else 2**62
         self._inodes_left = inodes - self.evictor.evictions
 
@@ -175,13 +180,13 @@ class Space:
                     is_short = functools.partial(self._has_freed_less, before + lack)
                     among = self.spread.neighbours(room)
                     found = await self._search(entry, size, claim, is_short, among)
-                    room.left += records.freed - before
+                    room.note_freed(records.freed - before)
                     if not found:
                         if claim == Claim.OPEN:
                             room.note_nothing_to_evict()
                         break
         if fits := works and (not size or room.left >= size):
-            room.left -= size
+            room.take(size)
         elif self.spread.placement.has_better_than(member, entry.attrs.size + size):
             # It starts anew on that other disk: now, or once its readers are done with it.
             is_of_use = entry.available() or entry.being_written

@@ -52,7 +52,7 @@ class Spread(Store):
             self._release()
             raise
         self.placement = Placement(self.members, min_free)
-        self.placement.take_measures(0)
+        self.placement.take_measures()
 
     @property
     def disk_count(self) -> int:

@@ -94,7 +94,7 @@ class Upkeep:
 
     async def _tick(self, tick: int) -> None:
         catalog, records = self._catalog, self._records
-        self._space.take_measure(await records.disk.run(self._store.space))
+        await self._space.measure()
         catalog.save_active(_FILES_A_TICK)
         was_failing = catalog.failure is not None
         await records.call(functools.partial(self._keep_up, tick, was_failing))
