@@ -85,8 +85,10 @@ class Quota:
         return self.used > self.limit_alone
 
     def take_measure(self, disk: os.statvfs_result) -> None:
-        free = disk.f_bavail * disk.f_frsize - self.min_free - self._catalog.unwritten()
-        self.disk_limit = max(0, min(self.capacity, self.used + free - self._records.ledger.size))
+        """The disk may already show any part of the reserved room. Within that, the limit stays."""
+        most = self.used + disk.f_bavail * disk.f_frsize - self.min_free - self._records.ledger.size
+        least = most - self._catalog.unwritten()
+        self.disk_limit = max(0, min(self.capacity, most, max(least, self.disk_limit)))
 
     def allow(self, allowance: int, ceiling: int, reclaimable: int) -> None:
         """Set what the other caches of a budget leave to this one."""

@@ -63,7 +63,8 @@ def test_room_adds_up_and_lasts_through_a_crash_and_a_remount(on, disks, nas, da
 
 
 def test_the_size_is_the_total_and_min_free_holds_on_each(on, disks, nas, dataset):
-    mounted = on(*disks, "--cache-size", "14M", "--min-free", "4M", expect="disk is full")
+    full = "disk is full|takes no files: No space left"  # the hog may leave no byte
+    mounted = on(*disks, "--cache-size", "14M", "--min-free", "4M", expect=full)
     for _ in range(2):
         check(mounted, dataset, ALL)
         assert sum(map(disk_usage, disks)) <= 14 * MIB
