@@ -44,10 +44,14 @@ class Overmount:
         else:
             self.problem = None
 
-    def _hiding(self, source: MountInfo) -> MountInfo | None:
-        if not any((m.id, m.device) == (source.id, source.device) for m in mounts.table()):
+    def _hiding(self, known: MountInfo) -> MountInfo | None:
+        top = mounts.visible(self._path, skip=lambda mount: mount.is_ours and mount.id != known.id)
+        # As it is now: the folder that a bind mount shows may have been renamed.
+        listed = (m for m in mounts.table() if (m.id, m.device) == (known.id, known.device))
+        if not (source := next(listed, None)):
             return None  # the source itself has gone, and what shows is the bare folder
-        top = mounts.visible(self._path, skip=lambda mount: mount.is_ours and mount.id != source.id)
+        if top and top.id == source.id:
+            return None
         if not top or self._folder_in(top) == self._folder_in(source):
             return None
         return None if source.is_remote and is_remount(source, top) else top

@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+import time
 
 import pytest
 from adminkit import mounts_at, refusal
@@ -130,3 +131,13 @@ def test_a_nas_on_top_of_a_mount_that_covers_its_source_is_noticed(mount, bare):
     finally:
         os.close(inside)
         subprocess.run(["umount", bare], check=True, timeout=30)
+
+
+def test_a_bind_mount_whose_folder_was_renamed_is_still_the_source(attach, mount, source, work):
+    (source / "first").mkdir()
+    mounted = mount(source=attach("--bind", source / "first", work / "bound"))
+    (source / "first").rename(source / "second")
+    attach("-t", "tmpfs", "tmpfs", work / "unrelated")
+    time.sleep(1.5)  # for the daemon to look at the changed mounts
+    (mounted / "file").write_text("saved")
+    assert (source / "second/file").read_text() == "saved"
