@@ -71,8 +71,9 @@ class Mutations:
         def make(name: NameIn) -> Awaitable[Attrs]:
             return self._source.make(caller.who, name, what)
 
+        insists = caller.insists or stat.S_ISSOCK(what.mode)  # bind gets no second try
         with self._changing(at):
-            node = self._adopt(at, await self._paths.change_name(at, make, caller.insists))
+            node = self._adopt(at, await self._paths.change_name(at, make, insists))
         if isinstance(node, Directory):
             node.note_listed(node.checked)
         return node

@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import stat
 from collections.abc import Awaitable, Callable, Hashable
 from typing import TypeVar
 
@@ -99,7 +100,8 @@ class Attributes:
         moves_rights: bool,
     ) -> None:
         """fchmod arrives as chmod does and gets no second try, so this insists if it may be one."""
-        may_be_open = isinstance(node, Directory) or self._files.table.has_handles(node)
+        hides_opens = stat.S_IFMT(node.attrs.mode) in (stat.S_IFDIR, stat.S_IFIFO)
+        may_be_open = hides_opens or self._files.table.has_handles(node)
         insists = caller.insists or may_be_open
         if node.state is State.VIRTUAL:
             return

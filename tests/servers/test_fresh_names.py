@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import socket
 import time
 from pathlib import Path
 
@@ -298,3 +299,22 @@ def test_a_counter_under_a_lock_file_made_with_o_excl_loses_no_update(tree, moun
             lock.write(str(int((folder / "count").read_text()) + 1))
         os.replace(folder / "count.lock", folder / "count")
     assert (tree / "data/count").read_text() == "10"
+
+
+def test_calls_that_get_no_second_try_work_in_a_folder_that_was_moved(mount, source):
+    (source / "old/tmp").mkdir(parents=True)
+    os.mkfifo(source / "old/tmp/pipe")
+    mounted = mount("--ttl=1h")
+
+    def bind(path):
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(path))
+
+    with open(mounted / "old/tmp/pipe", "r+b", buffering=0) as pipe:
+        (source / "old").rename(source / "new")
+        assert (mounted / "new/tmp").is_dir()
+        for call in (bind, mounted / "new/tmp/socket"), (os.fchmod, pipe.fileno(), 0o600):
+            with Job(outcome, *call) as job:  # a process that was never sent back
+                assert job.result(30) is None
+    assert (source / "new/tmp/socket").is_socket()
+    assert (source / "new/tmp/pipe").stat().st_mode & 0o777 == 0o600
