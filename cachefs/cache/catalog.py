@@ -38,6 +38,7 @@ class Catalog:
         self._records, self.clock, self.pins = records, clock, records.pins
         self.active: dict[int, Entry] = {}
         self._active_rounds = Rounds(self.active)
+        self._is_closing = False
         self._filling: set[Entry] = set()  # those that had reserved chunks at their last charge
         self._aside = 0  # of all entries
         self._idlers: dict[Idler, None] = {}
@@ -340,9 +341,13 @@ class Catalog:
 
     def report(self, error: OSError) -> None:
         """The cache disk failed. Nothing more is stored until upkeep finds it well."""
-        if not isinstance(error, DiskHung):
+        if not (isinstance(error, DiskHung) or self._is_closing):
             self.failure = f"the cache disk failed: {cause(error)}"
             self.trouble.note(self.failure)
+
+    def note_closing(self) -> None:
+        """Stores that are still queued will find the folder closed, which is no failure."""
+        self._is_closing = True
 
     def note_failure(self, reason: str | None) -> None:
         """What upkeep has found. None means that the disk is well again."""

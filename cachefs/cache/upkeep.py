@@ -89,6 +89,7 @@ class Upkeep:
         await self._turn.acquire()  # a tick's calls on the disk go on, cancelled or not
         for entry in list(self._catalog.active.values()):
             self._catalog.close(entry)
+        self._catalog.note_closing()
         with contextlib.suppress(DiskHung):
             await self._records.call(close)
 
