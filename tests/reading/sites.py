@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import os
 import re
 import shutil
 import tempfile
@@ -72,7 +73,11 @@ class Site:
             self.check(name)
 
     def check(self, name):
-        assert read_afresh(self.seen / name) == (self.real / name).read_bytes()
+        seen, real = read_afresh(self.seen / name), (self.real / name).read_bytes()
+        assert seen == real, (
+            f"{name}: read {len(seen)} bytes of {len(real)}, "
+            f"the first {len(os.path.commonprefix([seen, real]))} of them right"
+        )
 
     def fetched(self):
         """Bytes read from the source since the last call."""
