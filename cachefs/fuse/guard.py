@@ -12,7 +12,7 @@ import trio
 from cachefs import logs, meters
 from cachefs.config import Config
 from cachefs.errors import ENOTSUPP
-from cachefs.fuse.sent_back import SentBacks
+from cachefs.fuse.sent_back import Call, SentBacks
 from cachefs.journal import Journal
 from cachefs.model import Caller
 from cachefs.system import processes, ticks
@@ -31,19 +31,19 @@ class Guard:
         self.sent_back = SentBacks(journal)
 
     @contextlib.contextmanager
-    def change(self, pid: int = 0, is_open: bool = False) -> Iterator[None]:
+    def change(self, pid: int = 0, call: Call = Call.ON_HANDLE) -> Iterator[None]:
         """For a request that runs to its end. Any other exception would end the whole mount."""
         started = time.monotonic()
         try:
             yield
             self._after_request()
         except Exception as error:
-            raise self._translate(error, pid, is_open) from None
+            raise self._translate(error, pid, call) from None
         finally:
             meters.requests.note(time.monotonic() - started)
 
     @contextlib.contextmanager
-    def question(self, pid: int, is_open: bool = False) -> Iterator[None]:
+    def question(self, pid: int, call: Call) -> Iterator[None]:
         """For a request that ends when its caller is killed, or at --source-timeout.
 
         No other signal may end it: a stat that meets a SIGCHLD must not fail.
@@ -56,7 +56,7 @@ class Guard:
                 yield
                 return self._after_request()
         except Exception as error:
-            raise self._translate(error, pid, is_open) from None
+            raise self._translate(error, pid, call) from None
         finally:
             killed = self._waiting.pop(scope, None) is None
             meters.requests.note(time.monotonic() - started)
@@ -81,9 +81,9 @@ class Guard:
                     del self._waiting[scope]
                     scope.cancel()
 
-    def _translate(self, error: Exception, pid: int, is_open: bool) -> pyfuse3.FUSEError:
-        if (translated := translate(error)).errno == errno.ESTALE:
-            self.sent_back.add(pid, is_open)
+    def _translate(self, error: Exception, pid: int, call: Call) -> pyfuse3.FUSEError:
+        if (translated := translate(error)).errno == errno.ESTALE and call is not Call.ON_HANDLE:
+            self.sent_back.add(pid, call)
         return translated
 
 

@@ -8,6 +8,7 @@ from cachefs.config import Config
 from cachefs.fuse.entries import Entries
 from cachefs.fuse.guard import Guard
 from cachefs.fuse.relink import Relinker
+from cachefs.fuse.sent_back import Call
 from cachefs.inodes.node import Directory, Name, Node
 from cachefs.model import Caller, Identity, Spawn
 from cachefs.vfs.vfs import Vfs
@@ -31,7 +32,7 @@ class KernelLookups:
             entry = self._entries.claim(doomed)
             entry.st_mode, entry.entry_timeout = stat.S_IFIFO, 0
             return entry
-        with self._guard.change(thread):
+        with self._guard.change(thread, Call.ANY):
             at, caller = (self._table.directory(folder), name), self._guard.caller(ctx)
             namespace.scan_ahead.note_lookups(at[0], caller.who)
             again = sent_back.get(thread) if caller.insists else None
@@ -41,7 +42,7 @@ class KernelLookups:
             node = None if is_opening or anew else namespace.refresher.fresh(*at, caller.who)
             node = None if prepares and node and self._is_file(node.id) else node
         if node is None:
-            with self._guard.question(thread):
+            with self._guard.question(thread, Call.ANY):
                 node = await self._look_up(at, caller, anew, prepares, is_opening)
         if again:
             sent_back.note_lookup(thread, node.id if node else 0)
@@ -52,7 +53,7 @@ class KernelLookups:
         if caller.who:
             self._note_allowed(at, node, caller.who, thread)
             if stat.S_IFMT(node.attrs.mode) in (stat.S_IFIFO, stat.S_IFSOCK):
-                with self._guard.question(thread), self._table.holding(node):
+                with self._guard.question(thread, Call.ANY), self._table.holding(node):
                     await self._vfs.access.permissions.check_endpoint(node, thread, caller)
                     return self._entries.claim(node)
         return self._entries.claim(node)

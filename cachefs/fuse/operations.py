@@ -17,15 +17,17 @@ from cachefs.file.handles import Handle
 from cachefs.fuse.entries import Entries, bare_entry
 from cachefs.fuse.guard import Guard
 from cachefs.fuse.lookup import KernelLookups
+from cachefs.fuse.sent_back import Call
 from cachefs.inodes.node import Node
 from cachefs.inodes.states import RETIRED
-from cachefs.model import Caller, Spawn
+from cachefs.model import Caller, Spawn, may_write
 from cachefs.native.fast_path import FastPath
 from cachefs.native.index import FH_BITS
 from cachefs.recovery import appends
 from cachefs.recovery.intents import Intent
 from cachefs.recovery.recovery import Recovery
 from cachefs.source.mutations import Change, Special
+from cachefs.vfs.attributes import CAPABILITY
 from cachefs.vfs.opening import Opened
 from cachefs.vfs.vfs import Vfs
 
@@ -68,7 +70,7 @@ class Operations(pyfuse3.Operations):
                 self._namespace.dentries.forget(node, count)
 
     async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
-        with self._question(ctx.pid):
+        with self._question(ctx.pid, Call.QUERY):
             node = self._table.get(inode)
             with self._vfs.files.attr_replies.answering(node):
                 self._vfs.files.lifecycle.revive(node)
@@ -89,7 +91,8 @@ class Operations(pyfuse3.Operations):
         fh: int | None,
         ctx: RequestContext,
     ) -> EntryAttributes:
-        with self._change(ctx.pid):
+        with self._change(ctx.pid, Call.ANY):
+            self._sent_back.note_change(ctx.pid)
             node = self._table.get(inode)
             caller = self._caller_at(node, ctx)
             if fields.update_size:
@@ -105,17 +108,18 @@ class Operations(pyfuse3.Operations):
             )
             if change != Change():
                 await self._vfs.attributes.change(node, change, caller)
+            self._sent_back.end(ctx.pid)
             return self._entries.describe(node)
 
     async def access(self, inode: int, mode: int, ctx: RequestContext) -> bool:
-        with self._question(ctx.pid):
+        with self._question(ctx.pid, Call.QUERY):
             await self._vfs.access.permissions.check_access(
                 self._table.get(inode), mode, self._guard.caller(ctx)
             )
             return True
 
     async def readlink(self, inode: int, ctx: RequestContext) -> pyfuse3.FileNameT:
-        with self._question(ctx.pid):
+        with self._question(ctx.pid, Call.ANY):
             return await self._namespace.links.read(self._table.get(inode), self._guard.caller(ctx))
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
@@ -125,7 +129,9 @@ class Operations(pyfuse3.Operations):
         return data
 
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
-        with self._question(ctx.pid, is_open=True):
+        with self._question(ctx.pid, Call.OPEN):
+            if may_write(flags) or flags & os.O_TRUNC:
+                self._sent_back.note_change(ctx.pid)
             node = self._table.get(inode)
             opened = await self._vfs.opener.open(node, flags, self._caller_at(node, ctx))
             return self._info(opened, ctx)
@@ -148,7 +154,7 @@ class Operations(pyfuse3.Operations):
         if self._timed_out and trio.current_time() < self._timed_out.get(fh, 0):
             raise pyfuse3.FUSEError(errno.ETIMEDOUT)
         try:
-            with self._question(fh >> FH_BITS):
+            with self._question(fh >> FH_BITS, Call.ON_HANDLE):
                 return await self._io.read(self._node_of(fh), off, size)
         except pyfuse3.FUSEError as error:
             if error.errno == errno.ETIMEDOUT:
@@ -181,7 +187,7 @@ class Operations(pyfuse3.Operations):
             await self._io.release(self._handle(fh))
 
     async def opendir(self, inode: int, ctx: RequestContext) -> FileHandleT:
-        with self._question(ctx.pid):
+        with self._question(ctx.pid, Call.QUERY):
             listing = await self._namespace.listings.open(
                 self._table.directory(inode), self._guard.caller(ctx)
             )
@@ -189,7 +195,7 @@ class Operations(pyfuse3.Operations):
             return self._folders.add(listing)
 
     async def readdir(self, fh: int, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        with self._question(fh >> FH_BITS):
+        with self._question(fh >> FH_BITS, Call.ON_HANDLE):
             listing, given = self._folders[fh & _FH], 0
             if start_id == 0:
                 self._folders.rewind(fh & _FH)
@@ -264,13 +270,13 @@ class Operations(pyfuse3.Operations):
             await self._replay.rename(intent, old, new, flags, self._guard.caller(ctx))
 
     async def getxattr(self, inode: int, name: bytes, ctx: RequestContext) -> bytes:
-        with self._question(ctx.pid):
+        with self._question(ctx.pid, Call.QUERY):
             return await self._vfs.attributes.get_xattr(
                 self._table.get(inode), name, self._guard.caller(ctx)
             )
 
     async def listxattr(self, inode: int, ctx: RequestContext) -> Sequence[pyfuse3.XAttrNameT]:
-        with self._question(ctx.pid):
+        with self._question(ctx.pid, Call.QUERY):
             return await self._vfs.attributes.list_xattrs(
                 self._table.get(inode), self._guard.caller(ctx)
             )
@@ -283,7 +289,8 @@ class Operations(pyfuse3.Operations):
             )
 
     async def removexattr(self, inode: int, name: bytes, ctx: RequestContext) -> None:
-        async with self._once(inode, ctx) as intent:
+        # The kernel also removes capabilities by itself, ahead of a chown or a truncation.
+        async with self._once(inode, ctx, ends_call=name != CAPABILITY) as intent:
             node = self._table.get(inode)
             await self._replay.remove_xattr(intent, node, name, self._guard.caller(ctx))
 
@@ -302,10 +309,15 @@ class Operations(pyfuse3.Operations):
             await self._replay.remove(intent, at, is_folder, self._guard.caller(ctx))
 
     @contextlib.asynccontextmanager
-    async def _once(self, node: int, ctx: RequestContext) -> AsyncIterator[Intent]:
-        with self._change(ctx.pid):
+    async def _once(
+        self, node: int, ctx: RequestContext, ends_call: bool = True
+    ) -> AsyncIterator[Intent]:
+        with self._change(ctx.pid, Call.ANY):
+            self._sent_back.note_change(ctx.pid)
             async with self._intents.of(self._intents.request_of(node, ctx.pid)) as intent:
                 yield intent
+            if ends_call:
+                self._sent_back.end(ctx.pid)
 
     def _caller_at(self, node: Node, ctx: RequestContext) -> Caller:
         """An earlier call's ESTALE must not let this one write through a name that is gone."""

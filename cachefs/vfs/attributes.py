@@ -24,7 +24,7 @@ from cachefs.vfs.estale_retry import EstaleRetry
 
 T = TypeVar("T")
 
-_CAPABILITY = b"security.capability"
+CAPABILITY = b"security.capability"
 
 
 class Attributes:
@@ -62,7 +62,7 @@ class Attributes:
         """A value of None removes the attribute."""
         # The kernel removes capabilities before any user's write. If that user may not, the source
         # does so itself at the write. The kernel has refused a program's own call already.
-        is_for_a_write = (name, value) == (_CAPABILITY, None)
+        is_for_a_write = (name, value) == (CAPABILITY, None)
         with tolerate({errno.EPERM, errno.EACCES, errno.ENODATA} if is_for_a_write else ()):
             call = functools.partial(self._source.set_xattr, caller.who, name=name, value=value)
             await self._modify(node, caller, call, True)

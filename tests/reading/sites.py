@@ -74,10 +74,8 @@ class Site:
 
     def check(self, name):
         seen, real = read_afresh(self.seen / name), (self.real / name).read_bytes()
-        assert seen == real, (
-            f"{name}: read {len(seen)} bytes of {len(real)}, "
-            f"the first {len(os.path.commonprefix([seen, real]))} of them right"
-        )
+        assert len(seen) == len(real), f"{name}: read {len(seen)} bytes of {len(real)}"
+        assert seen == real, f"{name}: read {seen.count(0)} zeros, and it has {real.count(0)}"
 
     def fetched(self):
         """Bytes read from the source since the last call."""
@@ -140,6 +138,8 @@ def site_on(stock, module_mounts):
         site = Site(folder, mount.path / folder.relative_to(stock.root), mount, nas)
         used.append((site, len(mount.warnings()), expect))
         wait_until(site.seen.is_dir, "the folder to show")
+        # Or a call of this test could pass for the second try of one in the last test.
+        os.close(os.open(mount.path, os.O_DIRECTORY))
         if nas:
             nas.reset()
         return site

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rig.jobs import Job, outcome
-from rig.mounts import SETTLE_SECONDS, cachefs
+from rig.mounts import MIB, SETTLE_SECONDS, cachefs, settle
 
 NAMES = [f"f{number}" for number in range(40)]
 CACHING_CLIENT = {"attr_timeout": 3600, "no_readdirplus": True}
@@ -252,6 +252,44 @@ def test_no_change_by_path_lands_in_a_folder_that_was_moved_away(
         if first is not None:
             change(seen)
         assert (source / "run/saves/model").read_text() == "new"
+
+
+def fail_a_read(source, seen):
+    with open(seen / "notes", "rb", buffering=0) as notes:
+        (source / "notes").write_bytes(b"")
+        assert outcome(notes.read) == "ESTALE"
+
+
+def fail_a_query(source, seen):
+    handle = os.open(seen / "notes", os.O_PATH)
+    (source / "notes").unlink()
+    assert "notes" not in os.listdir(seen)
+    assert outcome(os.getxattr, f"/proc/self/fd/{handle}", "user.x") == "ESTALE"
+    os.close(handle)
+
+
+def succeed_at_the_second_try(source, seen):
+    assert (seen / "logs/old").is_dir()
+    (source / "logs").rename(source / "old logs")
+    (source / "logs/old").mkdir(parents=True)
+    (seen / "logs/old").rmdir()
+
+
+@pytest.mark.parametrize("earlier", [fail_a_read, fail_a_query, succeed_at_the_second_try])
+def test_nor_does_one_after_an_earlier_call_of_its_thread_got_estale(mount, source, earlier):
+    (source / "logs/old").mkdir(parents=True)
+    (source / "run").mkdir()
+    (source / "run/model").write_text("old")
+    (source / "notes").write_bytes(bytes(3 * MIB))
+    settle(source)
+    mounted = mount("--ttl=1h", "--no-fill")
+    assert (mounted / "run/model").read_text() == "old"
+    earlier(source, mounted.path)
+    (source / "run").rename(source / "archive")
+    (source / "run").mkdir()
+    (source / "run/model").write_text("fresh")
+    (mounted / "run/model").unlink()
+    assert (os.listdir(source / "archive"), os.listdir(source / "run")) == (["model"], [])
 
 
 IN_A_FOLDER = {
