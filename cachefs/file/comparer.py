@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cachefs.cache.cache import Cache
 from cachefs.cache.entry import HOLE, STORED, WRITTEN, Entry, hash_of
+from cachefs.inodes.states import FOLLOWS_SOURCE
 from cachefs.model import CHUNK, chunk_count
 from cachefs.source.source_file import SourceFile
 
@@ -38,6 +39,8 @@ class Comparer:
     def note_unread(self) -> None:
         """No handle is left that has read any of it."""
         self._was_read = False
+        if self._file.state in FOLLOWS_SOURCE:  # they may be of any version by now
+            self.forget_witnesses()
 
     def note_witness(self, witness: Witness) -> None:
         """It keeps the first and the latest."""

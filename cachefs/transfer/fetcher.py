@@ -10,6 +10,7 @@ from cachefs.cache.disk import DiskHung
 from cachefs.cache.entry import ABSENT, STORED, Entry
 from cachefs.cache.eviction import Claim
 from cachefs.errors import SourceChanged
+from cachefs.file.comparer import Witness
 from cachefs.file.open_file import OpenFile
 from cachefs.file.ports import Turn
 from cachefs.inodes.states import FOLLOWS_SOURCE, State
@@ -156,6 +157,8 @@ class Fetcher:
         expected = max(0, min(size, file.attrs.size - offset))
         data = await reader.read(offset, size, expected, sync=file.state is State.BYPASSED)
         file.comparer.note_read()
+        if data and file.state in (State.SETTLING, State.STABLE):  # its handles may get a version
+            file.comparer.note_witness(Witness.of(offset, data))
         self._traffic.count_read(len(data), waited=True)
         return data
 

@@ -155,3 +155,23 @@ def test_utime_shows_at_once_on_a_file_that_was_rewritten_under_a_reader(site, a
         os.utime(at.seen / "data", (5, 7))
         found = (at.seen / "data").stat()
         assert (found.st_mtime, found.st_size) == (7, len(b"rewritten"))
+
+
+@pytest.mark.parametrize("change", ["append", "rewrite"])
+def test_what_a_handle_read_before_its_file_rested_tells_an_append_from_a_rewrite(
+    site, stock, change
+):
+    """Nothing of it is cached, as the job reads no more until the next change."""
+    at = site(stock.folder(), *EXPIRING, "--no-fill", expect="changed")
+    (at.real / "log").write_bytes(b"first")
+    with opened(at.seen / "log") as fd:
+        assert os.read(fd, 100) == b"first"
+        settle(at.real)
+        assert os.read(fd, 100) == b""
+        with open(at.real / "log", "ab" if change == "append" else "r+b") as log:
+            log.write(b" and more")
+        outwait_ttl()
+        if change == "append":
+            assert os.read(fd, 100) == b" and more"
+        else:
+            assert outcome(os.read, fd, 100) in (b"", "ESTALE")
