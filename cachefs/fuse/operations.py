@@ -155,6 +155,8 @@ class Operations(pyfuse3.Operations):
             raise pyfuse3.FUSEError(errno.ETIMEDOUT)
         try:
             with self._question(fh >> FH_BITS, Call.ON_HANDLE):
+                if (handle := self._handles.get(fh)) and handle.is_direct:
+                    await self._vfs.open_watch.before_direct_read(handle, off, size)
                 return await self._io.read(self._node_of(fh), off, size)
         except pyfuse3.FUSEError as error:
             if error.errno == errno.ETIMEDOUT:

@@ -21,6 +21,7 @@ from cachefs.config import Config
 from cachefs.errors import SOURCE_FAULTS, SourceChanged, tolerate
 from cachefs.file.check import COMPARED_AT_ONCE
 from cachefs.file.files import Files
+from cachefs.file.handles import Handle
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import ROOT, Node
@@ -92,6 +93,14 @@ class OpenWatch:
             await self._source.link.unless_away(lambda: self._follow([node]))
         if self._is_overdue(node):
             raise SourceChanged
+
+    async def before_direct_read(self, handle: Handle, offset: int, size: int) -> None:
+        """For a handle that skips the page cache it does not ask, even once the file has rested."""
+        file = handle.file
+        if file.state is State.STABLE and offset + size > file.attrs.size:
+            await self._refresher.revalidate(file.node, handle.who)
+        if offset >= file.attrs.size:
+            await self.before_attrs(file.node)
 
     def is_lost(self, node: Node) -> bool:
         return (watched := self._watched.get(node.id)) is not None and watched.is_lost

@@ -175,3 +175,17 @@ def test_what_a_handle_read_before_its_file_rested_tells_an_append_from_a_rewrit
             assert os.read(fd, 100) == b" and more"
         else:
             assert outcome(os.read, fd, 100) in (b"", "ESTALE")
+
+
+@pytest.mark.parametrize("offset", [0, 5], ids=["across the end", "at the end"])
+def test_a_handle_from_before_its_file_rested_sees_an_append_without_an_fstat(site, stock, offset):
+    at = site(stock.folder(), *EXPIRING)
+    (at.real / "log").write_bytes(b"first")
+    with opened(at.seen / "log") as fd:
+        settle(at.real)
+        at.check("log")
+        assert os.pread(fd, 100, 0) == b"first"
+        with open(at.real / "log", "ab") as log:
+            log.write(b" and more")
+        outwait_ttl()
+        assert os.pread(fd, 100, offset) == b"first and more"[offset:]

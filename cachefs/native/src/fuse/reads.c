@@ -160,9 +160,17 @@ static void expect_no_quick_requests(void) {
     turn_step_aside();
 }
 
+/* For direct I/O, which alone names a lock owner, the kernel does not ask whether a file has grown.
+ * Python does so for its own handles. */
+static bool passes_the_end(const struct fuse_in_header *in) {
+    const struct fuse_read_in *read = (const void *)(in + 1);
+    if (read->fh & FH_NATIVE || !(read->read_flags & FUSE_READ_LOCKOWNER)) return false;
+    return read->offset + read->size > delegation_size(in->nodeid);
+}
+
 /* Runs come first, because Python ends one only after its chunks are ready in the cache file. */
 bool serve_read(int device, struct fuse_in_header *in, char *scratch) {
-    if (!scratch) return false;
+    if (!scratch || passes_the_end(in)) return false;
     if (!runs_serve(in, expect_no_quick_requests)) {
         if (serve_cached(device, in, scratch)) return true;
         if (!runs_fetch_directly(in)) return false;

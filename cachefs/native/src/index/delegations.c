@@ -488,6 +488,12 @@ unsigned delegation_flags(uint64_t node) {
     return entry ? entry->flags : 0;
 }
 
+uint64_t delegation_size(uint64_t node) {
+    IN_STRIPE(node);
+    struct delegation *entry = find(BY_NODE, node);
+    return entry ? entry->size : 0;
+}
+
 /* The slot that can serve this range, with `size` cut to the end of the file. */
 static struct slot *covering(uint64_t node, uint64_t offset, uint32_t *size) {
     struct delegation *entry = find(BY_NODE, node);

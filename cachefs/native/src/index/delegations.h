@@ -64,6 +64,7 @@ int delegation_release(uint64_t fh);
 void delegation_describe(struct open_reply *, bool must_flush);
 uint64_t delegation_node(uint64_t fh);
 unsigned delegation_flags(uint64_t node);
+uint64_t delegation_size(uint64_t node);
 void delegation_count_read(uint64_t node, uint32_t served);
 void delegations_count_miss(uint64_t node, uint32_t served);
 void delegation_end_read(struct descriptor *);
