@@ -346,7 +346,7 @@ class Catalog:
             self.trouble.note(self.failure)
 
     def note_closing(self) -> None:
-        """Stores that are still queued will find the folder closed, which is no failure."""
+        """Calls that are under way may find the folder closed, which is no failure."""
         self._is_closing = True
 
     def note_failure(self, reason: str | None) -> None:

@@ -17,6 +17,7 @@ from cachefs.cache.sharing import Demand
 from cachefs.cache.space import Space
 from cachefs.cache.sweep import Sweep
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
+from cachefs.native import engine
 from cachefs.system import ticks
 
 TICK_SECONDS = 0.5
@@ -90,6 +91,7 @@ class Upkeep:
         for entry in list(self._catalog.active.values()):
             self._catalog.close(entry)
         self._catalog.note_closing()
+        engine.keep_off_disk(True)  # a queued store must not use the folder's closed descriptor
         with contextlib.suppress(DiskHung):
             await self._records.call(close)
 
