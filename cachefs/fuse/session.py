@@ -222,7 +222,11 @@ class Session:
         index.note_passthrough(refusal)
 
     def _notify(self, code: int, body: bytes) -> None:
-        self._send(code, 0, body)
+        try:
+            self._send(code, 0, body)
+        except OSError as error:
+            if error.errno != errno.EINVAL or self.is_mounted():  # newer kernels, once it has ended
+                raise
 
     def _send(self, code: int, unique: int, body: bytes) -> None:
         with tolerate(_NOT_WANTED):

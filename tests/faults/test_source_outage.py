@@ -22,7 +22,9 @@ from faultkit import (
     total_size,
 )
 
-from rig.mounts import MIB, drop_pages, is_running, wait_until
+from cachefs.system import fuse_device, mounts
+from rig.jobs import outcome
+from rig.mounts import MIB, drop_pages, is_running, settle, wait_until
 
 WARM = BIG[:2] + SMALL[:2]
 TTL = 0.3
@@ -83,6 +85,33 @@ def test_a_call_that_ends_while_the_daemon_stops_logs_no_error(mount, slow, data
         nas.heal()
         unmount.result()
     assert stuck.outcomes() != ["right"]
+
+
+def test_nor_does_one_that_drops_pages_just_after_the_unmount(mount, slow, source, work):
+    """Newer kernels answer that with EINVAL."""
+    (source / "small").write_bytes(b"small")
+    settle(source)
+    (work / "platter").mkdir()
+    nas, disk = slow(source), slow(work / "platter")
+    mounted = mount(source=nas.path, cache=disk.path / "cache", expect="(?i)source|disk")
+    (source / "log").write_bytes(b"first")
+    log = os.open(mounted / "log", os.O_RDONLY)
+    assert os.read(log, 100) == b"first"
+    nas.hang(ops="lookup,getattr", match="log")
+    (source / "log").write_bytes(b"second")
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(os.fstat, log)
+        wait_until(lambda: nas.counters().faults, "the call to reach the source")
+        disk.hang(ops="write", match=".chunks")
+        assert (mounted / "small").read_bytes() == b"small"  # the daemon stays to store it
+        fuse_device.detach(mounts.holding(bytes(mounted.path)), force=True)
+        assert isinstance(call.exception(), OSError)
+    nas.heal()
+    time.sleep(0.3)
+    disk.heal()
+    outcome(os.close, log)
+    wait_until(lambda: not is_running(mounted.pid), "the daemon to exit")
+    assert "stopped serving" in mounted.logged()[-1]
 
 
 def holds_fuse_device(pid):
