@@ -170,8 +170,8 @@ bool admit(struct call *call) {
     if (!call->no_trip) round_trip();
     if (error)
         fuse_reply_err(call->req, error);
-    else
-        become_caller(call->req, allowed);
+    else if (call->op != READ && call->op != GETATTR && call->op != FLUSH)
+        become_caller(call->req, allowed); /* those need no rights, and reading groups is slow */
     return !error;
 }
 
