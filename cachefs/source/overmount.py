@@ -6,7 +6,6 @@ of a NAS that came late, where a job's checkpoint would be lost.
 
 import errno
 import os
-import threading
 
 from cachefs.model import join, relative_to
 from cachefs.system import mounts
@@ -22,14 +21,12 @@ class Overmount:
     """Owns whether the source is hidden by another mount."""
 
     def __init__(self, path: bytes) -> None:
-        self._path = path
-        self._lock, self._changes = threading.Lock(), mounts.Changes()
+        self._path, self._changes = path, mounts.Changes()
         self.problem: str | None = None
 
     def look(self, source: MountInfo | None) -> None:
         """Bring `problem` up to date. It costs one system call unless the mounts have changed."""
-        with self._lock:
-            self._changes.if_any(lambda: self._find(source))
+        self._changes.if_any(lambda: self._find(source))
 
     def refuse(self) -> None:
         if self.problem:
@@ -50,9 +47,7 @@ class Overmount:
         listed = (m for m in mounts.table() if (m.id, m.device) == (known.id, known.device))
         if not (source := next(listed, None)):
             return None  # the source itself has gone, and what shows is the bare folder
-        if top and top.id == source.id:
-            return None
-        if not top or self._folder_in(top) == self._folder_in(source):
+        if not top or top.id == source.id or self._folder_in(top) == self._folder_in(source):
             return None
         return None if source.is_remote and is_remount(source, top) else top
 

@@ -49,6 +49,8 @@ class Paths:
         self.path, self._journal, self._fd_store = path, journal, fd_store
         self.anchors = Anchors(most_anchors)
         self._daemon, self.overmount = processes.own_identity(), Overmount(path)
+        self._changes = mounts.Changes()  # a node may have thousands of mounts
+        self._visible: mounts.MountInfo | None = None  # at the source's path
         if (root := fd_store.inherit(_ROOT)) is None:
             self.root, self.mount = os.open(path, ONLY_FOLDER), mounts.visible(path)
             device = os.fstat(self.root).st_dev
@@ -64,9 +66,9 @@ class Paths:
     def reattach(self) -> None:
         """Follow a source that was mounted anew, but never to the bare folder beneath it."""
         self.overmount.look(self.mount)
-        self.devices.forget_unmounted(mounts.table())
+        self._changes.if_any(self._read_mounts)
         self.anchors.close_unwanted()
-        old, new = self.mount, mounts.visible(self.path)
+        old, new = self.mount, self._visible
         if not old or not new or new == old or not is_remount(old, new) or self.overmount.problem:
             return
         fd = os.open(self.path, ONLY_FOLDER)
@@ -78,6 +80,10 @@ class Paths:
             self._note_root(device)
         finally:
             os.close(fd)
+
+    def _read_mounts(self) -> None:
+        self.devices.forget_unmounted(mounts.table())
+        self._visible = mounts.visible(self.path)
 
     def run_as(self, who: Who, call: Callable[[], T]) -> T:
         if who is None or who == self._daemon:

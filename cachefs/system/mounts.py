@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -57,14 +58,15 @@ class Changes:
         self._file = open("/proc/self/mountinfo", "rb", buffering=0)  # noqa: SIM115
         self._watcher = select.poll()
         self._watcher.register(self._file, select.POLLPRI)
-        self._is_unheeded = True
+        self._is_unheeded, self._lock = True, threading.Lock()
 
     def if_any(self, heed: Callable[[], None]) -> None:
         """Call `heed` the first time, and if the table has changed since it last succeeded."""
-        self._is_unheeded |= bool(self._watcher.poll(0))
-        if self._is_unheeded:
-            heed()
-            self._is_unheeded = False
+        with self._lock:
+            self._is_unheeded |= bool(self._watcher.poll(0))
+            if self._is_unheeded:
+                heed()
+                self._is_unheeded = False
 
 
 def unescape(field: bytes) -> bytes:
