@@ -31,19 +31,21 @@ class Guard:
         self.sent_back = SentBacks(journal)
 
     @contextlib.contextmanager
-    def change(self, pid: int = 0, call: Call = Call.ON_HANDLE) -> Iterator[None]:
+    def change(
+        self, pid: int = 0, call: Call = Call.ON_HANDLE, name: bytes = b""
+    ) -> Iterator[None]:
         """For a request that runs to its end. Any other exception would end the whole mount."""
         started = time.monotonic()
         try:
             yield
             self._after_request()
         except Exception as error:
-            raise self._translate(error, pid, call) from None
+            raise self._translate(error, pid, call, name) from None
         finally:
             meters.requests.note(time.monotonic() - started)
 
     @contextlib.contextmanager
-    def question(self, pid: int, call: Call) -> Iterator[None]:
+    def question(self, pid: int, call: Call, name: bytes = b"") -> Iterator[None]:
         """For a request that ends when its caller is killed, or at --source-timeout.
 
         No other signal may end it: a stat that meets a SIGCHLD must not fail.
@@ -56,7 +58,7 @@ class Guard:
                 yield
                 return self._after_request()
         except Exception as error:
-            raise self._translate(error, pid, call) from None
+            raise self._translate(error, pid, call, name) from None
         finally:
             killed = self._waiting.pop(scope, None) is None
             meters.requests.note(time.monotonic() - started)
@@ -81,9 +83,9 @@ class Guard:
                     del self._waiting[scope]
                     scope.cancel()
 
-    def _translate(self, error: Exception, pid: int, call: Call) -> pyfuse3.FUSEError:
+    def _translate(self, error: Exception, pid: int, call: Call, name: bytes) -> pyfuse3.FUSEError:
         if (translated := translate(error)).errno == errno.ESTALE and call is not Call.ON_HANDLE:
-            self.sent_back.add(pid, call)
+            self.sent_back.add(pid, call, name)
         return translated
 
 

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import pyfuse3
 import trio
@@ -17,7 +17,7 @@ from cachefs.file.handles import Handle
 from cachefs.fuse.entries import Entries, bare_entry
 from cachefs.fuse.guard import Guard
 from cachefs.fuse.lookup import KernelLookups
-from cachefs.fuse.sent_back import Call
+from cachefs.fuse.sent_back import Call, SentBack
 from cachefs.inodes.node import Node
 from cachefs.inodes.states import RETIRED
 from cachefs.model import Caller, Spawn, may_write
@@ -91,10 +91,9 @@ class Operations(pyfuse3.Operations):
         fh: int | None,
         ctx: RequestContext,
     ) -> EntryAttributes:
-        with self._change(ctx.pid, Call.ANY):
-            self._sent_back.note_change(ctx.pid)
+        with self._change(ctx.pid, Call.CHANGE):
             node = self._table.get(inode)
-            caller = self._caller_at(node, ctx)
+            caller = self._caller_at(node, ctx, lambda again: again.fits_node(inode, False))
             if fields.update_size:
                 handle = self._handles.get(fh)
                 await self._vfs.attributes.truncate(node, attr.st_size, handle, caller)
@@ -119,7 +118,7 @@ class Operations(pyfuse3.Operations):
             return True
 
     async def readlink(self, inode: int, ctx: RequestContext) -> pyfuse3.FileNameT:
-        with self._question(ctx.pid, Call.ANY):
+        with self._question(ctx.pid, Call.WALK):
             return await self._namespace.links.read(self._table.get(inode), self._guard.caller(ctx))
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
@@ -130,17 +129,16 @@ class Operations(pyfuse3.Operations):
 
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         with self._question(ctx.pid, Call.OPEN):
-            if may_write(flags) or flags & os.O_TRUNC:
-                self._sent_back.note_change(ctx.pid)
-            node = self._table.get(inode)
-            opened = await self._vfs.opener.open(node, flags, self._caller_at(node, ctx))
-            return self._info(opened, ctx)
+            node, reads = self._table.get(inode), not (may_write(flags) or flags & os.O_TRUNC)
+            caller = self._caller_at(node, ctx, lambda again: reads or again.fits_node(inode, True))
+            return self._info(await self._vfs.opener.open(node, flags, caller), ctx)
 
     async def create(
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
-        async with self._once(parent_inode, ctx) as intent:
-            at, caller = (self._table.directory(parent_inode), name), self._guard.caller(ctx)
+        async with self._once(parent_inode, ctx, name) as intent:
+            at = self._table.directory(parent_inode), name
+            caller = self._changer(ctx, lambda again: again.fits_create(parent_inode, name))
             how = flags, mode, ctx.umask, caller
             if flags & os.O_TMPFILE == os.O_TMPFILE:  # it leaves no trace, so it can be repeated
                 node, opened = await self._vfs.creator.create_new(at, *how)
@@ -245,11 +243,10 @@ class Operations(pyfuse3.Operations):
     async def link(
         self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext
     ) -> EntryAttributes:
-        async with self._once(new_parent_inode, ctx) as intent:
+        async with self._once(new_parent_inode, ctx, new_name) as intent:
             node, at = self._table.get(inode), (self._table.directory(new_parent_inode), new_name)
-            return self._entries.claim(
-                await self._replay.link(intent, node, at, self._guard.caller(ctx))
-            )
+            caller = self._changer(ctx, lambda again: again.fits_names(new_name))
+            return self._entries.claim(await self._replay.link(intent, node, at, caller))
 
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
         await self._remove(parent_inode, name, ctx, is_folder=False)
@@ -266,10 +263,11 @@ class Operations(pyfuse3.Operations):
         flags: int,
         ctx: RequestContext,
     ) -> None:
-        async with self._once(parent_inode_old, ctx) as intent:
+        async with self._once(parent_inode_old, ctx, name_old) as intent:
             old = self._table.directory(parent_inode_old), name_old
             new = self._table.directory(parent_inode_new), name_new
-            await self._replay.rename(intent, old, new, flags, self._guard.caller(ctx))
+            caller = self._changer(ctx, lambda again: again.fits_names(name_old, name_new))
+            await self._replay.rename(intent, old, new, flags, caller)
 
     async def getxattr(self, inode: int, name: bytes, ctx: RequestContext) -> bytes:
         with self._question(ctx.pid, Call.QUERY):
@@ -286,45 +284,50 @@ class Operations(pyfuse3.Operations):
     async def setxattr(self, inode: int, name: bytes, value: bytes, ctx: RequestContext) -> None:
         async with self._once(inode, ctx) as intent:
             intent.begin()
-            await self._vfs.attributes.set_xattr(
-                self._table.get(inode), name, value, self._guard.caller(ctx)
-            )
+            caller = self._changer(ctx, lambda again: again.fits_node(inode, False))
+            await self._vfs.attributes.set_xattr(self._table.get(inode), name, value, caller)
 
     async def removexattr(self, inode: int, name: bytes, ctx: RequestContext) -> None:
         # The kernel also removes capabilities by itself, ahead of a chown or a truncation.
         async with self._once(inode, ctx, ends_call=name != CAPABILITY) as intent:
-            node = self._table.get(inode)
-            await self._replay.remove_xattr(intent, node, name, self._guard.caller(ctx))
+            caller = self._changer(ctx, lambda again: again.fits_node(inode, False))
+            await self._replay.remove_xattr(intent, self._table.get(inode), name, caller)
 
     async def _make(
         self, parent: int, name: bytes, ctx: RequestContext, what: Special
     ) -> EntryAttributes:
-        async with self._once(parent, ctx) as intent:
+        async with self._once(parent, ctx, name) as intent:
             at = self._table.directory(parent), name
-            return self._entries.claim(
-                await self._replay.make(intent, at, what, self._guard.caller(ctx))
-            )
+            caller = self._changer(ctx, lambda again: again.fits_names(name))
+            return self._entries.claim(await self._replay.make(intent, at, what, caller))
 
     async def _remove(self, parent: int, name: bytes, ctx: RequestContext, is_folder: bool) -> None:
-        async with self._once(parent, ctx) as intent:
+        async with self._once(parent, ctx, name) as intent:
             at = self._table.directory(parent), name
-            await self._replay.remove(intent, at, is_folder, self._guard.caller(ctx))
+            caller = self._changer(ctx, lambda again: again.fits_names(name))
+            await self._replay.remove(intent, at, is_folder, caller)
 
     @contextlib.asynccontextmanager
     async def _once(
-        self, node: int, ctx: RequestContext, ends_call: bool = True
+        self, node: int, ctx: RequestContext, name: bytes = b"", ends_call: bool = True
     ) -> AsyncIterator[Intent]:
-        with self._change(ctx.pid, Call.ANY):
-            self._sent_back.note_change(ctx.pid)
+        with self._change(ctx.pid, Call.CHANGE, name):
             async with self._intents.of(self._intents.request_of(node, ctx.pid)) as intent:
                 yield intent
             if ends_call:
                 self._sent_back.end(ctx.pid)
 
-    def _caller_at(self, node: Node, ctx: RequestContext) -> Caller:
+    def _changer(self, ctx: RequestContext, fits: Callable[[SentBack], bool]) -> Caller:
+        """It insists only if this change `fits` the call that was sent back."""
+        again = self._sent_back.get(ctx.pid)
+        return self._guard.caller(ctx)._replace(insists=again is not None and fits(again))
+
+    def _caller_at(
+        self, node: Node, ctx: RequestContext, fits: Callable[[SentBack], bool]
+    ) -> Caller:
         """An earlier call's ESTALE must not let this one write through a name that is gone."""
-        caller, again = self._guard.caller(ctx), self._sent_back.get(ctx.pid)
-        if again and not again.is_opening and again.looked_up != node.id:
+        caller, again = self._changer(ctx, fits), self._sent_back.get(ctx.pid)
+        if again and caller.insists and not again.is_opening and again.looked_up != node.id:
             is_old = node.state in RETIRED or self._vfs.inodes.paths.has_lost_a_name(node)
             return caller._replace(insists=not is_old)
         return caller

@@ -1,5 +1,6 @@
 """A call goes to the folder that it names, wherever that has moved and whatever took its name."""
 
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -152,6 +153,17 @@ def test_folders_nest_deeper_than_the_longest_path(anywhere, stock, start_job, s
     assert run("find", at.seen, *show, env={"PATH": os.defpath}) == "at the bottom"
     run("rm", "-rf", *at.seen.iterdir())
     assert os.listdir(at.real) == []
+
+
+@pytest.mark.parametrize("make", [os.mkdir, functools.partial(os.symlink, "target")])
+def test_the_first_call_after_its_folder_moved_is_told_of_a_name_in_its_way(site, kit, make):
+    """tar and `ln -sf` go on after EEXIST."""
+    (kit / "work").mkdir()
+    at = site(kit, "--ttl", "1h", slow=False)
+    with opened(at.seen / "work", os.O_PATH) as folder:
+        (kit / "work/taken").mkdir()
+        (kit / "work").rename(kit / "moved")
+        assert outcome(lambda: make("taken", dir_fd=folder)) == "EEXIST"
 
 
 @pytest.mark.parametrize("is_replaced", [False, True], ids=["moved", "replaced"])

@@ -268,28 +268,59 @@ def fail_a_query(source, seen):
     os.close(handle)
 
 
-def succeed_at_the_second_try(source, seen):
-    assert (seen / "logs/old").is_dir()
-    (source / "logs").rename(source / "old logs")
-    (source / "logs/old").mkdir(parents=True)
-    (seen / "logs/old").rmdir()
+def fail_an_open(source, seen):
+    (seen / "notes").stat()
+    (source / "notes").unlink()
+    assert outcome(os.open, seen / "notes", os.O_RDONLY) == "ENOENT"
 
 
-@pytest.mark.parametrize("earlier", [fail_a_read, fail_a_query, succeed_at_the_second_try])
+def in_a_new_folder(call, name, result=None):
+    """The call's first try goes to the folder that had the name before."""
+
+    def earlier(source, seen):
+        assert (seen / "logs/old").is_dir()
+        (source / "logs").rename(source / "old logs")
+        (source / "logs/new").mkdir(parents=True)
+        assert outcome(call, seen / "logs" / name) == result
+
+    return earlier
+
+
+EARLIER = {
+    "read": fail_a_read,
+    "query": fail_a_query,
+    "open": fail_an_open,
+    "change": in_a_new_folder(os.rmdir, "new"),
+    "failed change": in_a_new_folder(os.rmdir, "old", "ENOENT"),
+    "stat": in_a_new_folder(os.path.isdir, "new", True),
+}
+LATER = {
+    "unlink": os.unlink,
+    "chmod": lambda path: path.chmod(0o600),
+    "write": lambda path: path.write_text("new"),
+    "rename": lambda path: path.rename(path.with_name("best")),
+}
+
+
+@pytest.mark.parametrize("earlier", EARLIER.values(), ids=EARLIER)
 def test_nor_does_one_after_an_earlier_call_of_its_thread_got_estale(mount, source, earlier):
-    (source / "logs/old").mkdir(parents=True)
-    (source / "run").mkdir()
-    (source / "run/model").write_text("old")
-    (source / "notes").write_bytes(bytes(3 * MIB))
+    for name in LATER:
+        (source / name / "logs/old").mkdir(parents=True)
+        (source / name / "run").mkdir()
+        (source / name / "run/model").write_text("old")
+        (source / name / "notes").write_bytes(bytes(3 * MIB))
     settle(source)
     mounted = mount("--ttl=1h", "--no-fill")
-    assert (mounted / "run/model").read_text() == "old"
-    earlier(source, mounted.path)
-    (source / "run").rename(source / "archive")
-    (source / "run").mkdir()
-    (source / "run/model").write_text("fresh")
-    (mounted / "run/model").unlink()
-    assert (os.listdir(source / "archive"), os.listdir(source / "run")) == (["model"], [])
+    for name, later in LATER.items():
+        real, seen = source / name, mounted / name
+        (seen / "run/model").stat()
+        earlier(real, seen)
+        (real / "run").rename(real / "archive")
+        before = (real / "archive/model").stat()
+        (real / "run").mkdir()
+        (real / "run/model").write_text("fresh")
+        later(seen / "run/model")
+        assert outcome((real / "archive/model").stat) == before, name
 
 
 IN_A_FOLDER = {
