@@ -67,6 +67,7 @@ class Job(subprocess.Popen):
 
     def kill_all(self):
         while pids := marked(self.mark):
+            self.signal_all(signal.SIGSTOP)  # or one might clean up after another
             self.signal_all(signal.SIGKILL)
             wait_until(lambda: not any(map(is_running, pids)), "the job's processes to die")
 
