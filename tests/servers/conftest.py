@@ -25,7 +25,8 @@ def machine(kit, slow, mount, is_plain):  # noqa: F811
     return start
 
 
-@pytest.fixture(scope="session")
+# Not the session: tests of other modules list the mounts and caches that they see.
+@pytest.fixture(scope="module")
 def cluster(privileges, stock):  # noqa: F811
     """Call with `is_plain` and a number for that machine's client of the stock, and its mount."""
     made = {}

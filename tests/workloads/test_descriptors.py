@@ -31,7 +31,7 @@ def test_a_handle_works_after_the_process_that_opened_and_sent_it_has_gone(site,
 
 def test_an_open_for_each_record_leaks_no_descriptor_in_the_job_or_the_daemon(site, kit):
     at, data = site(kit, slow=False), (kit / "big").read_bytes()
-    at.check("small")  # a daemon's first fetch starts its engine
+    at.check("array.npy")  # a daemon's first large file opens a descriptor that stays
     ours, daemons = descriptors("self"), descriptors(at.mount.pid)
     for offset in range(0, len(data), 3000):
         with opened(at.seen / "big") as fd:
