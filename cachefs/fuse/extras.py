@@ -14,7 +14,6 @@ from cachefs.errors import os_error
 from cachefs.file.handles import Handle
 from cachefs.fuse import overdue
 from cachefs.fuse.guard import Guard, translate
-from cachefs.fuse.sent_back import Call
 from cachefs.fuse.session import Session
 from cachefs.locks.table import Lock
 from cachefs.native import wire
@@ -112,7 +111,7 @@ class Extras:
             with _keeping_enosys():
                 await self._locks.set(node, wanted, waits=True)
             return b""
-        with self._guard.question(request.pid, Call.ON_HANDLE), _keeping_enosys():
+        with self._guard.question(request.pid), _keeping_enosys():
             if request.opcode == wire.SETLK:
                 await self._locks.set(node, wanted, waits=False)
                 return b""
@@ -138,7 +137,7 @@ class Extras:
 
     async def _seek(self, request: _Request) -> bytes:
         node, where = self._table.get(request.node), wire.LSEEK_IN.unpack_from(request.body)
-        with self._guard.question(request.pid, Call.ON_HANDLE):
+        with self._guard.question(request.pid):
             return wire.LSEEK_OUT.pack(await self._ranges.seek(node, *where))
 
     async def _copy(self, request: _Request) -> bytes:

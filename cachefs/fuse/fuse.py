@@ -13,6 +13,7 @@ from cachefs.fuse.creations import Creations
 from cachefs.fuse.extras import Extras
 from cachefs.fuse.guard import Guard
 from cachefs.fuse.operations import Operations
+from cachefs.fuse.sent_back import SentBacks
 from cachefs.fuse.session import Session
 from cachefs.journal import Journal
 from cachefs.model import Spawn
@@ -38,7 +39,7 @@ class Fuse:
         self._cold_opener = vfs.cold_opener if config.fast_path else None
         is_checked = os.environ.get("CACHEFS_CHECK_INVARIANTS")
         check = Invariants(vfs.files).check if is_checked else lambda: None
-        self._guard = guard = Guard(config, journal, check)
+        self._guard = guard = Guard(config, SentBacks(journal, vfs.inodes), check)
         self._operations = Operations(config, vfs, recovery, guard, session.fast_path, spawn)
         self._extras, self._creations = Extras(session, vfs, guard), Creations(vfs, guard)
 

@@ -12,8 +12,7 @@ import trio
 from cachefs import logs, meters
 from cachefs.config import Config
 from cachefs.errors import ENOTSUPP
-from cachefs.fuse.sent_back import Call, SentBacks
-from cachefs.journal import Journal
+from cachefs.fuse.sent_back import SentBacks
 from cachefs.model import Caller
 from cachefs.system import processes, ticks
 
@@ -22,30 +21,30 @@ _FIRST_KERNEL_ERRNO = 512
 
 
 class Guard:
-    """Owns the requests that wait for the source, and the threads that were sent back."""
+    """Owns the requests that wait for the source."""
 
-    def __init__(self, config: Config, journal: Journal, after_request: Callable[[], None]) -> None:
+    def __init__(
+        self, config: Config, sent_back: SentBacks, after_request: Callable[[], None]
+    ) -> None:
         self._timeout, self._after_request = config.source_timeout, after_request
         self._shared = config.shared
         self._waiting: dict[trio.CancelScope, int] = {}
-        self.sent_back = SentBacks(journal)
+        self.sent_back = sent_back
 
     @contextlib.contextmanager
-    def change(
-        self, pid: int = 0, call: Call = Call.ON_HANDLE, name: bytes = b""
-    ) -> Iterator[None]:
+    def change(self) -> Iterator[None]:
         """For a request that runs to its end. Any other exception would end the whole mount."""
         started = time.monotonic()
         try:
             yield
             self._after_request()
         except Exception as error:
-            raise self._translate(error, pid, call, name) from None
+            raise translate(error) from None
         finally:
             meters.requests.note(time.monotonic() - started)
 
     @contextlib.contextmanager
-    def question(self, pid: int, call: Call, name: bytes = b"") -> Iterator[None]:
+    def question(self, pid: int) -> Iterator[None]:
         """For a request that ends when its caller is killed, or at --source-timeout.
 
         No other signal may end it: a stat that meets a SIGCHLD must not fail.
@@ -58,7 +57,7 @@ class Guard:
                 yield
                 return self._after_request()
         except Exception as error:
-            raise self._translate(error, pid, call, name) from None
+            raise translate(error) from None
         finally:
             killed = self._waiting.pop(scope, None) is None
             meters.requests.note(time.monotonic() - started)
@@ -67,26 +66,21 @@ class Guard:
             meters.errors.note_own(errno.ETIMEDOUT, "the source took longer than --source-timeout")
         raise pyfuse3.FUSEError(errno.EINTR if killed else errno.ETIMEDOUT)
 
-    def caller(self, ctx: pyfuse3.RequestContext) -> Caller:
-        return self.caller_of(ctx.pid, ctx.uid, ctx.gid)
+    def caller(self, ctx: pyfuse3.RequestContext, insists: bool) -> Caller:
+        return self.caller_of(ctx.pid, ctx.uid, ctx.gid, insists)
 
-    def caller_of(self, pid: int, uid: int, gid: int) -> Caller:
-        who = processes.identity(pid, uid, gid) if self._shared else None
-        return Caller(who, insists=self.sent_back.get(pid) is not None)
+    def caller_of(self, pid: int, uid: int, gid: int, insists: bool = False) -> Caller:
+        return Caller(processes.identity(pid, uid, gid) if self._shared else None, insists)
 
     async def watch(self) -> None:
         while True:
             earlier = list(self._waiting)
             await ticks.tick(_WATCH_SECONDS)
+            self.sent_back.expire()
             for scope in earlier:
                 if (pid := self._waiting.get(scope)) and processes.is_killed(pid):
                     del self._waiting[scope]
                     scope.cancel()
-
-    def _translate(self, error: Exception, pid: int, call: Call, name: bytes) -> pyfuse3.FUSEError:
-        if (translated := translate(error)).errno == errno.ESTALE and call is not Call.ON_HANDLE:
-            self.sent_back.add(pid, call, name)
-        return translated
 
 
 def translate(error: Exception) -> pyfuse3.FUSEError:

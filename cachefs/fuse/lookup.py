@@ -8,7 +8,7 @@ from cachefs.config import Config
 from cachefs.fuse.entries import Entries
 from cachefs.fuse.guard import Guard
 from cachefs.fuse.relink import Relinker
-from cachefs.fuse.sent_back import Call
+from cachefs.fuse.sent_back import Call, Request
 from cachefs.inodes.node import Directory, Name, Node
 from cachefs.model import Caller, Identity, Spawn
 from cachefs.vfs.vfs import Vfs
@@ -27,25 +27,31 @@ class KernelLookups:
         self._relinker = Relinker(vfs.inodes, spawn)
 
     async def answer(self, folder: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
-        namespace, sent_back, thread = self._namespace, self._guard.sent_back, ctx.pid
         if doomed := self._vfs.open_watch.take_doomed(name):
             entry = self._entries.claim(doomed)
             entry.st_mode, entry.entry_timeout = stat.S_IFIFO, 0
             return entry
-        with self._guard.change(thread, Call.WALK, name):
-            again = sent_back.before_lookup(thread, folder, name)
-            at, caller = (self._table.directory(folder), name), self._guard.caller(ctx)
+        request = Request(Call.LOOKUP, (folder,), (name,))
+        with self._guard.sent_back.trying(ctx.pid, request) as insists:
+            return await self._answer(folder, name, ctx, insists)
+
+    async def _answer(
+        self, folder: int, name: bytes, ctx: RequestContext, insists: bool
+    ) -> EntryAttributes:
+        namespace, sent_back, thread = self._namespace, self._guard.sent_back, ctx.pid
+        with self._guard.change():
+            at, caller = (self._table.directory(folder), name), self._guard.caller(ctx, insists)
             namespace.scan_ahead.note_lookups(at[0], caller.who)
+            again = sent_back.get(thread) if caller.insists else None
             is_opening = again is not None and again.is_opening
             prepares = again is not None and (is_opening or not self._is_file(again.looked_up))
             anew = not self._shared and namespace.lookups.may_be_in_the_way(at)
             node = None if is_opening or anew else namespace.refresher.fresh(*at, caller.who)
             node = None if prepares and node and self._is_file(node.id) else node
         if node is None:
-            with self._guard.question(thread, Call.WALK, name):
+            with self._guard.question(thread):
                 node = await self._look_up(at, caller, anew, prepares, is_opening)
-        if again:
-            sent_back.note_lookup(thread, folder, name, node)
+        sent_back.note_lookup(thread, (folder, name), node, insists)
         if node is None:
             missing = EntryAttributes()
             missing.entry_timeout = namespace.negatives.lend(at)
@@ -53,7 +59,7 @@ class KernelLookups:
         if caller.who:
             self._note_allowed(at, node, caller.who, thread)
             if stat.S_IFMT(node.attrs.mode) in (stat.S_IFIFO, stat.S_IFSOCK):
-                with self._guard.question(thread, Call.WALK, name), self._table.holding(node):
+                with self._guard.question(thread), self._table.holding(node):
                     await self._vfs.access.permissions.check_endpoint(node, thread, caller)
                     return self._entries.claim(node)
         return self._entries.claim(node)

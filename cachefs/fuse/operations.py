@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import pyfuse3
 import trio
@@ -17,7 +17,7 @@ from cachefs.file.handles import Handle
 from cachefs.fuse.entries import Entries, bare_entry
 from cachefs.fuse.guard import Guard
 from cachefs.fuse.lookup import KernelLookups
-from cachefs.fuse.sent_back import Call, SentBack
+from cachefs.fuse.sent_back import Call, Request
 from cachefs.inodes.node import Node
 from cachefs.inodes.states import RETIRED
 from cachefs.model import Caller, Spawn, may_write
@@ -70,13 +70,11 @@ class Operations(pyfuse3.Operations):
                 self._namespace.dentries.forget(node, count)
 
     async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
-        with self._question(ctx.pid, Call.QUERY):
+        with self._asking(ctx, Call.QUERY, inode) as caller:
             node = self._table.get(inode)
             with self._vfs.files.attr_replies.answering(node):
                 self._vfs.files.lifecycle.revive(node)
-                await self._namespace.refresher.revalidate(
-                    node, (caller := self._guard.caller(ctx)).who
-                )
+                await self._namespace.refresher.revalidate(node, caller.who)
                 await self._vfs.open_watch.before_attrs(node)
             entry = self._entries.describe(node)
             if self._namespace.links.may_rewrite(entry.st_mode):
@@ -91,9 +89,9 @@ class Operations(pyfuse3.Operations):
         fh: int | None,
         ctx: RequestContext,
     ) -> EntryAttributes:
-        with self._change(ctx.pid, Call.CHANGE):
+        with self._changing(ctx, Request(Call.CHANGE_ATTRS, (inode,))) as caller:
             node = self._table.get(inode)
-            caller = self._caller_at(node, ctx, lambda again: again.fits_node(inode, False))
+            caller = self._caller_at(node, ctx, caller)
             if fields.update_size:
                 handle = self._handles.get(fh)
                 await self._vfs.attributes.truncate(node, attr.st_size, handle, caller)
@@ -107,19 +105,16 @@ class Operations(pyfuse3.Operations):
             )
             if change != Change():
                 await self._vfs.attributes.change(node, change, caller)
-            self._sent_back.end(ctx.pid)
             return self._entries.describe(node)
 
     async def access(self, inode: int, mode: int, ctx: RequestContext) -> bool:
-        with self._question(ctx.pid, Call.QUERY):
-            await self._vfs.access.permissions.check_access(
-                self._table.get(inode), mode, self._guard.caller(ctx)
-            )
+        with self._asking(ctx, Call.QUERY, inode) as caller:
+            await self._vfs.access.permissions.check_access(self._table.get(inode), mode, caller)
             return True
 
     async def readlink(self, inode: int, ctx: RequestContext) -> pyfuse3.FileNameT:
-        with self._question(ctx.pid, Call.WALK):
-            return await self._namespace.links.read(self._table.get(inode), self._guard.caller(ctx))
+        with self._asking(ctx, Call.READLINK, inode) as caller:
+            return await self._namespace.links.read(self._table.get(inode), caller)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
         found, data = await self._vfs.statfs.get(), pyfuse3.StatvfsData()
@@ -128,17 +123,17 @@ class Operations(pyfuse3.Operations):
         return data
 
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
-        with self._question(ctx.pid, Call.OPEN):
-            node, reads = self._table.get(inode), not (may_write(flags) or flags & os.O_TRUNC)
-            caller = self._caller_at(node, ctx, lambda again: reads or again.fits_node(inode, True))
+        call = Call.OPEN_TO_WRITE if may_write(flags) or flags & os.O_TRUNC else Call.OPEN_TO_READ
+        with self._asking(ctx, call, inode) as caller:
+            caller = self._caller_at(node := self._table.get(inode), ctx, caller)
             return self._info(await self._vfs.opener.open(node, flags, caller), ctx)
 
     async def create(
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
-        async with self._once(parent_inode, ctx, name) as intent:
+        request = Request(Call.CREATE, (parent_inode,), (name,))
+        async with self._once(ctx, request) as (intent, caller):
             at = self._table.directory(parent_inode), name
-            caller = self._changer(ctx, lambda again: again.fits_create(parent_inode, name))
             how = flags, mode, ctx.umask, caller
             if flags & os.O_TMPFILE == os.O_TMPFILE:  # it leaves no trace, so it can be repeated
                 node, opened = await self._vfs.creator.create_new(at, *how)
@@ -152,7 +147,7 @@ class Operations(pyfuse3.Operations):
         if self._timed_out and trio.current_time() < self._timed_out.get(fh, 0):
             raise pyfuse3.FUSEError(errno.ETIMEDOUT)
         try:
-            with self._question(fh >> FH_BITS, Call.ON_HANDLE):
+            with self._question(fh >> FH_BITS):
                 if (handle := self._handles.get(fh)) and handle.is_direct:
                     await self._vfs.open_watch.before_direct_read(handle, off, size)
                 return await self._io.read(self._node_of(fh), off, size)
@@ -187,15 +182,13 @@ class Operations(pyfuse3.Operations):
             await self._io.release(self._handle(fh))
 
     async def opendir(self, inode: int, ctx: RequestContext) -> FileHandleT:
-        with self._question(ctx.pid, Call.QUERY):
-            listing = await self._namespace.listings.open(
-                self._table.directory(inode), self._guard.caller(ctx)
-            )
+        with self._asking(ctx, Call.QUERY, inode) as caller:
+            listing = await self._namespace.listings.open(self._table.directory(inode), caller)
             self._sent_back.end(ctx.pid)
             return self._folders.add(listing)
 
     async def readdir(self, fh: int, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        with self._question(fh >> FH_BITS, Call.ON_HANDLE):
+        with self._question(fh >> FH_BITS):
             listing, given = self._folders[fh & _FH], 0
             if start_id == 0:
                 self._folders.rewind(fh & _FH)
@@ -243,9 +236,9 @@ class Operations(pyfuse3.Operations):
     async def link(
         self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext
     ) -> EntryAttributes:
-        async with self._once(new_parent_inode, ctx, new_name) as intent:
+        request = Request(Call.CHANGE_NAME, (new_parent_inode, inode), (new_name,))
+        async with self._once(ctx, request) as (intent, caller):
             node, at = self._table.get(inode), (self._table.directory(new_parent_inode), new_name)
-            caller = self._changer(ctx, lambda again: again.fits_names(new_name))
             return self._entries.claim(await self._replay.link(intent, node, at, caller))
 
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
@@ -263,71 +256,76 @@ class Operations(pyfuse3.Operations):
         flags: int,
         ctx: RequestContext,
     ) -> None:
-        async with self._once(parent_inode_old, ctx, name_old) as intent:
+        folders = parent_inode_old, parent_inode_new
+        request = Request(Call.CHANGE_NAME, folders, (name_old, name_new))
+        async with self._once(ctx, request) as (intent, caller):
             old = self._table.directory(parent_inode_old), name_old
             new = self._table.directory(parent_inode_new), name_new
-            caller = self._changer(ctx, lambda again: again.fits_names(name_old, name_new))
             await self._replay.rename(intent, old, new, flags, caller)
 
     async def getxattr(self, inode: int, name: bytes, ctx: RequestContext) -> bytes:
-        with self._question(ctx.pid, Call.QUERY):
-            return await self._vfs.attributes.get_xattr(
-                self._table.get(inode), name, self._guard.caller(ctx)
-            )
+        with self._asking(ctx, Call.QUERY, inode) as caller:
+            return await self._vfs.attributes.get_xattr(self._table.get(inode), name, caller)
 
     async def listxattr(self, inode: int, ctx: RequestContext) -> Sequence[pyfuse3.XAttrNameT]:
-        with self._question(ctx.pid, Call.QUERY):
-            return await self._vfs.attributes.list_xattrs(
-                self._table.get(inode), self._guard.caller(ctx)
-            )
+        with self._asking(ctx, Call.QUERY, inode) as caller:
+            return await self._vfs.attributes.list_xattrs(self._table.get(inode), caller)
 
     async def setxattr(self, inode: int, name: bytes, value: bytes, ctx: RequestContext) -> None:
-        async with self._once(inode, ctx) as intent:
+        request = Request(Call.CHANGE_ATTRS, (inode,))
+        async with self._once(ctx, request) as (intent, caller):
             intent.begin()
-            caller = self._changer(ctx, lambda again: again.fits_node(inode, False))
             await self._vfs.attributes.set_xattr(self._table.get(inode), name, value, caller)
 
     async def removexattr(self, inode: int, name: bytes, ctx: RequestContext) -> None:
+        request = Request(Call.CHANGE_ATTRS, (inode,))
         # The kernel also removes capabilities by itself, ahead of a chown or a truncation.
-        async with self._once(inode, ctx, ends_call=name != CAPABILITY) as intent:
-            caller = self._changer(ctx, lambda again: again.fits_node(inode, False))
+        async with self._once(ctx, request, ends_call=name != CAPABILITY) as (intent, caller):
             await self._replay.remove_xattr(intent, self._table.get(inode), name, caller)
 
     async def _make(
         self, parent: int, name: bytes, ctx: RequestContext, what: Special
     ) -> EntryAttributes:
-        async with self._once(parent, ctx, name) as intent:
+        request = Request(Call.CHANGE_NAME, (parent,), (name,))
+        async with self._once(ctx, request) as (intent, caller):
             at = self._table.directory(parent), name
-            caller = self._changer(ctx, lambda again: again.fits_names(name))
             return self._entries.claim(await self._replay.make(intent, at, what, caller))
 
     async def _remove(self, parent: int, name: bytes, ctx: RequestContext, is_folder: bool) -> None:
-        async with self._once(parent, ctx, name) as intent:
+        request = Request(Call.CHANGE_NAME, (parent,), (name,))
+        async with self._once(ctx, request) as (intent, caller):
             at = self._table.directory(parent), name
-            caller = self._changer(ctx, lambda again: again.fits_names(name))
             await self._replay.remove(intent, at, is_folder, caller)
+
+    @contextlib.contextmanager
+    def _asking(self, ctx: RequestContext, call: Call, node: int) -> Iterator[Caller]:
+        request = Request(call, (node,))
+        with self._sent_back.trying(ctx.pid, request) as insists, self._question(ctx.pid):
+            yield self._guard.caller(ctx, insists)
+
+    @contextlib.contextmanager
+    def _changing(
+        self, ctx: RequestContext, request: Request, ends_call: bool = True
+    ) -> Iterator[Caller]:
+        with self._sent_back.trying(ctx.pid, request) as insists, self._change():
+            yield self._guard.caller(ctx, insists)
+            if ends_call:
+                self._sent_back.note_over(ctx.pid)
 
     @contextlib.asynccontextmanager
     async def _once(
-        self, node: int, ctx: RequestContext, name: bytes = b"", ends_call: bool = True
-    ) -> AsyncIterator[Intent]:
-        with self._change(ctx.pid, Call.CHANGE, name):
-            async with self._intents.of(self._intents.request_of(node, ctx.pid)) as intent:
-                yield intent
-            if ends_call:
-                self._sent_back.end(ctx.pid)
+        self, ctx: RequestContext, request: Request, ends_call: bool = True
+    ) -> AsyncIterator[tuple[Intent, Caller]]:
+        """The first of the request's nodes is the one that the kernel has addressed."""
+        with self._changing(ctx, request, ends_call) as caller:
+            ticket = self._intents.request_of(request.nodes[0], ctx.pid)
+            async with self._intents.of(ticket) as intent:
+                yield intent, caller
 
-    def _changer(self, ctx: RequestContext, fits: Callable[[SentBack], bool]) -> Caller:
-        """It insists only if this change `fits` the call that was sent back."""
-        again = self._sent_back.get(ctx.pid)
-        return self._guard.caller(ctx)._replace(insists=again is not None and fits(again))
-
-    def _caller_at(
-        self, node: Node, ctx: RequestContext, fits: Callable[[SentBack], bool]
-    ) -> Caller:
+    def _caller_at(self, node: Node, ctx: RequestContext, caller: Caller) -> Caller:
         """An earlier call's ESTALE must not let this one write through a name that is gone."""
-        caller, again = self._changer(ctx, fits), self._sent_back.get(ctx.pid)
-        if again and caller.insists and not again.is_opening and again.looked_up != node.id:
+        again = self._sent_back.get(ctx.pid)
+        if caller.insists and again and not again.is_opening and again.looked_up != node.id:
             is_old = node.state in RETIRED or self._vfs.inodes.paths.has_lost_a_name(node)
             return caller._replace(insists=not is_old)
         return caller
@@ -342,6 +340,6 @@ class Operations(pyfuse3.Operations):
         return handle.file.node if handle else self._table.get(self._index.node_of(fh))
 
     def _info(self, opened: Opened, ctx: RequestContext) -> FileInfo:
-        self._sent_back.end(ctx.pid)
+        self._sent_back.end(ctx.pid)  # an open that succeeds is its call's last request
         # Pages are never dropped by the reply, which could overtake a write: see file/pages.py.
         return FileInfo(fh=opened.fh, keep_cache=True, direct_io=opened.direct)

@@ -72,8 +72,8 @@ class Lookups:
     async def lookup_for_kernel(self, at: Name, caller: Caller, anew: bool) -> Node | None:
         """mkdir, link and the like get no second try if the lookup of their new name is sent back.
 
-        So in a folder that has moved, a name that the old path lacks is looked up in that folder.
-        Its node is expired, so that an open by the old path is still sent back.
+        So in a folder that has moved, a name that is missing both there and under the old path is
+        called missing, which is right whichever the caller meant.
 
         Nor is a name sent back that the kernel holds. It would only ask again, without resolving
         the path anew, and a change would then pass for a second try and land in the moved folder.
@@ -90,7 +90,7 @@ class Lookups:
                 raise
             node = await self.lookup(*at, caller._replace(insists=True), anew)
             if node and not is_held:
-                self._expiry.expire(node)
+                raise
             return node
 
     async def _learn(self, at: Name, caller: Caller, anew: bool) -> None:

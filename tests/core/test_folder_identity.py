@@ -155,15 +155,31 @@ def test_folders_nest_deeper_than_the_longest_path(anywhere, stock, start_job, s
     assert os.listdir(at.real) == []
 
 
-@pytest.mark.parametrize("make", [os.mkdir, functools.partial(os.symlink, "target")])
-def test_the_first_call_after_its_folder_moved_is_told_of_a_name_in_its_way(site, kit, make):
-    """tar and `ln -sf` go on after EEXIST."""
+def test_a_job_in_a_replaced_folder_goes_on_making_names(site, kit):
+    """As tar does, which needs EEXIST for a folder that is there."""
     (kit / "work").mkdir()
     at = site(kit, "--ttl", "1h", slow=False)
     with opened(at.seen / "work", os.O_PATH) as folder:
         (kit / "work/taken").mkdir()
         (kit / "work").rename(kit / "moved")
-        assert outcome(lambda: make("taken", dir_fd=folder)) == "EEXIST"
+        (kit / "work/free").mkdir(parents=True)
+        make = functools.partial(os.mkdir, dir_fd=folder)
+        assert [outcome(make, name) for name in ("first", "taken", "free")] == [
+            None,
+            "EEXIST",
+            None,
+        ]
+
+
+def test_a_name_that_has_moved_away_with_its_folder_can_be_made_by_its_old_path(site, kit):
+    (kit / "work").mkdir()
+    at = site(kit, "--ttl", "1h", slow=False)
+    assert (at.seen / "work").is_dir()
+    (kit / "work/job.lock").touch()
+    (kit / "work").rename(kit / "moved")
+    (kit / "work").mkdir()
+    (at.seen / "work/job.lock").touch(exist_ok=False)
+    assert os.listdir(kit / "work") == ["job.lock"]
 
 
 @pytest.mark.parametrize("is_replaced", [False, True], ids=["moved", "replaced"])

@@ -292,6 +292,7 @@ EARLIER = {
     "open": fail_an_open,
     "change": in_a_new_folder(os.rmdir, "new"),
     "failed change": in_a_new_folder(os.rmdir, "old", "ENOENT"),
+    "change of the same name": in_a_new_folder(os.unlink, "model", "ENOENT"),
     "stat": in_a_new_folder(os.path.isdir, "new", True),
 }
 LATER = {
@@ -299,6 +300,7 @@ LATER = {
     "chmod": lambda path: path.chmod(0o600),
     "write": lambda path: path.write_text("new"),
     "rename": lambda path: path.rename(path.with_name("best")),
+    "create": lambda path: path.with_name("next").touch(),
 }
 
 
@@ -306,6 +308,7 @@ LATER = {
 def test_nor_does_one_after_an_earlier_call_of_its_thread_got_estale(mount, source, earlier):
     for name in LATER:
         (source / name / "logs/old").mkdir(parents=True)
+        (source / name / "logs/model").touch()
         (source / name / "run").mkdir()
         (source / name / "run/model").write_text("old")
         (source / name / "notes").write_bytes(bytes(3 * MIB))
@@ -321,6 +324,7 @@ def test_nor_does_one_after_an_earlier_call_of_its_thread_got_estale(mount, sour
         (real / "run/model").write_text("fresh")
         later(seen / "run/model")
         assert outcome((real / "archive/model").stat) == before, name
+        assert os.listdir(real / "archive") == ["model"], name
 
 
 IN_A_FOLDER = {
