@@ -73,7 +73,7 @@ class Preparer:
             await file.fetcher.connect(Claim.OPEN, caller.insists)
             self._dentries.note_opened(file.node, asked)
             fetched = file.attrs.size if file.is_whole else 0
-        elif recheck and file.state is State.STABLE and not caller.insists:
+        elif recheck and file.state in (State.STABLE, *FOLLOWS_SOURCE) and not caller.insists:
             await self._link.unless_away(lambda: self._recheck(file))
         await self._settle_doubts(file)
         is_small = file.attrs.size <= CHUNK and file.is_whole

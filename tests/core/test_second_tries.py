@@ -3,6 +3,8 @@
 import os
 import time
 
+import pytest
+
 from core.jobs import repeating, tally
 from rig.mounts import MIB, settle
 
@@ -29,6 +31,26 @@ def test_a_file_that_comes_and_goes_is_whole_or_missing(mount, slow, source):
     with repeating(replace_and_delete, source):
         outcomes = tally(150, read_whole, mounted / "status")
     assert True in outcomes and outcomes.keys() <= {True, "ENOENT"}
+
+
+@pytest.mark.parametrize("held_by", ["a handle", "a second try"])
+def test_an_open_takes_over_no_descriptor_of_a_file_that_was_replaced(mount, source, held_by):
+    """On NFS its first read would get ESTALE."""
+
+    def publish(text):
+        (source / "next").write_bytes(text)
+        (source / "next").rename(source / "status")
+
+    mounted = mount("--ttl", "1h")
+    publish(b"first")
+    with open(mounted / "status", "rb") as first:
+        if held_by == "a second try":
+            first.close()
+            (mounted / "status").stat()
+            publish(b"second")
+            assert (mounted / "status").read_bytes() == b"second"
+        publish(b"last")
+        assert (mounted / "status").read_bytes() == b"last"
 
 
 def test_a_file_that_is_replaced_all_the_time_opens_in_a_folder_that_was_swapped(
