@@ -55,7 +55,9 @@ class _Usage:
     since: float = NEVER
     lookups: int = 0  # in the visit that `began` then
     began: float = NEVER
-    earlier_lookups: int = 0  # in the visit before
+    # In the visit before, if this one followed on it. A job may leave at any point of a visit.
+    run_up: int = 0
+    earlier_lookups: int = 0  # what `expected_lookups` was when this visit began
     lists: bool = False  # the job has listed it in this visit, and so needs the scan anyway
     listed_earlier: bool = False
     visited: float = NEVER
@@ -65,6 +67,11 @@ class _Usage:
     is_kept_fresh: bool = False  # the scan that is running is such a one
     scan_seconds: float = 0.0
     running: trio.Event | None = None
+
+    @property
+    def expected_lookups(self) -> int:
+        """That a scan would save in the next visit."""
+        return max(self.run_up + self.lookups, self.earlier_lookups // _FADING)
 
 
 @dataclass
@@ -147,14 +154,10 @@ class ScanAhead:
     def _note_visit(self, folder: Directory) -> _Usage:
         usage = self._usage(folder)
         usage.visited = now = trio.current_time()
-        if now - usage.began > self._visit_seconds:
-            usage.earlier_lookups = max(usage.lookups, usage.earlier_lookups // _FADING)
-            usage.began, usage.listed_earlier, usage.lookups, usage.lists = (
-                now,
-                usage.lists,
-                0,
-                False,
-            )
+        if (visits := (now - usage.began) / self._visit_seconds) > 1:
+            usage.earlier_lookups, usage.listed_earlier = usage.expected_lookups, usage.lists
+            usage.run_up = usage.lookups if visits < 2 else 0
+            usage.began, usage.lookups, usage.lists = now, 0, False
         return usage
 
     def _is_paid(self, folder: Directory, lookups: int, is_trial: bool = False) -> bool:
@@ -228,7 +231,7 @@ class ScanAhead:
 
     def _awaits_return(self, folder: Directory, usage: _Usage) -> bool:
         """Whether the job's next visit would start with a scan, for which Python must see it."""
-        lookups = max(usage.lookups, usage.earlier_lookups // _FADING)
+        lookups = usage.expected_lookups
         if self._ttl < _SHORTEST_TTL_SECONDS or not (usage.lists or lookups >= _LOOKUPS_A_SCAN):
             return False
         return self._is_worth(folder, lookups, usage.lists)
@@ -239,7 +242,7 @@ class ScanAhead:
     def _look_below(self, folder: Directory, visit: _Return) -> None:
         for child in folder.children.values():
             if isinstance(child, Directory) and (usage := self._usages.get(child)):
-                lookups = max(usage.lookups, usage.earlier_lookups)
+                lookups = max(usage.expected_lookups, usage.earlier_lookups)
                 lists = usage.lists or usage.listed_earlier
                 was_used = (lookups or lists) and usage.visited >= visit.since
                 if was_used and visit.folders_left and self._is_worth(child, lookups, lists):

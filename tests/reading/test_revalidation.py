@@ -104,6 +104,22 @@ def test_scans_stop_where_each_name_costs_a_call(trees, slow, mount):
     assert nas.counters().readdirs == 0
 
 
+def test_an_epoch_begins_with_a_scan_however_slowly_the_last_one_ended(trees, slow, mount):
+    nas = slow(trees, kind="nfs", attr_timeout=TTL)
+    made = mount("--ttl=4", source=nas.path)
+    names = [made / "few" / FEW.name(number) for number in range(FEW.count)]
+    began = time.monotonic()
+    for name in names[:150]:
+        name.stat()
+    time.sleep(max(0, began + 2.3 - time.monotonic()))
+    names[150].stat()
+    time.sleep(4.3)
+    nas.reset()
+    for name in names[:40]:
+        name.stat()
+    assert nas.counters().calls < 30
+
+
 def swap_folder(folder):
     folder.rename(folder.with_name("old"))
     folder.mkdir()
