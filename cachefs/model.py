@@ -20,6 +20,7 @@ PACKING = struct.Struct("<QQqqHHIIIIQqq")
 # Packed attributes that agree up to here differ in block count, atime and birth at most.
 _SIGNIFICANT_BYTES = PACKING.size - 24
 size_and_mode = struct.Struct("<8xQ18xH").unpack_from  # of packed attributes
+version_of = struct.Struct("<QQqq").unpack_from  # likewise
 
 Bytes = bytes | memoryview
 # Names in a folder, with their packed attributes.

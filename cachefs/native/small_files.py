@@ -1,5 +1,6 @@
 """Small files on their way, as in src/transfer/small_files.h, and the opens that wait for them."""
 
+import array
 import os
 from typing import NamedTuple, NewType
 
@@ -46,6 +47,14 @@ class Totals(NamedTuple):
 
 def take_totals() -> Totals:
     return Totals(*_native.take_small_totals())
+
+
+def receive(socket: int, bodies: list[Body], digests: list[int]) -> list[int]:
+    """Each arrives with the socket's next bytes, or fails. It blocks.
+
+    Returns 0 or an errno for each. EBADMSG is for another hash, and any other ends the stream.
+    """
+    return _native.receive_small_files(socket, bodies, array.array("Q", digests).tobytes())
 
 
 async def store(bodies: list[Body]) -> list[Outcome]:

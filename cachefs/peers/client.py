@@ -1,22 +1,26 @@
 """One question through this node's nginx, and the checks of what comes back.
 
-It runs in a thread, where one system call takes a whole chunk. Those of a large file go from the
-socket straight to the block that answers its READs and is written to the cache file.
+It runs in a thread, where one system call takes a whole chunk. The bytes go from the socket
+straight to the memory that answers READs and is written to the cache file.
 """
 
 import errno
 import socket
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import trio
 
 from cachefs.cache.entry import hash_of
 from cachefs.errors import GONE, SOCKET_FAULTS, cause, os_error, tolerate
+from cachefs.model import Attrs
+from cachefs.native import small_files
 from cachefs.native.runs import new_block
+from cachefs.native.small_files import Body
 from cachefs.peers import nginx_conf, wire
 from cachefs.peers.key import Key
-from cachefs.peers.wire import Answer, Ask, SourceLoad, Verdict
+from cachefs.peers.wire import Answer, Ask, SourceLoad, Verdict, Want
 from cachefs.source.chunks import Arrival
 from cachefs.system.threads import Threads
 
@@ -43,7 +47,7 @@ _REFUSALS = {
 class Outcome(NamedTuple):
     # What is wrong with the peer that was meant. The data may still have come from the next one.
     fault: str | None = None
-    data: list[bytes | None] | None = None  # for each want
+    data: list[Body | None] | None = None  # for each want, if the peer has answered
     is_pending: bool = False
     was_damaged: bool = False
     load: SourceLoad = SourceLoad()
@@ -63,8 +67,10 @@ class Client:
         while self._idle:
             self._idle.pop()[0].close()
 
-    async def ask(self, ask: Ask, route: bytes, may_fail_over: bool) -> Outcome:
-        """Raises OSError if our own nginx is at fault."""
+    async def ask(
+        self, ask: Ask, route: bytes, may_fail_over: bool, into: Sequence[Body] = ()
+    ) -> Outcome:
+        """Whole files go `into` these, or new ones. Raises OSError if our nginx is at fault."""
         link = self._connect()
         url = wire.URL if may_fail_over else nginx_conf.ALONE_URL
         # The thread holds the socket while it uses it, so that its number is not given out again.
@@ -73,7 +79,7 @@ class Client:
         def exchange() -> tuple[Outcome, bool]:
             own = spare.pop()
             try:
-                return self._exchange(own, url, route, ask)
+                return self._exchange(own, url, route, ask, into)
             except BaseException:
                 own.close()
                 raise
@@ -108,7 +114,7 @@ class Client:
     # All that follows blocks.
 
     def _exchange(
-        self, link: socket.socket, url: str, route: bytes, ask: Ask
+        self, link: socket.socket, url: str, route: bytes, ask: Ask, into: Sequence[Body]
     ) -> tuple[Outcome, bool]:
         """Also returns whether the connection can take another question."""
         body, wants = ask.encode(), ask.wants
@@ -130,23 +136,21 @@ class Client:
         if answer.verdict is not Verdict.OK or len(answer.digests) != len(wants):
             is_pending = answer.verdict is Verdict.PENDING
             return Outcome(fault or _REFUSALS.get(answer.verdict), None, is_pending), is_pending
-        data: list[bytes | None] = [None] * len(wants)
-        sent = [at for at, digest in enumerate(answer.digests) if digest is not None]
+        outcome = Outcome(fault, [None] * len(wants), load=answer.load)
+        sent = {at: digest for at, digest in enumerate(answer.digests) if digest is not None}
         if fields.get(b"content-length") != b"%d" % sum(wants[at].length for at in sent):
-            return Outcome(fault, data, was_damaged=True), False
-        is_reusable = fields.get(b"connection") != b"close"
-        if wants and not wants[0].is_whole_file and len(sent) == len(wants):
-            if not (arrival := _receive_run(link, [want.length for want in wants])):
-                return Outcome(fault or "its reply was cut off"), False
-            is_right = arrival.digests == list(answer.digests)
-            outcome = Outcome(fault, data, False, not is_right, answer.load)
-            return outcome._replace(arrival=arrival if is_right else None), is_reusable
-        for at in sent:
-            if len(part := _receive(link, wants[at].length)) < wants[at].length:
-                return Outcome(fault or "its reply was cut off"), False
-            data[at] = part if hash_of(part) == answer.digests[at] else None
-        was_damaged = any(data[at] is None for at in sent)
-        return Outcome(fault, data, False, was_damaged, answer.load), is_reusable
+            return outcome._replace(was_damaged=True), False
+        if not sent:
+            whole: Outcome | None = outcome
+        elif wants[0].is_whole_file:
+            whole = _receive_files(link, outcome, into or list(map(_new_body, wants)), sent)
+        elif len(sent) == len(wants):
+            whole = _receive_run(link, outcome, wants, list(sent.values()))
+        else:
+            return outcome, False
+        if not whole:
+            return Outcome(fault or "its reply was cut off"), False
+        return whole, fields.get(b"connection") != b"close"
 
     def _failure(self, status: int) -> str:
         return self._failures.get(status, f"it answers with HTTP status {status}")
@@ -156,23 +160,38 @@ def _is_code(text: bytes) -> bool:
     return text.strip().isdigit()
 
 
-def _receive(link: socket.socket, size: int) -> bytes:
-    data = link.recv(size, socket.MSG_WAITALL)
-    while 0 < len(data) < size and (more := link.recv(size - len(data), socket.MSG_WAITALL)):
-        data += more
-    return data
+def _new_body(want: Want) -> Body:
+    return small_files.new_body(
+        want.path, Attrs(0, want.size, *[0] * 10).pack(), want.size, 0, 0, 0
+    )
 
 
-def _receive_run(link: socket.socket, lengths: list[int]) -> Arrival | None:
-    arrival, done = Arrival(new_block(sum(lengths)), []), 0
-    for length in lengths:
-        start, end = done, done + length
+def _receive_files(
+    link: socket.socket, outcome: Outcome, bodies: Sequence[Body], sent: dict[int, int]
+) -> Outcome | None:
+    """`sent` has the hashes of those that come. None if the reply is cut off."""
+    errors = small_files.receive(link.fileno(), [bodies[at] for at in sent], list(sent.values()))
+    if errors[-1] not in (0, errno.EBADMSG):
+        return None
+    arrived = {at for at, error in zip(sent, errors, strict=True) if not error}
+    data = [body if at in arrived else None for at, body in enumerate(bodies)]
+    return outcome._replace(data=data, was_damaged=any(errors))
+
+
+def _receive_run(
+    link: socket.socket, outcome: Outcome, run: Sequence[Want], digests: list[int]
+) -> Outcome | None:
+    arrival, done = Arrival(new_block(sum(want.length for want in run)), []), 0
+    for want in run:
+        start, end = done, done + want.length
         while done < end:
             if not (count := link.recv_into(arrival.block[done:end], 0, socket.MSG_WAITALL)):
                 return None
             done += count
         arrival.digests.append(hash_of(arrival.block[start:end]))
-    return arrival
+    if arrival.digests != digests:
+        return outcome._replace(was_damaged=True)
+    return outcome._replace(arrival=arrival)
 
 
 def _receive_head(link: socket.socket) -> tuple[int, dict[bytes, bytes]]:

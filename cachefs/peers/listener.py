@@ -1,6 +1,8 @@
 """Where this node's nginx hands us its peers' questions: SCGI, on a socket in a private folder."""
 
+import collections
 import errno
+import socket
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import trio
 
 from cachefs.errors import SOCKET_FAULTS, os_error, tolerate
 from cachefs.peers import nginx_conf
+from cachefs.peers.wire import MAX_BATCH_BYTES
 
 _EXCHANGE_SECONDS = 10.0
 _READ_BYTES = 64 << 10
@@ -43,9 +46,10 @@ class Listener:
 
     async def _exchange(self, link: trio.socket.SocketType) -> None:
         with link, trio.move_on_after(_EXCHANGE_SECONDS), tolerate(SOCKET_FAULTS):
-            rest = memoryview(_encode(await self._reply(await _receive(link))))
-            while rest:
-                rest = rest[await link.send(rest) :]
+            reply = await self._reply(await _receive(link))
+            if reply.parts:  # so that they take few turns of the loop
+                link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_BATCH_BYTES)
+            await _send(link, [_head(reply), *reply.parts])
 
 
 async def _receive(link: trio.socket.SocketType) -> Question:
@@ -61,10 +65,20 @@ async def _receive(link: trio.socket.SocketType) -> Question:
     raise os_error(errno.ECONNRESET)
 
 
-def _encode(reply: Reply) -> bytes:
+async def _send(link: trio.socket.SocketType, pieces: list[bytes]) -> None:
+    parts = collections.deque(memoryview(piece) for piece in pieces)
+    while parts:
+        sent = await link.sendmsg(parts)
+        while parts and sent >= len(parts[0]):
+            sent -= len(parts.popleft())
+        if parts:
+            parts[0] = parts[0][sent:]
+
+
+def _head(reply: Reply) -> bytes:
     lines = [b"Status: %d" % reply.status, b"Content-Length: %d" % sum(map(len, reply.parts))]
     if reply.answer:
         lines.append(b"X-Answer: " + reply.answer)
     if reply.cache_file:
         lines.append(f"X-Accel-Redirect: {nginx_conf.FILES_URL}{reply.cache_file}".encode())
-    return b"".join([b"\r\n".join(lines), b"\r\n\r\n", *reply.parts])
+    return b"\r\n".join(lines) + b"\r\n\r\n"

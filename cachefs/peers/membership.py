@@ -9,6 +9,7 @@ import trio
 from cachefs import logs
 from cachefs.errors import cause
 from cachefs.model import NEVER, Identity, Spawn, Who
+from cachefs.native.small_files import Body
 from cachefs.peers.client import NGINX_FAULTS, Client, Outcome
 from cachefs.peers.member import SLOW, TIMEOUT_SECONDS, Member, Trial
 from cachefs.peers.nginx import Nginx
@@ -67,6 +68,8 @@ class Membership:
 
     def holder(self, route: bytes) -> Member:
         """The owner, or who stands in for it. That may be this node."""
+        if not (owner := self.owner(route)).problem:
+            return owner
         members = self.members
         return members[self.ring.owner(route, lambda number: not members[number].problem)]
 
@@ -80,7 +83,12 @@ class Membership:
             self._start_check(member)
 
     async def ask(
-        self, member: Member, who: Who, wants: Sequence[Want], only_stored: bool = False
+        self,
+        member: Member,
+        who: Who,
+        wants: Sequence[Want],
+        only_stored: bool = False,
+        into: Sequence[Body] = (),
     ) -> Outcome:
         """What it has or can get. It may have been set aside afterwards."""
         if not member.was_checked.is_set():
@@ -93,7 +101,7 @@ class Membership:
                 return Outcome()
             started, who = trio.current_time(), who or self._daemon
             outcome = await self._ask(
-                member, who, wants, may_fail_over=True, only_stored=only_stored
+                member, who, wants, may_fail_over=True, only_stored=only_stored, into=into
             )
         seconds = trio.current_time() - started
         if outcome.fault:
@@ -107,7 +115,9 @@ class Membership:
             member.trials.append(Trial(who, wants[0]))
         if outcome.was_damaged:
             logs.fault(member.name.encode(), "a reply from this peer was damaged; using the source")
-        self.received_bytes += sum(len(part) for part in outcome.data or () if part)
+        self.received_bytes += sum(
+            want.size for want in itertools.compress(wants, outcome.data or ())
+        )
         self.received_bytes += len(outcome.arrival.block) if outcome.arrival else 0
         return outcome
 
@@ -140,6 +150,7 @@ class Membership:
         wants: Sequence[Want],
         may_fail_over: bool,
         only_stored: bool = False,
+        into: Sequence[Body] = (),
     ) -> Outcome:
         route = wants[0].route if wants else b""
         if not route or self.owner(route) is not member:
@@ -151,7 +162,7 @@ class Membership:
             while True:
                 ask = Ask(self._tree, self.me.name, time.time(), who, wants, only_stored)
                 try:
-                    outcome = await self._client.ask(ask, route, may_fail_over)
+                    outcome = await self._client.ask(ask, route, may_fail_over, into)
                 except OSError as error:
                     if error.errno not in NGINX_FAULTS:
                         logs.fault(member.name.encode(), f"cannot ask this peer: {cause(error)}")

@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 import trio
 
 from cachefs.model import CHUNK, Attrs, Spawn, Who
-from cachefs.peers import wire
+from cachefs.native import small_files
+from cachefs.peers.batches import Batches
 from cachefs.peers.client import Outcome
 from cachefs.peers.member import Member
 from cachefs.peers.membership import Membership
@@ -16,82 +18,22 @@ from cachefs.peers.ring import route_of
 from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import Want
 from cachefs.source.chunks import Arrival
-from cachefs.source.group import Need
+from cachefs.source.group import Need, SmallFile
 from cachefs.source.source import Source
 from cachefs.source.source_file import SourceFile
 
 # A peer that fails this soon leaves time to ask the next.
 _NEXT_PEER_SECONDS = 0.2
-# A batch that comes this soon, beyond the time of a fetch, lets one more be under way. A later one
-# lets one fewer: more would only lengthen a busy owner's queue, until it is set aside as slow.
-_PROMPT_SECONDS = 0.3
-_BATCHES_A_PEER = 3
-# A question costs both ends as much as several files do, so a batch waits this long to fill.
-_GATHER_SECONDS = 0.025
-
-
-class _Queue:
-    """Owns the small files that one user waits for from one peer."""
-
-    def __init__(self, only_stored: bool) -> None:
-        self.only_stored = only_stored
-        self.wants: collections.deque[Want] = collections.deque()
-        self._bytes, self._is_urgent = 0, False
-        self._is_full = trio.Event()
-
-    def add(self, want: Want) -> None:
-        self.wants.append(want)
-        self._bytes += want.size
-        self._wake_if_full()
-
-    def hurry(self, want: Want) -> None:
-        """It goes with the next batch, which waits for no more."""
-        if want in self.wants:
-            self.wants.remove(want)
-            self.wants.appendleft(want)
-            self._is_urgent = True
-            self._wake_if_full()
-
-    async def gather(self) -> None:
-        if not self._fills_a_batch():
-            with trio.move_on_after(_GATHER_SECONDS):
-                while not self._fills_a_batch():
-                    await self._is_full.wait()
-
-    def next_batch(self) -> list[Want]:
-        batch, room = list[Want](), wire.MAX_BATCH_BYTES
-        while self.wants and len(batch) < wire.MAX_WANTS and self.wants[0].size <= room:
-            batch.append(self.wants.popleft())
-            room -= batch[-1].size
-        self._bytes -= wire.MAX_BATCH_BYTES - room
-        self._is_urgent = False
-        return batch
-
-    def _wake_if_full(self) -> None:
-        if self._fills_a_batch():
-            self._is_full.set()
-            self._is_full = trio.Event()
-
-    def _fills_a_batch(self) -> bool:
-        is_full = len(self.wants) >= wire.MAX_WANTS or self._bytes >= wire.MAX_BATCH_BYTES
-        return is_full or self._is_urgent
 
 
 class GroupOrigin:
-    """Owns the fetches that wait for peers, and gathers them into batches."""
+    """Owns which fetches wait for a peer, and which are made for one."""
 
     def __init__(
         self, membership: Membership, flights: SingleFlight, source: Source, spawn: Spawn
     ) -> None:
-        self._membership, self._flights, self._source, self._spawn = (
-            membership,
-            flights,
-            source,
-            spawn,
-        )
-        self._queues: dict[tuple[Member, Who, bool], _Queue] = {}
-        self._senders = collections.Counter[_Queue]()
-        self._windows: dict[Member, int] = collections.defaultdict(lambda: 1)
+        self._membership, self._flights, self._source = membership, flights, source
+        self._batches = Batches(membership, flights, source.link, spawn)
         self._served: collections.Counter[tuple[bytes, int]] = collections.Counter()
         self._awaited: dict[tuple[bytes, int], str] = {}  # chunks, and from whom
 
@@ -124,7 +66,8 @@ class GroupOrigin:
             holder = self._holder(path, 0)
             sender = None if holder is self._membership.me else holder.name
             with flights.leading([want], sender) as arrived:
-                data = ((await self._from_peer(reader.who, [want])).data or [None])[0]
+                body = ((await self._from_peer(reader.who, [want])).data or [None])[0]
+                data = small_files.bytes_of(body) if body else None
                 arrived[want] = data = data or await reader.fetch(version, 0, version.size)
             if size < version.size:  # it has no room here, and its other parts are read next
                 flights.recent[want] = data
@@ -138,41 +81,62 @@ class GroupOrigin:
         run = [self._want(path, version, start, min(CHUNK, end - start)) for start in starts]
         return (await self._from_peer(who, run)).arrival
 
-    async def read_files(
-        self, who: Who, files: Sequence[tuple[bytes, Attrs]], need: Need
-    ) -> list[bytes | None]:
-        in_order = [self._want(path, version, 0, version.size) for path, version in files]
-        wants = dict(zip(in_order, files, strict=True))
-        own = [w for w in wants if w not in self._flights and not self.is_remote(w.path, 0)]
-        others = [want for want in wants if want not in own]
-        own = [] if need is Need.IF_STORED else own
-        found: dict[Want, bytes] = {}
+    async def fill(self, who: Who, files: Sequence[SmallFile], need: Need) -> None:
+        own, others = dict[Want, SmallFile](), dict[Want, SmallFile]()
+        for file in files:
+            want = self._want(file.path, file.version, 0, file.version.size)
+            if not self._is_in_flight(who, want, file, need):
+                is_own = want not in self._flights and not self.is_remote(want.path, 0)
+                (own if is_own else others)[want] = file
+        try:
+            if own and others and need is not Need.IF_STORED:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._fill_from_peers, who, others, need)
+                    await self._fill_from_source(who, own)
+            elif others:
+                await self._fill_from_peers(who, others, need)
+            elif own and need is not Need.IF_STORED:
+                await self._fill_from_source(who, own)
+        finally:
+            for want, file in (own | others).items():
+                if not self._is_in_flight(who, want, file, Need.SOON):
+                    small_files.fill(file.body, None)
 
-        async def from_peers() -> None:
-            with attempt(others[0].path):  # an ordinary open reports it
-                allowed = await self._source.small.may_read(who, [wants[w] for w in others])
-                wanted = [want for want, may in zip(others, allowed, strict=True) if may]
-                for want in wanted:
-                    self._enqueue(who, want, need)
-                for want, flight in [(w, self._flights.under_way.get(w)) for w in wanted]:
-                    if data := await flight.result() if flight else self._flights.recent.get(want):
-                        found[want] = data
+    def _is_in_flight(self, who: Who, want: Want, file: SmallFile, need: Need) -> bool:
+        """Whether an earlier call has asked a peer for this body. If need be, it is hurried."""
+        flight = self._flights.under_way.get(want)
+        if flight is None or flight.body is not file.body:
+            return False
+        if need is Need.NOW:
+            self._batches.hurry(self._holder(want.path, 0), who, want)
+        return True
 
-        async def from_source() -> None:
-            with self._flights.leading(own, None) as arrived, attempt(own[0].path):
-                read = await self._source.small.read_versions(who, [wants[want] for want in own])
-                arrived |= {w: data for w, data in zip(own, read, strict=True) if data}
-            found.update(arrived)
-            for want in own:
-                self._membership.note_passed_over(who, want)
+    async def _fill_from_source(self, who: Who, files: dict[Want, SmallFile]) -> None:
+        """Peers may be asking for these too."""
+        with self._flights.leading(files, None) as arrived, attempt(next(iter(files)).path):
+            read = await self._source.small.read_versions(
+                who, [file[:2] for file in files.values()]
+            )
+            arrived |= {want: data for want, data in zip(files, read, strict=True) if data}
+        for want, file in files.items():
+            small_files.fill(file.body, arrived.get(want))
+            self._membership.note_passed_over(who, want)
 
-        if own and others:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(from_peers)
-                await from_source()
-        elif own or others:
-            await (from_source() if own else from_peers())
-        return [found.get(want) for want in in_order]
+    async def _fill_from_peers(self, who: Who, files: dict[Want, SmallFile], need: Need) -> None:
+        shared = []
+        with attempt(next(iter(files)).path):  # an ordinary open reports it
+            allowed = await self._source.small.may_read(who, [file[:2] for file in files.values()])
+            for want, file in itertools.compress(files.items(), allowed):
+                is_awaited = small_files.state_of(file.body) == small_files.WAITING
+                if not is_awaited or self._is_in_flight(who, want, file, need):
+                    continue
+                if want in self._flights:
+                    shared.append((want, file.body))
+                elif (member := self._holder(want.path, 0)) is not self._membership.me:
+                    self._membership.note_passed_over(who, want)
+                    self._batches.start(member, who, want, file.body, need)
+        for want, body in shared:
+            small_files.fill(body, await self._flights.join(want))
 
     def _want(self, path: bytes, version: Attrs, offset: int, size: int) -> Want:
         ino = version.ino if self._source.devices.has_real_inodes(version.dev) else 0
@@ -199,43 +163,3 @@ class GroupOrigin:
             if outcome.data or not member.problem or trio.current_time() > last_start:
                 return outcome
         return Outcome()
-
-    def _enqueue(self, who: Who, want: Want, need: Need) -> None:
-        member = self._holder(want.path, 0)
-        if want in self._flights and need is Need.NOW:
-            for only_stored in False, True:
-                if queue := self._queues.get((member, who, only_stored)):
-                    queue.hurry(want)
-        if want in self._flights or member is self._membership.me:
-            return
-        self._membership.note_passed_over(who, want)
-        self._flights.start(want, member.name)
-        key = member, who, need is Need.IF_STORED
-        if not (queue := self._queues.get(key)):
-            queue = self._queues[key] = _Queue(only_stored=key[2])
-        queue.add(want)
-        if need is Need.NOW:
-            queue.hurry(want)
-        self._add_sender(member, who, queue)
-
-    def _add_sender(self, member: Member, who: Who, queue: _Queue) -> None:
-        if queue.wants and self._senders[queue] < self._windows[member]:
-            self._senders[queue] += 1
-            self._spawn(self._send, member, who, queue)
-
-    async def _send(self, member: Member, who: Who, queue: _Queue) -> None:
-        while queue.wants and self._senders[queue] <= self._windows[member]:
-            await queue.gather()
-            if not (batch := queue.next_batch()):
-                break
-            late = trio.current_time() + _PROMPT_SECONDS + self._source.link.fetch_seconds
-            outcome = await self._membership.ask(member, who, batch, queue.only_stored)
-            data = outcome.data or [None] * len(batch)
-            for want, part in zip(batch, data, strict=True):
-                self._flights.land(want, part)
-            window = self._windows[member] + (1 if trio.current_time() < late else -1)
-            self._windows[member] = min(max(window, 1), _BATCHES_A_PEER)
-            self._add_sender(member, who, queue)
-        self._senders[queue] -= 1
-        if not self._senders[queue]:
-            del self._queues[member, who, queue.only_stored], self._senders[queue]

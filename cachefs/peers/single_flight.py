@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 import trio
 from cachetools import TTLCache
 
+from cachefs.native import small_files
+from cachefs.native.small_files import Body
 from cachefs.peers.wire import Want
 
 # Long enough for the ledger to hear of a file. A node with no room serves its peers from these.
@@ -19,18 +21,28 @@ _OVERHEAD_BYTES = 512
 
 
 class Flight:
-    """Owns the result of one fetch, for all who wait for it."""
+    """Owns the result of one fetch, for all who wait for it. Most have nobody."""
 
-    def __init__(self, sender: str | None) -> None:
-        self.sender = sender  # None for the source
-        self._landed = trio.Event()
+    __slots__ = ("_data", "_landed", "body", "is_urgent", "sender")
+
+    def __init__(self, sender: str | None, body: Body | None) -> None:
+        self.sender, self.body = sender, body  # no sender for the source
+        self.is_urgent = False  # a job waits for its body
+        self._landed: trio.Event | None = None
         self._data: bytes | None = None
 
+    def hurry(self) -> None:
+        self.is_urgent = True
+
     def land(self, data: bytes | None) -> None:
-        self._data = data
-        self._landed.set()
+        if self._landed is not None:
+            self._data = small_files.bytes_of(self.body) if self.body else data
+            self._landed.set()
 
     async def result(self) -> bytes | None:
+        """It must be under way."""
+        if self._landed is None:
+            self._landed = trio.Event()
         await self._landed.wait()
         return self._data
 
@@ -54,10 +66,12 @@ class SingleFlight:
                 return data
         return self.recent.get(want)
 
-    def start(self, want: Want, sender: str | None) -> None:
-        self.under_way[want] = Flight(sender)
+    def start(self, want: Want, sender: str | None, body: Body | None = None) -> Flight:
+        """With a `body`, that is where its bytes arrive."""
+        self.under_way[want] = flight = Flight(sender, body)
+        return flight
 
-    def land(self, want: Want, data: bytes | None) -> None:
+    def land(self, want: Want, data: bytes | None = None) -> None:
         flight = self.under_way.pop(want)
         flight.land(data)
         if data is not None and flight.sender is None:

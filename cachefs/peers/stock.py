@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import trio
 
-from cachefs.cache.entry import READY, WRITTEN, Entry, hash_of
+from cachefs.cache.entry import READY, WRITTEN, Entry, hash_of, only_hash, stored_attrs
 from cachefs.cache.eviction import Claim
 from cachefs.cache.store import file_name
 from cachefs.errors import CACHE_DISK_FAULTS, tolerate
@@ -23,6 +23,7 @@ from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import SourceLoad, Want
 from cachefs.vfs.vfs import Vfs
 
+_IS_READY = bytes([READY])
 _LOADS = 3
 _FETCHES = 24
 # How many go on while the source is what this node's own jobs wait for.
@@ -121,21 +122,22 @@ class Stock:
         records, now = self._records, self._catalog.clock()
         keys = {self._vfs.inodes.paths.key_of(want.path): want for want in wants}
 
-        def find() -> dict[Want, Entry]:
-            entries = {}
+        def find() -> list[tuple[Want, int, int]]:
+            """With their cache files and hashes."""
+            stored = []
             for key, row in records.ledger.by_paths(list(keys)).items():
-                want = keys[key]
-                if row.size == want.size and (entry := records.entry_of(row)):
-                    if want.is_of(entry.attrs) and entry.states[0] == READY:
-                        entries[want] = entry
-            records.note_uses({entry.id: now for entry in entries.values()})
-            return entries
+                want, attrs, digest = keys[key], stored_attrs(row), only_hash(row)
+                is_checked = row.checked_by == records.run and row.chunks[:1] == _IS_READY
+                if is_checked and digest is not None and attrs and want.is_of(attrs):
+                    stored.append((want, row.id, digest))
+            records.note_uses({file: now for _, file, _ in stored})
+            return stored
 
         def read() -> dict[Want, Found]:
             found = {}
-            for want, entry in records.run_now(find).items():
+            for want, file, digest in records.run_now(find):
                 with tolerate(CACHE_DISK_FAULTS):
-                    found[want] = Found(entry.hashes[0], records.store.read(entry.id, 0, want.size))
+                    found[want] = Found(digest, records.store.read(file, 0, want.size))
             return found
 
         if wants:

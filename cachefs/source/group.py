@@ -2,9 +2,10 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cachefs.model import Attrs, Who
+from cachefs.native.small_files import Body
 from cachefs.source.chunks import Arrival
 from cachefs.source.source_file import SourceFile
 
@@ -15,6 +16,12 @@ class Need(enum.Enum):
     NOW = "a job waits for it"
     SOON = "it may wait for others to share its question"
     IF_STORED = "it is a guess, for which no node is to read the source"
+
+
+class SmallFile(NamedTuple):
+    path: bytes
+    version: Attrs
+    body: Body
 
 
 class Group(Protocol):
@@ -36,7 +43,5 @@ class Group(Protocol):
     ) -> Arrival | None:
         """Bytes within a chunk, or whole chunks of a stripe. None if no peer has sent them all."""
 
-    async def read_files(
-        self, who: Who, files: Sequence[tuple[bytes, Attrs]], need: Need
-    ) -> list[bytes | None]:
-        """Like `SmallReader.read_versions`."""
+    async def fill(self, who: Who, files: Sequence[SmallFile], need: Need) -> None:
+        """Each body arrives or fails, perhaps only afterwards. A second call can hurry it."""

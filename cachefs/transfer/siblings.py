@@ -126,7 +126,7 @@ class Siblings:
         demand.rows = rows if folder.listed is None else FolderRows()
 
     def _delegate(self, node: Node, name: bytes, rows: FolderRows, is_absent: bool) -> None:
-        if not self._small.takes(node):
+        if (is_absent and not self._small.gives_permits) or not self._small.takes(node):
             return
         attrs = node.attrs
         if is_absent:

@@ -30,11 +30,11 @@ from cachefs.file.files import Files
 from cachefs.inodes.node import Node
 from cachefs.inodes.states import State
 from cachefs.logs import chore
-from cachefs.model import CHUNK, Attrs, Spawn, Who, size_and_mode
+from cachefs.model import CHUNK, Attrs, Spawn, Who, size_and_mode, version_of
 from cachefs.namespace.dentries import DentryCache
 from cachefs.native import small_files
 from cachefs.native.small_files import ARRIVED, Body
-from cachefs.source.group import Need
+from cachefs.source.group import Need, SmallFile
 from cachefs.transfer.heads import Heads
 from cachefs.transfer.permits import Permits
 from cachefs.transfer.traffic import Traffic
@@ -99,7 +99,7 @@ class SmallFiles:
         self._catalog, self._index, self._quota = cache.catalog, cache.index, cache.space.quota
         self._group, self._waits = cache.group, cache.catalog.arrivals
         self.intake, self.heads, self._permits = Intake(cache), Heads(), Permits(config, files)
-        self.permit = self._permits.give
+        self.permit, self.gives_permits = self._permits.give, self._permits.are_used
         # The files that were fetched on permits, a batch at a time.
         self._tell, self.misses = trio.open_memory_channel[list[Node]](math.inf)
         self._is_used, self._is_rationed = config.fast_path, bool(config.bandwidth)
@@ -267,18 +267,18 @@ class SmallFiles:
             self._reader.start(arrivals[0].who, [each.body for each in arrivals])
 
     async def _fetch_in_turn(self, arrivals: list[_Arrival], need: Need) -> None:
-        who = arrivals[0].who
-        with chore("a fetch of small files"):
-            if self._group and (wanted := [each for each in arrivals if each.length]):
-                files = [(self._path_of(each.key), each.attrs) for each in wanted]
-                found = await self._group.read_files(who, files, need)
-                for arrival, data in zip(wanted, found, strict=True):
-                    if data:
-                        small_files.fill(arrival.body, data)
-            if rest := [each for each in arrivals if not (self._group and each.length)]:
-                size = sum(each.length for each in rest)
-                await self._reader.read(who, [each.body for each in rest], size)
-        for arrival in arrivals:
+        who, rest = (
+            arrivals[0].who,
+            [each for each in arrivals if not (self._group and each.length)],
+        )
+        if self._group and len(rest) < len(arrivals):
+            files = [SmallFile(self._path_of(a.key), a.attrs, a.body) for a in arrivals if a.length]
+            with chore("a fetch of small files"):
+                await self._group.fill(who, files, need)
+        if rest:
+            with chore("a fetch of small files"):
+                await self._reader.read(who, [a.body for a in rest], sum(a.length for a in rest))
+        for arrival in rest:
             if need is Need.NOW or not arrival.is_urged:  # or its own order may yet bring it
                 small_files.fill(arrival.body, None)
 
@@ -381,6 +381,8 @@ class SmallFiles:
     def _finish(self, arrival: _Arrival, entry: Entry) -> list[Entry]:
         """Returns its entry if that is to have a row."""
         node, catalog = arrival.node, self._catalog
+        if arrival.opened_at:  # its row has that use already
+            self._index.take_use(arrival.file)
         key = self._inodes.paths.key(node)
         if self._index.delegation(node.id).file != arrival.file:
             catalog.remove(entry)
@@ -390,7 +392,7 @@ class SmallFiles:
             return []
         catalog.note_path(entry, key)
         arrival.is_ready = True
-        if self.is_plain(node) and node.attrs.version == arrival.attrs.version:
+        if self.is_plain(node) and version_of(node.packed) == arrival.attrs.version:
             self._files.delegator.for_closed(node, entry)
             self._dentries.note_opened(node, arrival.asked)
             if arrival.who:

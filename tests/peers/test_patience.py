@@ -1,5 +1,6 @@
 """How long a peer may keep readers waiting, in virtual time."""
 
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -8,13 +9,14 @@ import trio
 from trio.testing import MockClock
 
 from cachefs.model import CHUNK, Attrs
+from cachefs.native import small_files
 from cachefs.peers.client import Outcome
 from cachefs.peers.membership import Membership
 from cachefs.peers.origin import GroupOrigin
 from cachefs.peers.single_flight import SingleFlight
 from cachefs.peers.wire import SourceLoad
 from cachefs.source.chunks import Arrival
-from cachefs.source.group import Need
+from cachefs.source.group import Need, SmallFile
 
 NAMES = [f"n{number}:1" for number in range(16)]
 VERSION = Attrs(1, 1 << 40, *[0] * 10)
@@ -25,11 +27,21 @@ class Peers:
     """All of them take `data_seconds` for data, and `check_seconds` for a check."""
 
     data_seconds = check_seconds = 0.0
-    load = SourceLoad()
+    load, lacking = SourceLoad(), ()
 
-    async def ask(self, ask, route, may_fail_over):
+    def __init__(self):
+        self.asks = []
+
+    async def ask(self, ask, route, may_fail_over, into):
         await trio.sleep(self.data_seconds if ask.wants else self.check_seconds)
-        return Outcome(None, [b"peer"] * len(ask.wants), load=self.load, arrival=ARRIVAL)
+        self.asks.append(ask)
+        data = [
+            None if ask.only_stored and want.path in self.lacking else body or b"peer"
+            for want, body in itertools.zip_longest(ask.wants, into)
+        ]
+        for body in itertools.compress(into, data):
+            small_files.fill(body, b"peer")
+        return Outcome(None, data, load=self.load, arrival=ARRIVAL)
 
     def drop_connections(self):
         pass
@@ -39,17 +51,18 @@ class QueuedPeers(Peers):
     """They take the files of all questions in turn."""
 
     def __init__(self, seconds_a_file):
+        super().__init__()
         self.seconds_a_file, self.turn = seconds_a_file, trio.StrictFIFOLock()
         self.asked = self.most_asked = 0
 
-    async def ask(self, ask, route, may_fail_over):
+    async def ask(self, ask, route, may_fail_over, into):
         if ask.wants:
             self.asked += 1
             self.most_asked = max(self.most_asked, self.asked)
             async with self.turn:
                 await trio.sleep(self.seconds_a_file * len(ask.wants))
             self.asked -= 1
-        return await super().ask(ask, route, may_fail_over)
+        return await super().ask(ask, route, may_fail_over, into)
 
 
 class RunningNginx:
@@ -78,6 +91,21 @@ def join_group(nursery, count, timeout, peers=None):
     origin = GroupOrigin(membership, SingleFlight(), source, spawn)
     spawn(membership.run)
     return origin, peers
+
+
+def remote_files(origin, count):
+    version = Attrs(1, 4, *[0] * 10)
+    paths = (path for n in itertools.count() if origin.is_remote(path := b"%d" % n, 0))
+    return [
+        SmallFile(path, version, small_files.new_body(path, version.pack(), 4, 0, 0, 0))
+        for path in itertools.islice(paths, count)
+    ]
+
+
+async def contents(files):
+    while any(small_files.state_of(file.body) < small_files.ARRIVED for file in files):
+        await trio.sleep(0.001)
+    return [small_files.bytes_of(file.body) for file in files]
 
 
 async def read_for(seconds, origin):
@@ -141,10 +169,30 @@ def test_a_node_does_not_make_a_busy_peer_slow_with_its_own_batches(seconds_a_fi
     async def scene():
         async with trio.open_nursery() as nursery:
             origin, peers = join_group(nursery, 2, math.inf, QueuedPeers(seconds_a_file))
-            paths = [path for n in range(1000) if origin.is_remote(path := b"%d" % n, 0)]
-            files = [(path, Attrs(1, 4, *[0] * 10)) for path in paths]
-            assert await origin.read_files(None, files, Need.SOON) == [b"peer"] * len(files)
+            await origin.fill(None, files := remote_files(origin, 500), Need.SOON)
+            assert await contents(files) == [b"peer"] * len(files)
             assert peers.most_asked == most_asked
+            nursery.cancel_scope.cancel()
+
+    trio.run(scene, clock=MockClock(autojump_threshold=0))
+
+
+@pytest.mark.parametrize("was_guessed", [False, True])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_file_that_a_job_waits_for_leads_the_guesses_and_comes_though_they_do_not(
+    was_guessed, is_stored
+):
+    async def scene():
+        async with trio.open_nursery() as nursery:
+            origin, peers = join_group(nursery, 2, math.inf)
+            *guesses, urgent = remote_files(origin, 6)
+            peers.lacking = [guesses[0].path] + [urgent.path] * (not is_stored)
+            await origin.fill(None, guesses + [urgent] * was_guessed, Need.IF_STORED)
+            await origin.fill(None, [urgent], Need.NOW)
+            assert await contents([*guesses, urgent]) == [None] + [b"peer"] * 5
+            asked = [(a.only_stored, [w.path for w in a.wants]) for a in peers.asks if a.wants]
+            together = True, [file.path for file in (urgent, *guesses)]
+            assert asked == [together] + [(False, [urgent.path])] * (not is_stored)
             nursery.cancel_scope.cancel()
 
     trio.run(scene, clock=MockClock(autojump_threshold=0))

@@ -41,6 +41,7 @@ static struct {
     unsigned running[LANES];
     struct queue waiting[LANES], done;
     struct worker *workers, *idle;
+    struct worker *helpers; /* other threads, while they take a step on the source */
     bool is_open, is_off_disk;
     int bell;
     int64_t answered;
@@ -132,15 +133,30 @@ static enum lane run_step(struct order *order, enum lane lane) {
     return ORDER_DONE;
 }
 
+static void enlist(struct worker *helper) {
+    LOCKED;
+    helper->next = engine.helpers;
+    engine.helpers = helper;
+}
+
+static void dismiss(struct worker *helper) {
+    LOCKED;
+    struct worker **at = &engine.helpers;
+    while (*at != helper) at = &(*at)->next;
+    *at = helper->next;
+    count_source_call(helper->since);
+}
+
 /* As on a worker, no signal may interrupt it. */
-void engine_change_here(struct order *order) {
-    int64_t began = nanos_on(CLOCK_MONOTONIC);
+void engine_step_here(struct order *order, enum lane lane) {
+    struct worker helper = {.since = nanos_on(CLOCK_MONOTONIC)};
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    enum lane next = take_step(order, LANE_CHANGE);
+    enlist(&helper);
+    enum lane next = take_step(order, lane);
+    dismiss(&helper);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    engine_count_source_call(began);
     if (next == ORDER_DONE) engine_finish(order);
     else engine_submit(order, next);
 }
@@ -309,6 +325,8 @@ void engine_source_times(int64_t *oldest, int64_t *answered) {
     for (struct worker *worker = engine.workers; worker; worker = worker->next)
         if (worker->order && is_on_source(worker->lane) && (!*oldest || worker->since < *oldest))
             *oldest = worker->since;
+    for (struct worker *helper = engine.helpers; helper; helper = helper->next)
+        if (!*oldest || helper->since < *oldest) *oldest = helper->since;
 }
 
 struct source_calls engine_take_source_calls(void) {

@@ -48,8 +48,8 @@ uint64_t engine_submit_for_python(struct order *, enum lane); /* returns the tic
 /* For an order with no steps: Python gets its ticket now, and any thread may finish it later. */
 uint64_t engine_reserve(struct order *);
 void engine_finish(struct order *);
-/* The caller takes its first step, of LANE_CHANGE, in place of a worker. It has no identity. */
-void engine_change_here(struct order *);
+/* The caller takes its first step, on the source, in place of a worker. It has no identity. */
+void engine_step_here(struct order *, enum lane);
 /* For one that a thread made by itself, which has just ended. It began on the monotonic clock. */
 void engine_count_source_call(int64_t began);
 

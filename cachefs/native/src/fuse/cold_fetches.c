@@ -6,6 +6,7 @@
 #include "../index/delegations.h"
 #include "../index/nodes.h"
 #include "affinity.h"
+#include "turns.h"
 
 static int root, bell; /* set before the first id */
 
@@ -86,7 +87,9 @@ bool cold_fetch_begin(const struct fuse_in_header *in) {
     if (has_begun) {
         affinity_end_run();
         small_file_add_open(file, in->unique);
-        if (!small_file_start(file, root)) small_file_fill(file, NULL);
+        struct order *order = small_file_order(file, root);
+        if (order) turn_submit(order, LANE_FETCH);
+        else small_file_fill(file, NULL);
     }
     small_file_unref(file);
     return has_begun;

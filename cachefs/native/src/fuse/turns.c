@@ -107,12 +107,14 @@ bool turn_begin_wait(void) {
 
 void turn_end_wait(void) { waiters--; }
 
-void turn_change_source(struct order *order) {
-    if (order->who.is_set || !turn_begin_wait()) return engine_submit(order, LANE_CHANGE);
+void turn_submit(struct order *order, enum lane lane) {
+    if (order->who.is_set || !turn_begin_wait()) return engine_submit(order, lane);
     affinity_end_run();
-    engine_change_here(order);
+    engine_step_here(order, lane);
     turn_end_wait();
 }
+
+void turn_change_source(struct order *order) { turn_submit(order, LANE_CHANGE); }
 
 void turn_call(void) {
     int calls;

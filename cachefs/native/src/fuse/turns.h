@@ -9,9 +9,10 @@ void turn_step_aside(void);
 /* The same for a wait that may never end. False if too few would be left, or this is no listener. */
 bool turn_begin_wait(void);
 void turn_end_wait(void);
-/* Submits an order in LANE_CHANGE, or takes its first step if this thread may wait. Waking a worker
+/* Submits an order on the source, or takes its first step if this thread may wait. Waking a worker
  * for each of a small file's requests would add a quarter to its time on a fast NAS. */
-void turn_change_source(struct order *);
+void turn_submit(struct order *, enum lane);
+void turn_change_source(struct order *); /* the same in LANE_CHANGE */
 void turn_call(void); /* one more listener; this takes no lock */
 void turns_start(int usable_processors, int readers);
 void turns_stop(void);

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -172,6 +173,24 @@ void small_file_fill(struct small_file *file, const char *data) {
     end(file, copy);
 }
 
+static int receive_fully(int socket, char *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t got = recv(socket, data + done, size - done, MSG_WAITALL);
+        if (got > 0) done += got;
+        else if (!got || errno != EINTR) return got ? errno : ECONNRESET;
+    }
+    return 0;
+}
+
+int small_file_receive(struct small_file *file, int socket, uint64_t digest) {
+    char *data = take_memory(file->length);
+    int error = data ? receive_fully(socket, data, file->length) : ENOMEM;
+    if (!error && hash_of(data, file->length) != digest) error = EBADMSG;
+    if (!error && begin(file)) end(file, data);
+    else give_memory(data, file->length);
+    return error;
+}
+
 void small_file_use(struct small_file *file, uint64_t *served, uint64_t *reached) {
     LOCKED;
     *served = file->served;
@@ -324,17 +343,16 @@ enum lane small_order_hash(struct order *order) {
     return ORDER_DONE;
 }
 
-bool small_file_start(struct small_file *file, int root) {
+struct order *small_file_order(struct small_file *file, int root) {
     static const struct order_kind kind = {small_order_read, NULL, small_order_release};
     struct small_order *self = calloc(1, sizeof *self + sizeof *self->items);
-    if (!self) return false;
+    if (!self) return NULL;
     self->order.kind = &kind;
     self->root = root;
     self->count = 1;
     self->items[0].file = file;
     file->references++;
-    engine_submit(&self->order, LANE_FETCH);
-    return true;
+    return &self->order;
 }
 
 void small_order_release(struct order *order) {

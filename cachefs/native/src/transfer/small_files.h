@@ -50,12 +50,15 @@ void small_file_add_open(struct small_file *, uint64_t unique);
 void small_file_send_opens_on(struct small_file *);
 /* Bytes that came another way, or with NULL that none will. Not for one that an order has begun. */
 void small_file_fill(struct small_file *, const char *data);
+/* The same with the next bytes of a socket, if they have this hash. It blocks. Returns 0 or an
+ * errno: EBADMSG for another hash, after which the socket can still be used. */
+int small_file_receive(struct small_file *, int socket, uint64_t digest);
 void small_file_use(struct small_file *, uint64_t *served, uint64_t *reached);
 /* A reference to the file that holds this range, with `size` cut to its end. Or NULL. */
 struct small_file *small_file_begin_read(uint64_t node, uint64_t offset, uint32_t *size);
 
-/* Has it read with the daemon's identity, in an order that nobody awaits. False: out of memory. */
-bool small_file_start(struct small_file *, int root);
+/* To read it with the daemon's identity, in LANE_FETCH. Nobody awaits it. NULL: out of memory. */
+struct order *small_file_order(struct small_file *, int root);
 /* A whole cache file, which must be sealed and of this size. Returns 0 or an errno. It blocks. */
 int small_file_read_stored(uint64_t file, char *buffer, size_t size);
 

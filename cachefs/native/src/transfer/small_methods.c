@@ -161,6 +161,32 @@ METHOD(read_small_files) {
     return PyLong_FromLong(0);
 }
 
+/* One call takes them all: after each, its thread would wait for the interpreter's lock. */
+METHOD(receive_small_files) {
+    int socket;
+    PyObject *files;
+    const char *digests;
+    Py_ssize_t size;
+    PARSE("iO!y#", &socket, &PyList_Type, &files, &digests, &size);
+    if ((size_t)size != PyList_GET_SIZE(files) * sizeof(uint64_t))
+        return PyErr_Format(PyExc_ValueError, "not a hash for each file");
+    struct small_order *self = new_order(NULL, files);
+    if (!self) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    int broken = 0;
+    for (struct small_item *item = self->items; item < self->items + self->count; item++) {
+        memcpy(&item->digest, digests + (item - self->items) * sizeof(uint64_t), sizeof(uint64_t));
+        item->error = broken ? broken : small_file_receive(item->file, socket, item->digest);
+        if (item->error != EBADMSG) broken = item->error;
+    }
+    Py_END_ALLOW_THREADS
+    PyObject *errors = PyList_New(self->count);
+    for (size_t i = 0; errors && i < self->count; i++)
+        set_item(&errors, i, PyLong_FromLong(self->items[i].error));
+    small_order_release(&self->order);
+    return errors;
+}
+
 static PyObject *submit_to_disk(const struct order_kind *kind, PyObject *args) {
     PyObject *files;
     PARSE("O!", &PyList_Type, &files);
@@ -176,5 +202,5 @@ PyMethodDef small_methods[] = {
     ENTRY(new_small_file), ENTRY(end_small_file), ENTRY(small_file_state), ENTRY(small_file_use),
     ENTRY(small_file_bytes), ENTRY(fill_small_file), ENTRY(add_small_open),
     ENTRY(send_small_opens_on), ENTRY(take_small_totals), ENTRY(read_small_files),
-    ENTRY(store_small_files), ENTRY(hash_small_files), {0},
+    ENTRY(receive_small_files), ENTRY(store_small_files), ENTRY(hash_small_files), {0},
 };
