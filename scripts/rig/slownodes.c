@@ -36,6 +36,8 @@ int open_root(const char *path) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
     spare_fds = files.rlim_max / 4;
+    /* Once there are threads, each doubling of the table of descriptors would stall all of them. */
+    close(fcntl(STDERR_FILENO, F_DUPFD, spare_fds < 1 << 16 ? spare_fds : 1 << 16));
     struct stat attr;
     if ((root_fd = open(path, O_RDONLY | O_DIRECTORY)) < 0 || fstat(root_fd, &attr)) return -1;
     root_dev = attr.st_dev;
