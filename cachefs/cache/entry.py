@@ -260,7 +260,10 @@ class Entry:
         self._tally[self.states[index]] -= 1
         self._tally[state] += 1
         self.states[index], self.hashes[index] = state, digest
-        self._mark(index, index + 1)
+        if index in self._changed_chunks:
+            self._changes_since_row += 1
+        else:
+            self._mark(index, index + 1)
         self._changed()
 
     def replace(self, start: int, end: int, old: int, new: int) -> None:
@@ -364,7 +367,8 @@ class Entry:
 
     def _changed(self) -> None:
         self.unsaved = True
-        self.notify()
+        if self.holder:
+            self.holder.note_entry_change()
 
     def _replace(self, start: int, end: int, old: int, new: int) -> None:
         span = self.states[start:end]

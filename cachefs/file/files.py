@@ -47,15 +47,13 @@ class Files:
         self.engine, self.locks, self.log, self.spawn = engine, locks, log, spawn
         self.deferred = Deferred()
         self.table = table = FileTable(cache.index, self.deferred)
+        self.get = table.get
         self.handles = HandleTable(cache.catalog, self.deferred, log)
         self.attr_replies = AttrReplies(inodes.kernel)
         self.delegator = Delegator(cache.index, inodes)
         self.lifecycle = Lifecycle(table, self.delegator, inodes, cache, log)
         self.revalidator = Revalidator(table, self.lifecycle, cache.index, source.clocks)
         self.closer = Closer(table, self.lifecycle, cache, log, spawn)
-
-    def get(self, node: Node) -> OpenFile | None:
-        return self.table.get(node)
 
     def acquire(self, node: Node) -> OpenFile:
         """Its file, held until a `release`."""

@@ -56,8 +56,7 @@ class Revalidator:
         self._start_settling(node, found)
         self._lifecycle.offer(node, event, found)
 
-    def first_seen(self, node: Node) -> None:
-        attrs = node.attrs
+    def first_seen(self, node: Node, attrs: Attrs) -> None:
         if stat.S_ISREG(attrs.mode) and node.state is State.STABLE:
             if self._start_settling(node, attrs):
                 self._lifecycle.apply(node, Event.LOOKED_RECENT, attrs)

@@ -127,7 +127,7 @@ class Expiry:
 
     def publish(self, node: Node, with_name: bool = False) -> None:
         """Let the fast path rely on a node's attributes and times, which are now in step."""
-        lasts = not self._shared and self.is_immutable(node)
+        lasts = self.has_immutable and not self._shared and self.is_immutable(node)
         self._index.offer(node, CURRENT | NAMED * with_name | LASTING * lasts)
 
     def publish_terms(self) -> None:

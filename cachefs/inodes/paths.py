@@ -48,6 +48,7 @@ class PathResolver:
     ) -> None:
         self._table, self._changes, self._source = table, changes, source
         self._catalog, self._index = cache.catalog, cache.index
+        self._prefix = source.path.rstrip(b"/") + b"/"
         self._kernel, self._ttl, self._spawn = kernel, config.ttl, spawn
         # Until when the kernel may still reach a node by a name that it has lost.
         self._doubted: dict[Node, float] = {}
@@ -61,17 +62,16 @@ class PathResolver:
 
     def key_of(self, path: bytes) -> bytes:
         """What the cache calls a path in the source."""
-        root = self._source.path
-        return root.rstrip(b"/") + b"/" + path if path else root
+        return self._prefix + path if path else self._source.path
 
     def path_of(self, key: bytes) -> bytes:
         """The reverse, for a file."""
-        return key[len(self._source.path.rstrip(b"/")) + 1 :]
+        return key[len(self._prefix) :]
 
     def key(self, node: Node, name: bytes = b"") -> bytes:
         """The same for a node, or a name in it. Empty if it is lost."""
         top, path = node.route()
-        return self.key_of(join(path, name)) if top.id == ROOT else b""
+        return self.key_of(join(path, name) if name else path) if top.id == ROOT else b""
 
     def keys(self, node: Node) -> list[bytes]:
         return [key for at in self._table.names(node) if (key := self.key(*at))]
@@ -88,7 +88,7 @@ class PathResolver:
 
     def has_lost_a_name(self, node: Node) -> bool:
         """Whether the kernel may still reach it by a name that it no longer has."""
-        return self._doubted.get(node, NEVER) > trio.current_time()
+        return node in self._doubted and self._doubted[node] > trio.current_time()
 
     def is_doubted(self, node: Node) -> bool:
         """Whether the path by which the kernel reached it may lead elsewhere by now."""

@@ -53,12 +53,13 @@ class DentryCache:
         if is_new_name or not node:
             if self._touched_since(attrs.identity, asked):
                 return False
+            if not (node or table.last_with_number(attrs)):  # as for most names of a first scan
+                self._note_first_seen(at, table.create(attrs), attrs, asked, true_at)
+                return True
             with table.holding(at[0]):
                 self._lose(at, unless=attrs)
                 if not (node := self._arrive(at, attrs)):
-                    self._files.revalidator.first_seen(node := self.new_node(at, attrs))
-                    self._expiry.note_first_seen(node, asked, true_at)
-                    self.offer(node)
+                    self._note_first_seen(at, self._create(attrs), attrs, asked, true_at)
                     return True
         table.prefer_name(node, at)
         self._files.revalidator.note_seen_again(node, attrs)
@@ -122,12 +123,8 @@ class DentryCache:
 
     def new_node(self, at: Name, attrs: Attrs) -> Node:
         node, now = self._create(attrs), trio.current_time()
-        self._table.add_name(*at, node)
-        self._table.note_unclaimed(at[0])
         node.set_times(now, now)
-        if isinstance(node, Directory):
-            node.note_attrs_checked(now)
-        self._files.match_bypass(node)
+        self._name(at, node)
         return node
 
     def move(self, moves: list[Move]) -> None:
@@ -157,6 +154,22 @@ class DentryCache:
         else:
             self._catalog.discard_path(key)
         return node if node and not node.parent else None
+
+    def _name(self, at: Name, node: Node) -> None:
+        self._table.add_name(*at, node)
+        self._table.note_unclaimed(at[0])
+        if isinstance(node, Directory):
+            node.note_attrs_checked(trio.current_time())
+        self._files.match_bypass(node)
+
+    def _note_first_seen(
+        self, at: Name, node: Node, attrs: Attrs, asked: float, true_at: float
+    ) -> None:
+        self._name(at, node)
+        self._files.revalidator.first_seen(node, attrs)
+        self._expiry.note_first_seen(node, asked, true_at)
+        if stat.S_IFMT(attrs.mode) in _OFFERED_KINDS:  # a new node has had no other name
+            self._expiry.publish(node, with_name=True)
 
     def _remove_all_spellings(self, at: Name) -> None:
         node = at[0].children.get(at[1])

@@ -22,7 +22,7 @@ from cachefs.cache.eviction import Claim
 from cachefs.file.files import Files
 from cachefs.inodes.node import Directory, Node
 from cachefs.logs import chore
-from cachefs.model import CHUNK, NEVER, Spawn, Who
+from cachefs.model import CHUNK, NEVER, Spawn, Who, size_and_mode
 from cachefs.namespace.scanner import BYTES_A_NAME, Scanner
 from cachefs.native import small_files
 from cachefs.source.group import Need
@@ -116,23 +116,27 @@ class Guesser:
         self._loading, self._active_at = 0, NEVER
         self._rest: trio.CancelScope | None = None
 
-    def note_miss(self, node: Node, who: Who) -> None:
-        """A job's open has had to ask for this file."""
-        if not self._is_used or not (folder := node.parent):
+    def note_misses(self, nodes: list[Node], who: Who) -> None:
+        """A job's opens have had to ask for these files."""
+        if not (self._is_used and nodes):
             return
+        for node in nodes:
+            if folder := node.parent:
+                self._note_miss(folder, node.name, size_and_mode(node.packed)[0], who)
+        self._active_at = trio.current_time()
+        if self._rest:
+            self._rest.cancel()
+
+    def _note_miss(self, folder: Directory, name: bytes, size: int, who: Who) -> None:
         if not self._folders:
             self._spawn(self._watch)
         if not (siblings := self._folders.get((folder.id, who))):
             siblings = self._folders[folder.id, who] = _Siblings(folder, who)
-        name = node.name
         siblings.misses += 1
         siblings.ascents += name > siblings.last_miss
         siblings.last_miss = name
         siblings.suffixes.add(_suffix(name))
-        self._note_open(siblings, node.attrs.size)
-        self._active_at = trio.current_time()
-        if self._rest:
-            self._rest.cancel()
+        self._note_open(siblings, size)
 
     def _note_open(self, siblings: _Siblings, size: int) -> None:
         self._total.note_open(size)
@@ -206,7 +210,7 @@ class Guesser:
         most = _FIRST_GUESSES + _GUESSES_A_USE * (account.files - siblings.misses)
         share = self._terms.unused_share
         for node in self._candidates(siblings):
-            size = node.attrs.size
+            size = size_and_mode(node.packed)[0]
             is_allowed = self._total.allows(size, share) and (
                 is_bytecode or account.allows(size, share)
             )

@@ -35,8 +35,7 @@ class ColdOpener:
 
     async def run(self) -> None:
         async for nodes in self._small.misses:
-            for node in nodes:
-                self._guesser.note_miss(node, None)
+            self._guesser.note_misses(nodes, None)
 
     def open(self, request: int, number: int, caller: Caller) -> None:
         node = self._table.nodes.get(number)
@@ -68,7 +67,7 @@ class ColdOpener:
         delegation = self._index.delegation(node.id)
         if delegation.file or delegation.opens or not self._small.open(node, who, request, key):
             return send_open_on(request)
-        self._guesser.note_miss(node, who)
+        self._guesser.note_misses([node], who)
         if node.parent and not who:
             self._siblings.note_open(node.parent, was_stored=False)
 
