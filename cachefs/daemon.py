@@ -30,6 +30,7 @@ from cachefs.errors import (
     explain,
     tolerate,
 )
+from cachefs.idle import Idleness
 from cachefs.journal import HANDOVER
 from cachefs.model import Spawn
 from cachefs.recovery.continuity import Lineage
@@ -37,7 +38,7 @@ from cachefs.recovery.keeper.fd_store import Keepers
 from cachefs.recovery.keeper.processes import SIGNALS
 from cachefs.recovery.keeper.state_file import Phase, StateFile
 from cachefs.recovery.succession import Succession
-from cachefs.system import fuse_device, mounts, syscalls
+from cachefs.system import fuse_device, mounts, syscalls, ticks
 
 _LAST_HANDLES_SECONDS = 1.0
 _FINISH_WRITES_SECONDS = 20.0
@@ -151,6 +152,7 @@ class _Daemon:
             spawn(task)
         spawn(parts.source.closer.watch)
         spawn(admin.scrubber.run)
+        spawn(Idleness(cache, keepers.links).run)
         on_signal = functools.partial(self._on_signal, is_forwarded=True)
         spawn(keepers.run, admin.continuity.checkpoint, on_signal)
         if parts.peers:
@@ -259,6 +261,7 @@ class _Daemon:
 
     async def _shut_down(self, server: Server) -> NoReturn:
         parts = self._parts
+        ticks.stir()
         self._state_file.update(phase=Phase.ENDED, status=0)
         self._keepers.retire()
         self._notify_systemd("STOPPING=1")

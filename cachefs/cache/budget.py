@@ -12,6 +12,7 @@ import os
 import statistics
 import time
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import trio
@@ -132,6 +133,10 @@ class Budget(Sharing):
         self._used_when_short = 0
         self._asks: list[tuple[int, float]] = []
         quota.allow(0, quota.capacity, 0)
+
+    @property
+    def folder_of_rivals(self) -> Path:
+        return self._roster.path
 
     async def keep_up(self) -> list[Demand]:
         self._pinned = (await self._records.call(self._records.ledger.totals)).pinned

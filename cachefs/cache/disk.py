@@ -73,6 +73,8 @@ class Disk:
             stall = 0 if self._is_fast_path_stuck else stall
             oldest = max(stall, engine.disk_age(), *(a[0] for a in ages))
             hangs = oldest > 0 if self.hangs else oldest >= _LOOKS_TO_HANG
+            if oldest > 1:
+                ticks.stir()
             if hangs or self.hangs:
                 self.hangs = hangs
                 self._fast_path.keep_off_disk(hangs or self._is_fast_path_stuck)

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import NamedTuple
 
 import trio
@@ -29,6 +30,11 @@ class Sharing:
     def __init__(self, records: Records, quota: Quota, roster: Roster | None, note: Note) -> None:
         self._records, self._quota, self._roster, self._note = records, quota, roster, note
         self._pinned, self._next_write = 0, 0.0
+
+    @property
+    def folder_of_rivals(self) -> Path | None:
+        """Where other caches write that they want room from this one."""
+        return None
 
     async def keep_up(self) -> list[Demand]:
         """Called at the start, at each tick, and after the cache has shrunk for a demand."""

@@ -23,6 +23,7 @@ from cachefs.cache.placement import Placement, Room, size_of
 from cachefs.cache.store import SHARD_BITS, Store
 from cachefs.errors import CACHE_DISK_FAULTS, EXHAUSTED, UserError, os_error, tolerate
 from cachefs.journal import FdStore
+from cachefs.system import ticks
 from cachefs.units import Size
 
 T = TypeVar("T")
@@ -96,7 +97,7 @@ class Spread(Store):
             trouble = logs.Spell(bytes(member.folder), "this cache disk takes no files: ")
             while True:
                 trouble.note(member.problem)
-                await trio.sleep(_WATCH_SECONDS)
+                await ticks.tick(_WATCH_SECONDS)
                 with tolerate(CACHE_DISK_FAULTS):
                     await trio.to_thread.run_sync(self._check, member, abandon_on_cancel=True)
 

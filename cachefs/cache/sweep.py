@@ -40,10 +40,11 @@ class Sweep:
             (file >> SHARD_BITS for file in list(self._records.claimed)), 0
         )
 
-    def go_on(self, most_shards: int) -> None:
+    def go_on(self, most_shards: int) -> bool:
+        """Returns whether any shard had changed."""
         if self._turns_to_skip:
             self._turns_to_skip -= 1
-            return
+            return False
         folders = self._store.shards()
         self.shard_bytes = sum(stat.st_blocks * 512 for stat in folders.values())
         times = {
@@ -65,6 +66,7 @@ class Sweep:
             self._swept[shard] = times[shard] - (time.time_ns() - times[shard] < 10**8)
             if shard not in folders:
                 del self._swept[shard]
+        return bool(changed)
 
     def _sweep(self, shard: int, thorough: bool) -> None:
         records = self._records

@@ -46,7 +46,7 @@ class Upkeep:
         self._store, self._ledger = records.store, records.ledger
         self._sweep, self._spread = sweep, space.spread
         self._notes: list[tuple[bytes, str]] = []  # for the log, which is the loop's
-        self._rows_are_lost = False
+        self._rows_are_lost = self._has_had_work = False
         self._uses_due = 0.0
         self._running, self._turn = trio.CancelScope(), trio.Lock()
 
@@ -75,6 +75,9 @@ class Upkeep:
                 self._catalog.note_failure(str(error))
             self._take_findings()
             self._catalog.trouble.note(self._space.problem)
+            if self._has_had_work or self._catalog.problem or self._records.unlisted:
+                self._has_had_work = False
+                ticks.stir()
 
     async def close(self) -> None:
         def close() -> None:
@@ -126,6 +129,7 @@ class Upkeep:
         evict = functools.partial(space.evictor.make_way, outranked_before=demand.outranked_before)
         await self._evict_while(lambda: space.quota.used > demand.keep, evict)
         if space.quota.used < before:
+            self._has_had_work = True
             await space.sharing.keep_up()
 
     async def _evict_while(
@@ -181,7 +185,7 @@ class Upkeep:
         if self._spread and tick % _BACK_UP_TICKS == _BACK_UP_TICKS // 10 and not ledger.failure:
             self._spread.copies.snapshot()
         if not ledger.failure:
-            self._sweep.go_on(_SHARDS_A_TICK)
+            self._has_had_work |= self._sweep.go_on(_SHARDS_A_TICK)
 
     def _shrink(self, seconds: float) -> bool:
         return self._space.evictor.shrink(seconds, self._space.quota.is_over)
@@ -191,6 +195,7 @@ class Upkeep:
         if time.monotonic() >= self._uses_due:
             began = time.thread_time()
             if self._collect_uses(_USES_SHARE * TICK_SECONDS) > _FEW_USES:
+                self._has_had_work = True
                 self._ledger.commit()
                 self._uses_due = time.monotonic() + (time.thread_time() - began) / _USES_SHARE
 

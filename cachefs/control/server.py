@@ -22,7 +22,7 @@ from cachefs.errors import PathError, UserError, cause
 from cachefs.journal import FdStore
 from cachefs.logs import log
 from cachefs.model import Identity
-from cachefs.system import processes
+from cachefs.system import processes, ticks
 
 _SO_PEERGROUPS = 59
 _CONNECTIONS_A_USER = 16
@@ -67,6 +67,7 @@ class Server:
             self._fd_store.hold(f"client {stream.socket.fileno()}", stream.socket.fileno())
 
     async def _serve(self, stream: trio.SocketStream) -> None:
+        ticks.stir()
         peer = protocol.peer_of(stream)
         self._connections[peer.uid] += 1
         self._streams.add(stream)
@@ -129,6 +130,7 @@ class Server:
         async def report() -> None:
             with contextlib.suppress(trio.BrokenResourceError):
                 while not _has_left(stream):
+                    ticks.stir()
                     await trio.sleep(_PROGRESS_SECONDS)
                     if request.progress:
                         async with sending:

@@ -74,7 +74,8 @@ class Guard:
 
     async def watch(self) -> None:
         while True:
-            earlier = list(self._waiting)
+            if earlier := list(self._waiting):
+                ticks.stir()
             await ticks.tick(_WATCH_SECONDS)
             self.sent_back.expire()
             for scope in earlier:

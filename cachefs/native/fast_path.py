@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import select
 from collections.abc import Iterator
 
 import trio
@@ -66,6 +67,27 @@ class FastPath:
     def note_barrier(self, token: int) -> None:
         if (passed := self._barriers.get(token)) is not None:
             passed.set()
+
+
+class RequestBell:
+    """Owns a bell that rings for the first request after each `arm`."""
+
+    def __init__(self) -> None:
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._watcher = select.poll()
+        self._watcher.register(self._bell, select.POLLIN)
+
+    @property
+    def has_rung(self) -> bool:
+        return bool(self._watcher.poll(0))
+
+    def arm(self) -> None:
+        if self.has_rung:
+            os.eventfd_read(self._bell)
+        _native.ring_at_request(self._bell)
+
+    async def wait(self) -> None:
+        await trio.lowlevel.wait_readable(self._bell)
 
 
 def list_folder(folder: int, device: int, number: int) -> Iterator[tuple[Page, bool]]:

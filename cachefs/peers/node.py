@@ -11,6 +11,7 @@ from cachefs.peers.member import Member
 from cachefs.peers.outbound import Outbound
 from cachefs.peers.server import Server
 from cachefs.peers.stock import Stock
+from cachefs.system import ticks
 from cachefs.vfs.vfs import Vfs
 
 _TICK_SECONDS = 0.1
@@ -32,6 +33,7 @@ class Peers:
             while True:
                 await trio.sleep(_TICK_SECONDS)
                 self._stock.tick()
+                ticks.stir()  # a peer may ask at any moment
 
     async def await_start(self) -> None:
         """Until the first status can say whether nginx runs."""

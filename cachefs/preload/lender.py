@@ -26,6 +26,7 @@ from cachefs.preload import table_file
 from cachefs.preload.immutables import Immutables
 from cachefs.preload.misses import Miss, Misses
 from cachefs.preload.writers import Writers
+from cachefs.system import ticks
 from cachefs.vfs.vfs import Vfs
 
 _HELD = "table 1"
@@ -150,6 +151,7 @@ class Lender:
     async def _listen(self, fd: int) -> None:
         heard, path = trio.current_time(), table_file.path_of(self._table.tag)
         while True:
+            ticks.stir()  # a job may be at work without any request
             self._renew()
             if not (self._is_closed or os.access(path, os.F_OK)):
                 with tolerate(CACHE_DISK_FAULTS | {errno.EEXIST}):  # the next job is told

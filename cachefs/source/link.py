@@ -238,7 +238,9 @@ class Link:
             engine.meter_source_calls()
             with trio.move_on_after(GRACE_SECONDS):
                 await self._probe(doubt)
-            outage.note(self.problem)
+            outage.note(problem := self.problem)
+            if problem or doubt:
+                ticks.stir()
 
     async def check(self) -> None:
         """Make `problem` tell whether the source answers now."""

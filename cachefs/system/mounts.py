@@ -13,6 +13,8 @@ from cachefs.model import relative_to
 
 NETWORK_TYPES = ("nfs", "cifs", "smb", "fuse.", "lustre", "gpfs", "ceph", "beegfs", "9p", "afs")
 
+OWN_TABLE = "/proc/self/mountinfo"  # `poll` reports POLLPRI on it after each change
+
 
 class MountInfo(NamedTuple):
     id: int
@@ -55,7 +57,7 @@ class Changes:
     """Owns a watch on the table, which tells of a change without reading it."""
 
     def __init__(self) -> None:
-        self._file = open("/proc/self/mountinfo", "rb", buffering=0)  # noqa: SIM115
+        self._file = open(OWN_TABLE, "rb", buffering=0)  # noqa: SIM115
         self._watcher = select.poll()
         self._watcher.register(self._file, select.POLLPRI)
         self._is_unheeded, self._lock = True, threading.Lock()

@@ -234,6 +234,14 @@ def set_thread_umask(mask: int) -> None:
     os.umask(mask)
 
 
+def inotify_init() -> int:
+    return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def inotify_add_watch(instance: int, path: bytes, events: int) -> None:
+    _checked(_libc.inotify_add_watch(instance, path, events))
+
+
 def tune_allocator() -> None:
     """Reuse chunk-sized buffers, where glibc would map each anew or keep some for each thread."""
     _libc.mallopt(_M_ARENA_MAX, 2)

@@ -76,6 +76,8 @@ class OpenWatch:
         while True:
             await ticks.tick(_POLL_SECONDS)
             due = self._find_due()
+            if self._watched:
+                ticks.stir()
             if due and not self._source.link.problem:
                 began = trio.current_time()
                 with chore("a check of the open files"):

@@ -102,6 +102,8 @@ class Vfs:
                 nursery.start_soon(self._prune_kept)
             for tick in itertools.count():
                 await ticks.tick(_TICK_SECONDS)
+                if self.files.table.by_node or self.files.deferred.by_node:
+                    ticks.stir()
                 self.files.deferred.tick()
                 self.files.closer.tick()
                 self._count_fast_lookups()

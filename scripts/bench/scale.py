@@ -13,7 +13,7 @@ from bench.results import Figure, Result
 from bench.stage import Stage, expect, finish_writeback, memory
 from bench.timing import Lap, Work, read_files, timed
 from rig.datasets import SmallFiles, shuffled
-from rig.mounts import Mount, make_kernel_forget, wait_until
+from rig.mounts import GOES_IDLE_SECONDS, Mount, make_kernel_forget, wait_until
 
 
 def _trees(stage: Stage) -> list[SmallFiles]:
@@ -98,12 +98,13 @@ def _measure_first_opens(stage: Stage) -> Iterator[Result]:
 
 
 def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
-    time.sleep(seconds := stage.pick(10, 0.5))
+    clocks = [~pid << 3 | 2 for pid in mount.processes()]  # as clock_getcpuclockid(3) gives them
+    time.sleep(seconds := stage.pick(2 * GOES_IDLE_SECONDS, 0.5))
     stage.nas.reset()
-    before = epochs.cpu_seconds(mount)
+    before = sum(map(time.clock_gettime, clocks))
     time.sleep(seconds)
-    share = (epochs.cpu_seconds(mount) - before) / seconds
-    yield Figure(f"{label}: CPU when idle", 100 * share, "% of a core", at_most=1)
+    share = (sum(map(time.clock_gettime, clocks)) - before) / seconds
+    yield Figure(f"{label}: CPU when idle", 100 * share, "% of a core", at_most=0.1)
     yield Figure(f"{label}: calls when idle", stage.nas.counters().calls, "calls", at_most=0)
 
 

@@ -19,6 +19,7 @@ from cachefs.control.client import Locator
 from cachefs.errors import UserError
 
 CACHEFS = [sys.executable, "-m", "cachefs"]
+GOES_IDLE_SECONDS = 15  # a mount that nobody has used for so long has stopped most of its timers
 MIB = 1 << 20
 SETTLE_SECONDS = 2.1
 

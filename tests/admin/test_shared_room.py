@@ -6,13 +6,14 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from adminkit import NOBODY, TRAIN, check, refusal
 
-from rig.mounts import MIB, cachefs, disk_usage, report, settle, wait_until
+from rig.mounts import GOES_IDLE_SECONDS, MIB, cachefs, disk_usage, report, settle, wait_until
 
 DISK = 50 * MIB
 LIMIT = DISK * 8 // 10
@@ -95,6 +96,15 @@ def test_warm_takes_room_from_another_mount_but_not_its_pins(member, sets):
     second.run("warm", second.path)
     assert cached_mib(second) == len(FILES)
     assert first.status()["pinned_bytes"] == 5 * MIB
+
+
+@pytest.mark.long
+def test_warm_takes_room_from_a_mount_that_has_gone_idle(member):
+    first, second = member(0), member(1)
+    read(first)
+    time.sleep(GOES_IDLE_SECONDS)
+    second.run("warm", second.path)
+    assert cached_mib(second) == len(FILES)
 
 
 def test_an_unmounted_cache_gives_up_its_stalest_files_and_keeps_the_rest(member):

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from rig.jobs import Job, apart, outcome
-from rig.mounts import CACHEFS, MIB, Mount, is_running, settle, wait_until
+from rig.mounts import CACHEFS, GOES_IDLE_SECONDS, MIB, Mount, is_running, settle, wait_until
 
 
 def keepers_of(mounted):
@@ -78,6 +78,19 @@ def test_a_daemon_that_hangs_is_replaced_and_one_whose_source_hangs_is_not(mount
         assert (stuck.status()["restarts"], waiting.status()["restarts"]) == (1, 0)
         nas.heal()
         assert reader.result() == "text"
+
+
+@pytest.mark.long
+def test_an_idle_daemon_is_replaced_if_it_dies_or_hangs_and_else_left_alone(mount, source):
+    (source / "file").write_text("text")
+    killed, stuck, sound = mount(expect="took over"), mount(expect="it hung"), mount()
+    signals = {killed.pid: signal.SIGKILL, stuck.pid: signal.SIGSTOP}
+    time.sleep(GOES_IDLE_SECONDS)
+    for pid, number in signals.items():
+        os.kill(pid, number)
+    for mounted, restarts in (killed, 1), (stuck, 1), (sound, 0):
+        assert apart((mounted / "file").read_text) == "text"
+        assert mounted.status()["restarts"] == restarts
 
 
 def test_a_keeper_that_dies_is_replaced_by_one_that_holds_everything(mount, source):

@@ -17,6 +17,7 @@ from cachefs.journal import FdStore
 from cachefs.recovery.keeper import wire
 from cachefs.recovery.keeper.processes import KEEPER_MODULE
 from cachefs.recovery.keeper.state_file import StateFile
+from cachefs.system import ticks
 
 _BEAT_SECONDS = 0.5
 _BUSY_SECONDS = 0.01
@@ -53,6 +54,10 @@ class Keepers(FdStore):
     @property
     def pids(self) -> list[int]:
         return [link.pid for link in self._links]
+
+    def links(self) -> list[int]:
+        """Each is readable when its keeper has something to say, or has died."""
+        return [link.connection.fileno() for link in self._links]
 
     @property
     def are_up_to_date(self) -> bool:
@@ -108,16 +113,20 @@ class Keepers(FdStore):
             self._accept()
             for link in list(self._links):
                 self._hear(link, on_signal)
+            if not self._links and self._needs_one:
+                ticks.stir()
+            beat = [wire.BEAT, ticks.IDLE_SECONDS] if ticks.is_idle() else [wire.BEAT]
             with self._lock:
                 for link in self._links:
                     if self._tell(link):
                         with tolerate(SOCKET_FAULTS):
-                            wire.send(link.connection, [wire.BEAT])
+                            wire.send(link.connection, beat)
             is_starting_one = self._child is not None and self._child.poll() is None
             if self._needs_one and not self._links and not is_starting_one:
                 await trio.to_thread.run_sync(self._start_keeper, abandon_on_cancel=True)
-            is_behind = any(link.untold for link in self._links)
-            with trio.move_on_after(_BUSY_SECONDS if is_behind else _BEAT_SECONDS):
+            if is_behind := any(link.untold for link in self._links):
+                ticks.stir()
+            with ticks.pause(_BUSY_SECONDS if is_behind else _BEAT_SECONDS):
                 await trio.lowlevel.wait_readable(self._door)
 
     def retire(self) -> None:
@@ -141,6 +150,7 @@ class Keepers(FdStore):
                 if (pid := wire.peer_of(connection)) is None:
                     connection.close()
                     continue
+                ticks.stir()
                 with self._lock:
                     self._links.append(link := _Link(connection, pid, list(self._held)))
                     self._tell(link)

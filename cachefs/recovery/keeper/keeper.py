@@ -41,7 +41,9 @@ class Keeper:
         self._child: subprocess.Popen[bytes] | None = None
         self._state_file_copies: list[int] = []  # closing one would end our lock on the file
         self._silent_looks = 0
+        self._looks_to_beat = 0  # after an idle daemon's beat, none is due for so many
         self._signals: list[tuple[int, int]] = []
+        self._signalled = os.eventfd(0, os.EFD_CLOEXEC)
 
     def run(self) -> int:
         """Until the mount ends. Returns the exit status."""
@@ -161,21 +163,28 @@ class Keeper:
             self._link = None
 
     def _listen(self) -> None:
-        """For one look, or until the link breaks."""
-        until, watcher, has_heard = time.monotonic() + _LOOK_SECONDS, select.poll(), False
+        """For one look, or until the link breaks. For an idle daemon, until its next word."""
+        looks, self._looks_to_beat = self._looks_to_beat + 1, 0
+        until, watcher, has_heard = time.monotonic() + looks * _LOOK_SECONDS, select.poll(), False
         while self._state_file_copies:
             os.close(self._state_file_copies.pop())
         if not self._link:
             return time.sleep(_LOOK_SECONDS / 5)
-        watcher.register(self._link, select.POLLIN)
+        for each in self._link, self._signalled:
+            watcher.register(each, select.POLLIN)
         while self._link and (left := until - time.monotonic()) > 0:
             with tolerate(SOCKET_FAULTS):
                 while self._signals:
                     wire.send(self._link, [wire.SIGNAL, *self._signals[0]])
                     del self._signals[0]
-            if watcher.poll(1000 * left):
-                has_heard |= self._receive()
-        self._silent_looks = 0 if has_heard else self._silent_looks + 1
+            if has_heard and looks > 1:
+                break
+            for fd, _ in watcher.poll(1000 * left):
+                if fd == self._signalled:
+                    os.eventfd_read(fd)
+                else:
+                    has_heard |= self._receive()
+        self._silent_looks = 0 if has_heard else self._silent_looks + looks
 
     def _receive(self) -> bool:
         if not self._link:
@@ -190,6 +199,7 @@ class Keeper:
             return False
         order, *names = message
         unwanted = []
+        self._looks_to_beat = int(sum(names) / _LOOK_SECONDS) if order == wire.BEAT else 0
         if order == wire.HOLD:
             self._named.update(names)
             for name, fd in zip(names, fds, strict=False):
@@ -211,6 +221,7 @@ class Keeper:
         while True:
             caught = signal.sigwaitinfo(SIGNALS)
             self._signals.append((caught.si_signo, caught.si_pid))
+            os.eventfd_write(self._signalled, 1)
 
 
 def _why_give_up(state: State) -> str:

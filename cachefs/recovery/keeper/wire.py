@@ -12,7 +12,7 @@ from typing import Any
 HOLD = "hold"  # names, and a descriptor for each
 DROP = "drop"  # names, and perhaps a pipe to close once theirs are closed
 ONLY = "only"  # drop all that no HOLD on this connection has named
-BEAT = "beat"
+BEAT = "beat"  # from an idle daemon, with the seconds until the next
 # From a keeper.
 SIGNAL = "signal"  # its number, and who sent it
 

@@ -21,6 +21,13 @@ METHOD(stop) {
     Py_RETURN_NONE;
 }
 
+METHOD(ring_at_request) {
+    int event;
+    PARSE("i", &event);
+    relay_ring_at_request(event);
+    Py_RETURN_NONE;
+}
+
 METHOD(failure) {
     PARSE("");
     return PyLong_FromLong(relay_failure());
@@ -127,5 +134,5 @@ PyMethodDef fuse_methods[] = {
     ENTRY(attach_probes), ENTRY(allow_probes), ENTRY(take_findings), ENTRY(resume_probes),
     ENTRY(hand_over_probes), ENTRY(take_probe_times),
     ENTRY(start), ENTRY(stop), ENTRY(failure), ENTRY(send_barrier), ENTRY(replay), ENTRY(stall_age),
-    ENTRY(keep_off_disk), ENTRY(keep_one_copy), ENTRY(note_openers), {0},
+    ENTRY(keep_off_disk), ENTRY(keep_one_copy), ENTRY(note_openers), ENTRY(ring_at_request), {0},
 };

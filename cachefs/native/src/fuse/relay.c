@@ -45,6 +45,7 @@ static int device, ended, thread_count; /* set by `relay_start` */
 static struct channel pyfuse3, extras;
 static atomic_bool stopping;
 static atomic_int failure;
+static atomic_int bell = -1; /* for the next request */
 
 /* An error that no retry is known to mend ends the daemon, rather than hang the mount. */
 static void end(int error) {
@@ -157,6 +158,8 @@ static enum outcome take_request(struct thread *self) {
         end(error == ENODEV || error == ECONNABORTED ? 0 : error);
         return ENDED;
     }
+    int to_ring = bell < 0 ? -1 : atomic_exchange(&bell, -1);
+    if (to_ring >= 0) eventfd_write(to_ring, 1);
     openers_note(in);
     bool served = !reported && (cold_opens_serve(in) || serve(device, in, self->buffer + 4096));
     if (!reported && !served && !cold_opens_offer(in) && !creates_offer(in)) relay(in);
@@ -276,6 +279,8 @@ bool relay_again(uint64_t unique) {
     free(in);
     return true;
 }
+
+void relay_ring_at_request(int event) { bell = event; }
 
 int relay_failure(void) { return failure; }
 

@@ -6,6 +6,7 @@
 int relay_start(int device, int pyfuse3, int extras, int ended, int processors);
 void relay_stop(void);
 bool relay_again(uint64_t unique); /* one that the last daemon left. False: out of memory */
+void relay_ring_at_request(int event); /* once; the eventfd must stay open */
 int relay_failure(void); /* the errno that ended the threads; 0 for an unmount */
 void relay(struct fuse_in_header *);
 /* Sends `extras` this token, behind every request that the kernel has handed out so far. */
