@@ -9,7 +9,7 @@ from collections.abc import Callable
 import trio
 
 from cachefs.cache.cache import Cache
-from cachefs.errors import CACHE_DISK_FAULTS, EXHAUSTED, tolerate
+from cachefs.errors import CACHE_DISK_FAULTS, UNSUPPORTED, tolerate
 from cachefs.native.fast_path import RequestBell
 from cachefs.system import mounts, ticks
 from cachefs.system.folder_watch import FolderWatch
@@ -29,7 +29,7 @@ class Idleness:
     async def run(self) -> None:
         while True:
             await self._until_quiet()
-            with tolerate(CACHE_DISK_FAULTS | EXHAUSTED):  # then it stays awake
+            with tolerate(CACHE_DISK_FAULTS | UNSUPPORTED):  # then it stays awake
                 await self._rest()
 
     async def _until_quiet(self) -> None:

@@ -1,5 +1,6 @@
 """When a daemon's chores get their turns, in virtual time."""
 
+import errno
 import os
 from types import SimpleNamespace
 
@@ -8,7 +9,8 @@ import trio
 from trio.testing import MockClock
 
 from cachefs import idle
-from cachefs.system import ticks
+from cachefs.errors import os_error
+from cachefs.system import syscalls, ticks
 
 
 class Bell:
@@ -101,4 +103,16 @@ def test_news_gives_the_chores_a_turn_at_once(play, news):
         news(daemon)
         assert await daemon.turns_in(0.1) == 1
 
+    play(scene)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.EMFILE], ids=errno.errorcode.get)
+def test_a_daemon_that_gets_no_inotify_stays_awake(play, monkeypatch, code):
+    def refuse():
+        raise os_error(code)
+
+    async def scene(daemon):
+        assert await daemon.turns_in(60) >= 239
+
+    monkeypatch.setattr(syscalls, "inotify_init", refuse)
     play(scene)
