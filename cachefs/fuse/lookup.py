@@ -46,6 +46,12 @@ class KernelLookups:
             is_opening = again is not None and again.is_opening
             prepares = again is not None and (is_opening or not self._is_file(again.looked_up))
             anew = not self._shared and namespace.lookups.may_be_in_the_way(at)
+            # A second try follows its folders wherever they are, so they must be the right ones.
+            anew |= (
+                insists
+                and (known := at[0].children.get(name)) is not None
+                and not self._is_file(known.id)
+            )
             node = None if is_opening or anew else namespace.refresher.fresh(*at, caller.who)
             node = None if prepares and node and self._is_file(node.id) else node
         if node is None:

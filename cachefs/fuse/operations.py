@@ -318,6 +318,9 @@ class Operations(pyfuse3.Operations):
     ) -> AsyncIterator[tuple[Intent, Caller]]:
         """The first of the request's nodes is the one that the kernel has addressed."""
         with self._changing(ctx, request, ends_call) as caller:
+            if caller.insists and len(request.nodes) > 1:
+                for folder in self._sent_back.off_the_walk(ctx.pid, request):
+                    await self._namespace.mutations.check_unmoved(folder, caller.who)
             ticket = self._intents.request_of(request.nodes[0], ctx.pid)
             async with self._intents.of(ticket) as intent:
                 yield intent, caller

@@ -118,6 +118,17 @@ class SentBacks:
                 self._add(thread, request, folder)
             raise
 
+    def off_the_walk(self, thread: int, request: Request) -> list[Directory]:
+        """The folders of a supposed second try that it has not reached anew.
+
+        It may be another call with two paths, of which the last call had only one.
+        """
+        found, folders = self._threads[thread], []
+        for node in filter(None, map(self._nodes.get, request.nodes)) if found.first else ():
+            if node.id not in found.walked and found.moved.isdisjoint(n.id for n in node.lineage()):
+                folders.append(node if isinstance(node, Directory) else node.parent)
+        return list(filter(None, folders))
+
     def note_lookup(
         self, thread: int, at: tuple[int, bytes], node: Node | None, fits: bool
     ) -> None:

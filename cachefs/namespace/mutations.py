@@ -13,7 +13,7 @@ from cachefs.file.status_changes import changing_status
 from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import Directory, Name, Node
 from cachefs.inodes.states import RETIRED, Event, State
-from cachefs.model import Attrs, Caller
+from cachefs.model import Attrs, Caller, Who
 from cachefs.namespace.dentries import DentryCache, Move
 from cachefs.namespace.lookups import Lookups
 from cachefs.native.creates import Creation
@@ -94,6 +94,7 @@ class Mutations:
                     with contextlib.closing(unlinked.share()):
                         stamps = await link(unlinked)
                 else:
+                    self._paths.check_way_to(change.node, caller.insists)
                     stamps = await self._paths.reach(change.node, link, caller.insists)
                 if change.node.state not in RETIRED:
                     self._paths.give_name(at, change.node)
@@ -162,6 +163,11 @@ class Mutations:
                         self._files.match_bypass(each)
                 else:  # another machine had put something else under the old name
                     self._paths.lose_name(end)
+
+    async def check_unmoved(self, folder: Directory, who: Who) -> None:
+        """Raises what the first try of a change in it would."""
+        await self._paths.reach(folder, lambda at: self._source.check_place(who, at), False)
+        self._paths.check_way_to(folder, False)
 
     async def sync_folder(self, folder: Directory, caller: Caller) -> None:
         await self._paths.reach(folder, lambda at: self._source.sync_folder(caller.who, at), True)

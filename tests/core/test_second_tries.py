@@ -1,7 +1,11 @@
 """The kernel tries a call once more after ESTALE, so the second try must not get it."""
 
+import functools
+import itertools
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -101,3 +105,59 @@ def test_a_second_try_of_a_cached_file_lets_no_later_write_follow_a_moved_file(m
         with open(mounted / "log", "r+") as log:
             log.write("new")
     assert [(source / name).read_text() for name in ("log", "log.1")] == ["new", ""]
+
+
+def lay_out(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def texts(root):
+    return {str(p.relative_to(root)): p.read_text() for p in root.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize("flags", [(), ("--shared",)], ids=["one user", "shared"])
+def test_a_call_with_two_paths_follows_neither_into_a_replaced_folder(mount, source, flags):
+    """The thread's last call may have been sent back too, and for the name that this one makes."""
+    remove = functools.partial(Path.unlink, missing_ok=True)
+    firsts = os.fspath, Path.exists, remove
+    cases = [
+        *itertools.product([os.rename], firsts, ["best", "other"]),
+        *itertools.product([os.link], firsts, ["other"]),
+        (os.link, remove, "best"),  # else the name is in the way until the TTL ends
+    ]
+    for number, (*_, held) in enumerate(cases):
+        lay_out(source / str(number), {"stage/model": "old", f"out/{held}": "old"})
+    mounted = mount("--ttl", "1h", *flags)
+
+    def publish(number, call, first, held):
+        real, seen = source / str(number), mounted / str(number)
+        for name in "stage/model", f"out/{held}":
+            (seen / name).stat()
+        for name in "stage", "out":
+            (real / name).rename(real / f"old {name}")
+            (real / name).mkdir()
+        (real / "stage/model").write_text("new")
+        first(seen / "out/best")
+        call(seen / "stage/model", seen / "out/best")
+        expected = {"old stage/model": "old", f"old out/{held}": "old", "out/best": "new"}
+        return texts(real) == expected | ({"stage/model": "new"} if call is os.link else {})
+
+    def in_a_new_thread(number):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(publish, number, *cases[number]).result()
+
+    assert [case for number, case in enumerate(cases) if not in_a_new_thread(number)] == []
+
+
+@pytest.mark.parametrize("moved", ["run/stage", "run/stage/model"])
+def test_a_link_is_not_to_a_file_that_is_known_to_have_moved(mount, source, moved):
+    lay_out(source, {"run/stage/model": "old"})
+    mounted = mount("--ttl", "1h")
+    (mounted / "run/stage/model").stat()
+    (source / moved).rename(source / "aside")
+    lay_out(source, {"run/stage/model": "new"})
+    (mounted / "aside").stat()
+    os.link(mounted / "run/stage/model", mounted / "run/best")
+    assert (source / "run/best").read_text() == "new"
