@@ -56,7 +56,8 @@ class PathResolver:
         self._lost_at: dict[Node, int] = {}
         self._stale_in_kernel: dict[Node, Name] = {}  # the old names of lost folders
         self._moving: dict[Node, trio.Event] = {}
-        self._leaving: dict[int, trio.Event] = {}  # retired nodes that the kernel has names for
+        # The nodes whose old names the kernel is being told of, and until when to wait for that.
+        self._leaving: dict[int, tuple[trio.Event, float]] = {}
         self._searching = trio.Lock()
         self._not_found: TTLCache[int, bool] = TTLCache(4096, _SEARCH_AGAIN_SECONDS)
 
@@ -96,13 +97,15 @@ class PathResolver:
 
     async def reach(self, node: Node, call: Callable[[Place], Awaitable[T]], insist: bool) -> T:
         """Make a call on its place. Only if told to `insist` is a node that moved followed."""
-        table = self._table
+        table, was_doubted = self._table, self.is_doubted(node)
         for attempt in range(_ATTEMPTS):
             moves, (top, _) = table.folder_moves, node.route()
             if is_lost := top.id != ROOT:
                 await self._expire_old_name(top)
             if not insist and is_lost and (not isinstance(top, Directory) or self.is_doubted(top)):
                 break
+            if not insist and not was_doubted and self.is_doubted(node):
+                break  # it has moved, and was found again meanwhile
             place = self.place(node)
             try:
                 return await call(place)
@@ -203,14 +206,14 @@ class PathResolver:
     def take_names(self, node: Node) -> None:
         self.remember_path(node)
         if names := [(folder.id, name) for folder, name in self._table.names(node)]:
-            self._leaving[node.id] = told = trio.Event()
-            self._spawn(self._tell_kernel, node, names, told)
+            self._tell_kernel(node, names)
         self._table.unlist(node)
 
     async def until_names_are_taken(self, node: Node) -> None:
         """From the kernel too, so that the next call by path reaches the file's newer node."""
-        if (told := self._leaving.get(node.id)) is not None:
-            with trio.move_on_after(_SPARE_SECONDS):  # the kernel may wait for our caller's locks
+        if node.id in self._leaving:
+            told, deadline = self._leaving[node.id]
+            with trio.move_on_at(deadline):  # the kernel may wait for our caller's locks
                 await told.wait()
 
     def tick(self) -> None:
@@ -220,19 +223,21 @@ class PathResolver:
         self._stale_in_kernel = {n: at for n, at in self._stale_in_kernel.items() if n.lent > now}
         self._lost_at = {n: below for n, below in self._lost_at.items() if nodes.get(n.id) is n}
 
-    async def _tell_kernel(
-        self, node: Node, names: list[tuple[int, bytes]], told: trio.Event
-    ) -> None:
-        await self._kernel.expire_names(names)
-        self._leaving.pop(node.id, None)
-        told.set()
+    def _tell_kernel(self, node: Node, names: list[tuple[int, bytes]]) -> None:
+        async def tell() -> None:
+            await self._kernel.expire_names(names)
+            self._leaving.pop(node.id, None)
+            told.set()
+
+        told = trio.Event()
+        self._leaving[node.id] = told, trio.current_time() + _SPARE_SECONDS
+        self._spawn(tell)
 
     async def _expire_old_name(self, folder: Node) -> None:
         """After this, only a handle or a working directory can lead a call into a lost folder."""
         if at := self._stale_in_kernel.pop(folder, None):
             if not ((newer := at[0].children.get(at[1])) and newer.lent > NEVER):
-                self._leaving[folder.id] = told = trio.Event()
-                self._spawn(self._tell_kernel, folder, [(at[0].id, at[1])], told)
+                self._tell_kernel(folder, [(at[0].id, at[1])])
         await self.until_names_are_taken(folder)
 
     async def _await_own_moves(self, node: Node) -> bool:

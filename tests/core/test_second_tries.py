@@ -151,13 +151,15 @@ def test_a_call_with_two_paths_follows_neither_into_a_replaced_folder(mount, sou
     assert [case for number, case in enumerate(cases) if not in_a_new_thread(number)] == []
 
 
+@pytest.mark.parametrize("is_known", [True, False], ids=["known", "unnoticed"])
 @pytest.mark.parametrize("moved", ["run/stage", "run/stage/model"])
-def test_a_link_is_not_to_a_file_that_is_known_to_have_moved(mount, source, moved):
+def test_a_link_is_not_to_a_file_that_has_moved(mount, source, moved, is_known):
     lay_out(source, {"run/stage/model": "old"})
     mounted = mount("--ttl", "1h")
     (mounted / "run/stage/model").stat()
     (source / moved).rename(source / "aside")
     lay_out(source, {"run/stage/model": "new"})
-    (mounted / "aside").stat()
+    if is_known:
+        (mounted / "aside").stat()
     os.link(mounted / "run/stage/model", mounted / "run/best")
     assert (source / "run/best").read_text() == "new"
