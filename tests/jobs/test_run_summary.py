@@ -159,8 +159,10 @@ def test_the_room_of_lost_files_is_estimated_from_a_sample_that_counts_each_once
 )
 def test_the_bounds_hold_for_a_cold_job_and_a_warm_one(node, dataset, work, who, flags):
     places = "--cache-dir", work / "cache", "--log-file", work / "log"
-    job = dataset, *places, *flags, "--no-preload", "--", "cat", *[dataset / "a/data"] * 3
-    cold, warm = (node.summary(*job, **QUIET, **who) for _ in range(2))
+    # The cache fills behind the job, which waits for that before it opens the file again.
+    scripts = 'cat "$0"; cachefs warm "$0"; cat "$0" "$0"', 'cat "$0" "$0" "$0"'
+    job = dataset, *places, *flags, "--no-preload", "--", "sh", "-c"
+    cold, warm = (node.summary(*job, each, dataset / "a/data", **QUIET, **who) for each in scripts)
 
     for told, fetched, opens in ((cold, DATA_BYTES, 2), (warm, 0, 3)):
         assert told["source_bytes"] == fetched
@@ -168,9 +170,8 @@ def test_the_bounds_hold_for_a_cold_job_and_a_warm_one(node, dataset, work, who,
         assert told["saved_bytes_at_least"] <= 3 * DATA_BYTES - fetched
         assert (told["cache_share_at_least"] or 0) <= 1 - fetched / (3 * DATA_BYTES)
         assert told["cached_open_bytes"] == told["cached_opens"] * DATA_BYTES
-        assert 1 <= told["cached_opens"] <= opens
+        assert told["cached_opens"] == opens
         assert told["advice"] is None and told["is_complete"] and not told["includes_other_jobs"]
-    assert warm["cached_opens"] == 3
     if not who:
         assert warm["cache_share_at_least"] == 1 and warm["saved_bytes_at_least"] >= DATA_BYTES
     assert warm["told"].startswith(f"cachefs: all that the job read of {dataset} came from the")
