@@ -109,6 +109,8 @@ class Operations(pyfuse3.Operations):
 
     async def access(self, inode: int, mode: int, ctx: RequestContext) -> bool:
         with self._asking(ctx, Call.QUERY, inode) as caller:
+            if mode == os.X_OK and self._folders.is_open(inode):  # fchdir gets no second try
+                caller = caller._replace(insists=True)
             await self._vfs.access.permissions.check_access(self._table.get(inode), mode, caller)
             return True
 

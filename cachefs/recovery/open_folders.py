@@ -22,6 +22,9 @@ class OpenFolders:
     def __getitem__(self, number: int) -> Listing:
         return self._listings[number]
 
+    def is_open(self, folder: int) -> bool:
+        return any(listing.folder.id == folder for listing in self._listings.values())
+
     def add(self, listing: Listing) -> int:
         while (number := next(self._numbers) & _NUMBER) in self._listings:
             pass

@@ -163,3 +163,21 @@ def test_a_link_is_not_to_a_file_that_has_moved(mount, source, moved, is_known):
         (mounted / "aside").stat()
     os.link(mounted / "run/stage/model", mounted / "run/best")
     assert (source / "run/best").read_text() == "new"
+
+
+@pytest.mark.parametrize("flags", [(), ("--shared",)], ids=["one user", "shared"])
+def test_fchdir_enters_an_open_folder_that_has_moved(mount, source, flags, monkeypatch):
+    """It gets no second try. The source is asked, since the folder is another user's."""
+    lay_out(source, {"stage/model": "old"})
+    os.chown(source / "stage", 1234, 1234)
+    mounted = mount("--ttl", "1h", *flags)
+    folder = os.open(mounted / "stage", os.O_RDONLY)
+    (source / "stage").rename(source / "aside")
+    lay_out(source, {"stage/model": "new"})
+    with monkeypatch.context() as until_back:
+        until_back.chdir("/")
+        try:
+            os.fchdir(folder)
+        finally:
+            os.close(folder)
+        assert Path("model").read_text() == "old"
