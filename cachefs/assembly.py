@@ -45,7 +45,7 @@ class Assembly:
             outbound = Outbound(config, self.source, spawn)
         group = outbound.origin if outbound else None
         self.cache = Cache(config, self.source, index, journal, fd_store, group)
-        self.session = session = Session(config, index, journal, fd_store)
+        self.session = session = Session(config, index, journal, fd_store, spawn)
         log = Checkpoint(journal)
         self.vfs = vfs = Vfs(
             config, self.source, self.cache, session, session.fast_path, log, spawn

@@ -122,7 +122,9 @@ class _Daemon:
         self._mount = session.mount
         assert session.mount
         session.use_cache(cache.store.data, cache.store.data_on_a_disk, parts.native_descriptors)
-        if not self._is_first:
+        if self._is_first:
+            await session.start_notifier()
+        else:
             parts.recovery.takeover.restore()
             cache.upkeep.start()  # only now does it know which files are in use
         users = session.fast_path.note_openers(keepers)
@@ -238,7 +240,8 @@ class _Daemon:
         return number == signal.SIGTERM and (is_service or "NOTIFY_SOCKET" in os.environ)
 
     def _own_processes(self) -> set[int]:
-        return {os.getpid(), *self._keepers.pids, *self._parts.source.closer.pids}
+        helpers = self._parts.session.notifier.pid, *self._parts.source.closer.pids
+        return {os.getpid(), *self._keepers.pids, *helpers}
 
     def _has_handles(self) -> bool:
         return bool(len(self._parts.vfs.files.handles) or self._parts.cache.index.open_files())

@@ -54,6 +54,7 @@ class Note(enum.IntEnum):
     CLEAN_RUN = 6
     TTL = 7
     PASSTHROUGH = 8
+    NOTIFIER = 9
 
 
 class Journal:

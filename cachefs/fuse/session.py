@@ -11,9 +11,12 @@ import pyfuse3
 import trio
 
 from cachefs.config import Config
-from cachefs.errors import EXHAUSTED, GONE, REFUSED, UserError, tolerate
+from cachefs.errors import EXHAUSTED, GONE, REFUSED, UserError, os_error, tolerate
+from cachefs.fuse import notifications
+from cachefs.fuse.notifications import MOST_IN_AN_ORDER, NOT_WANTED
+from cachefs.fuse.notifier import Notifier
 from cachefs.journal import DEVICE, FdStore, Journal, Kind, Note
-from cachefs.model import Who
+from cachefs.model import Spawn, Who
 from cachefs.native.fast_path import FastPath
 from cachefs.native.index import Index
 from cachefs.native.wire import IN_HEADER, OUT_HEADER
@@ -22,7 +25,7 @@ from cachefs.system.mounts import MountInfo
 
 _INIT_IN = struct.Struct("=IIIII")
 _INIT_OUT = struct.Struct("=IIIIHHIIHHIIH22x")
-_INIT, _NOTIFY_INODE, _NOTIFY_ENTRY, _EXPIRE_ONLY = 26, 2, 3, 1
+_INIT = 26
 _PROTOCOL_MINOR = 40
 _INTERRUPT_BIT, _MINOR_WITH_PROBE = 1, 29
 _MINOR_WITH_EXPIRY = 38
@@ -52,9 +55,6 @@ _IDLE_TASKS = 16
 _AFTER_REPLY_SECONDS = 0.005
 # From minor 14 on libfuse splices requests in, which costs it a megabyte of pages for each.
 _MINOR_FOR_LIBFUSE = 13
-# The kernel has forgotten the request, the node or the mount, or has another file under the name.
-_NOT_WANTED = {errno.ENOENT, errno.ENODEV, errno.ENOTCONN, errno.ECONNABORTED, errno.ENOTDIR}
-_NOT_WANTED |= {errno.ENAMETOOLONG, errno.ENOMEM}
 
 
 class Session:
@@ -66,6 +66,7 @@ class Session:
         index: Index,
         journal: Journal,
         fd_store: FdStore,
+        spawn: Spawn,
     ) -> None:
         self._config, self.fast_path, self._index = config, FastPath(), index
         self._journal, self._fd_store, self._minor = journal, fd_store, 0
@@ -78,8 +79,8 @@ class Session:
         self._to_extras, self.extras = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._kernel_has_passthrough = False
         self.request_timeout = request_timeout.of_this_site()
-        self._notifier = trio.CapacityLimiter(1)
-        self._droppers = trio.CapacityLimiter(_MAX_TASKS)
+        self.notifier, self._spawn = Notifier(journal, fd_store), spawn
+        self._turn_of_names = trio.Semaphore(1)
 
     @property
     def read_path(self) -> tuple[str, str | None]:
@@ -130,6 +131,9 @@ class Session:
             descriptors //= 2  # a file may also be open with O_DIRECT
         self.fast_path.attach(self._device, descriptors)
 
+    async def start_notifier(self) -> None:
+        await self.notifier.start(self._device)
+
     def start(self) -> None:
         self.fast_path.start(
             self._device, self._ours.fileno(), self._to_extras.fileno(), cpus.count()
@@ -145,12 +149,13 @@ class Session:
                 reply = OUT_HEADER.pack(OUT_HEADER.size, -errno.EAGAIN, unique | _INTERRUPT_BIT)
                 os.write(self._device, reply)
         except OSError as error:
-            if error.errno not in {errno.EINVAL, *_NOT_WANTED}:
+            if error.errno not in {errno.EINVAL, *NOT_WANTED}:
                 raise
             return error.errno == errno.EINVAL  # it has no interrupt
         return True
 
     async def serve(self) -> None:
+        self._spawn(self.notifier.run, self._device)
         await pyfuse3.main(_IDLE_TASKS, _MAX_TASKS)
 
     def is_mounted(self) -> bool:
@@ -165,29 +170,35 @@ class Session:
         """Fail whatever still waits. A thread that is stuck on the source could outlive us."""
         self._is_closed = True
         self.fast_path.stop()
+        self.notifier.close()
         self._fd_store.let_go(DEVICE)
         with open(os.devnull, "r+b") as null:  # calls that end from now on still send a reply
             for fd in (self._device, self._theirs.fileno()):
                 os.dup2(null.fileno(), fd, inheritable=False)
 
     def expire_attrs(self, node: int) -> None:
-        self._notify(_NOTIFY_INODE, struct.pack("=Qqq", node, -1, 0))
+        self._notify_at_once(notifications.expire_attrs(node))
 
     def drop_idle_pages(self, node: int) -> None:
-        self._notify(_NOTIFY_INODE, struct.pack("=Qqq", node, 0, 0))
+        self._notify_at_once(notifications.drop_pages(node, 0, 0))
 
     async def drop_pages(self, node: int, offset: int = 0, length: int = 0) -> None:
-        body = struct.pack("=Qqq", node, offset, length)
-        await trio.to_thread.run_sync(self._notify, _NOTIFY_INODE, body, limiter=self._droppers)
+        await self._notify(notifications.drop_pages(node, offset, length))
 
     async def expire_names(self, names: list[tuple[int, bytes]]) -> None:
-        def send() -> None:
-            for folder, name in names:
-                head = struct.pack("=QII", folder, len(name), _EXPIRE_ONLY)
-                self._notify(_NOTIFY_ENTRY, head + name + b"\0")
+        """The kernel locks the folder for this, so it can wait behind any request."""
 
-        # The kernel locks the folder for this, so it can wait behind any request.
-        await trio.to_thread.run_sync(send, limiter=self._notifier, abandon_on_cancel=True)
+        async def send() -> None:
+            for start in range(0, len(names), MOST_IN_AN_ORDER):
+                batch = names[start : start + MOST_IN_AN_ORDER]
+                await self._notify(b"".join(notifications.expire_name(*at) for at in batch))
+            self._turn_of_names.release()
+            done.set()
+
+        done = trio.Event()
+        await self._turn_of_names.acquire()
+        self._spawn(send)  # it goes on if the caller gives up
+        await done.wait()
 
     async def look_up(self, path: bytes, who: Who = None) -> None:
         await trio.sleep(_AFTER_REPLY_SECONDS)
@@ -221,18 +232,27 @@ class Session:
             self._journal.save(Kind.NOTE, Note.PASSTHROUGH, refusal)
         index.note_passthrough(refusal)
 
-    def _notify(self, code: int, body: bytes) -> None:
+    async def _notify(self, messages: bytes) -> None:
+        if code := await self.notifier.send(messages):
+            self._raise_unless_ended(os_error(code))
+
+    def _notify_at_once(self, message: bytes) -> None:
+        """Only for one that cannot block."""
         try:
-            self._send(code, 0, body)
+            self._write(message)
         except OSError as error:
-            if error.errno != errno.EINVAL or self.is_mounted():  # newer kernels, once it has ended
-                raise
+            self._raise_unless_ended(error)
+
+    def _raise_unless_ended(self, error: OSError) -> None:
+        if error.errno != errno.EINVAL or self.is_mounted():  # newer kernels, once it has ended
+            raise error
 
     def _send(self, code: int, unique: int, body: bytes) -> None:
-        with tolerate(_NOT_WANTED):
-            os.write(
-                self._device, OUT_HEADER.pack(OUT_HEADER.size + len(body), code, unique) + body
-            )
+        self._write(OUT_HEADER.pack(OUT_HEADER.size + len(body), code, unique) + body)
+
+    def _write(self, message: bytes) -> None:
+        with tolerate(NOT_WANTED):
+            os.write(self._device, message)
 
     async def _greet_libfuse(self) -> None:
         """libfuse cannot ask for what we need, so it gets a handshake of its own."""

@@ -14,6 +14,8 @@ from cachefs.system.users import Users
 
 _USERS = "users 1"
 
+# Another descriptor of the same mount. Closing one fails the requests that were read through it.
+clone_device = _native.clone_device
 start_closer = _native.start_closer
 examine_names = _native.examine_names
 

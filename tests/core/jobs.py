@@ -20,6 +20,7 @@ class Job:
         self._pipe, theirs = FORK.Pipe()
         self._process = FORK.Process(target=_serve, args=(theirs,), daemon=True)
         self._process.start()
+        self.pid = self._process.pid
         theirs.close()
 
     def __call__(self, function, *args):

@@ -1,6 +1,9 @@
 /* What Python calls in the fast path's threads. _native.pyi has the signatures. */
 #include "../methods.h"
 
+#include <fcntl.h>
+#include <sys/ioctl.h>
+
 #include "openers.h"
 #include "probes.h"
 #include "reads.h"
@@ -19,6 +22,16 @@ METHOD(stop) {
     PARSE("");
     relay_stop();
     Py_RETURN_NONE;
+}
+
+METHOD(clone_device) {
+    uint32_t device;
+    PARSE("I", &device);
+    int clone = open("/dev/fuse", O_RDWR | O_CLOEXEC);
+    if (clone >= 0 && !ioctl(clone, FUSE_DEV_IOC_CLONE, &device)) return PyLong_FromLong(clone);
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, "/dev/fuse");
+    if (clone >= 0) close(clone);
+    return NULL;
 }
 
 METHOD(ring_at_request) {
@@ -132,7 +145,7 @@ METHOD(take_probe_times) {
 
 PyMethodDef fuse_methods[] = {
     ENTRY(attach_probes), ENTRY(allow_probes), ENTRY(take_findings), ENTRY(resume_probes),
-    ENTRY(hand_over_probes), ENTRY(take_probe_times),
+    ENTRY(hand_over_probes), ENTRY(take_probe_times), ENTRY(clone_device),
     ENTRY(start), ENTRY(stop), ENTRY(failure), ENTRY(send_barrier), ENTRY(replay), ENTRY(stall_age),
     ENTRY(keep_off_disk), ENTRY(keep_one_copy), ENTRY(note_openers), ENTRY(ring_at_request), {0},
 };

@@ -1,0 +1,34 @@
+"""What the daemon tells the kernel unasked, and the messages to the process that sends it."""
+
+import errno
+import struct
+
+from cachefs.native.wire import OUT_HEADER
+
+# The kernel has forgotten the request, the node or the mount, or has another file under the name.
+NOT_WANTED = {errno.ENOENT, errno.ENODEV, errno.ENOTCONN, errno.ECONNABORTED, errno.ENOTDIR}
+NOT_WANTED |= {errno.ENAMETOOLONG, errno.ENOMEM}
+
+TOKEN_BYTES = 8
+ANSWER = struct.Struct(f"={TOKEN_BYTES}si")  # the order's token, and an errno or 0
+# A name has at most PATH_MAX bytes, and an order has to fit a socket's default buffer.
+MOST_IN_AN_ORDER, MAX_ORDER = 32, 160 << 10
+
+_INVAL_INODE, _INVAL_ENTRY, _EXPIRE_ONLY = 2, 3, 1
+
+
+def expire_attrs(node: int) -> bytes:
+    return drop_pages(node, -1, 0)
+
+
+def drop_pages(node: int, offset: int, length: int) -> bytes:
+    return _framed(_INVAL_INODE, struct.pack("=Qqq", node, offset, length))
+
+
+def expire_name(folder: int, name: bytes) -> bytes:
+    head = struct.pack("=QII", folder, len(name), _EXPIRE_ONLY)
+    return _framed(_INVAL_ENTRY, head + name + b"\0")
+
+
+def _framed(code: int, body: bytes) -> bytes:
+    return OUT_HEADER.pack(OUT_HEADER.size + len(body), code, 0) + body

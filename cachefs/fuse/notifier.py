@@ -1,0 +1,121 @@
+"""The daemon's side of the process that sends the notifications that can block."""
+
+import contextlib
+import itertools
+import math
+import socket
+import subprocess
+
+import trio
+
+from cachefs import logs
+from cachefs.errors import EXHAUSTED, explain, tolerate
+from cachefs.fuse.notifications import ANSWER, TOKEN_BYTES
+from cachefs.journal import FdStore, Journal, Kind, Note
+from cachefs.native.fast_path import clone_device
+from cachefs.recovery.keeper.processes import Install
+from cachefs.system import processes
+
+_MODULE = "cachefs.fuse.notifier_process"
+_LINK = "notifier 1"
+_RETRY_SECONDS = 1.0
+
+
+class _Order:
+    """Some notifications behind a token, and what became of them."""
+
+    def __init__(self, message: bytes) -> None:
+        self.message, self.done, self.error = message, trio.Event(), 0
+
+
+class Notifier:
+    """Owns the link to that process, which the keepers hold too, and the unanswered orders."""
+
+    def __init__(self, journal: Journal, fd_store: FdStore) -> None:
+        self._journal, self._fd_store, self._install = journal, fd_store, Install.ours()
+        inherited = fd_store.inherit(_LINK)
+        self._link = None if inherited is None else trio.socket.socket(fileno=inherited)
+        self.pid: int = journal.load(Kind.NOTE, Note.NOTIFIER) or 0
+        # An earlier daemon's answers may still come.
+        self._tokens = itertools.count(journal.generation << 40)
+        self._unanswered: dict[bytes, _Order] = {}
+        self._to_send, self._unsent = trio.open_memory_channel[_Order](math.inf)
+        self._running = trio.CancelScope()
+
+    async def send(self, notifications: bytes) -> int:
+        """Returns once the kernel has carried them out: 0, or the errno of its refusal."""
+        if self._running.cancel_called:
+            return 0
+        token = next(self._tokens).to_bytes(TOKEN_BYTES, "little")
+        self._unanswered[token] = order = _Order(token + notifications)
+        self._to_send.send_nowait(order)
+        await order.done.wait()
+        return order.error
+
+    async def start(self, device: int) -> None:
+        """In a thread: the child closes its copies of our files, which can wait for the source."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with ours, theirs:
+            self.pid = await trio.to_thread.run_sync(self._start_process, theirs.fileno(), device)
+            self._link = trio.socket.socket(fileno=ours.detach())
+        self._journal.save(Kind.NOTE, Note.NOTIFIER, self.pid)
+        self._fd_store.hold(_LINK, self._link.fileno())
+
+    async def run(self, device: int) -> None:
+        """It keeps a process running, and gives a new one what the last left unanswered."""
+        with self._running:
+            while True:
+                next_start = trio.current_time() + _RETRY_SECONDS
+                if link := self._link:
+                    await self._converse(link)
+                    logs.fault(b"notifier", "it has died; starting another")
+                    await trio.to_thread.run_sync(self._fd_store.let_go, _LINK)
+                    self._link = None
+                    link.close()
+                    await trio.sleep_until(next_start)
+                try:
+                    await self.start(device)
+                except OSError as error:
+                    logs.fault(b"next notifier", f"it could not be run: {explain(error)}")
+                    await trio.sleep(_RETRY_SECONDS)
+
+    def close(self) -> None:
+        """The process then ends, and so lets go of the mount."""
+        self._running.cancel()
+        if self._link:
+            self._link.shutdown(socket.SHUT_RDWR)
+        while self._unanswered:
+            self._unanswered.popitem()[1].done.set()
+
+    def _start_process(self, link: int, device: int) -> int:
+        with open(clone_device(device), "rb", buffering=0) as clone:
+            return self._install.start(
+                *(_MODULE, link, clone.fileno()),
+                pass_fds=[link, clone.fileno()],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                group=processes.group_for_child(),
+            ).pid
+
+    async def _converse(self, link: trio.socket.SocketType) -> None:
+        self._to_send, self._unsent = trio.open_memory_channel[_Order](math.inf)
+        for order in self._unanswered.values():
+            self._to_send.send_nowait(order)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._send_orders, link)
+            with contextlib.suppress(ConnectionError):
+                while answer := await link.recv(ANSWER.size):
+                    token, error = ANSWER.unpack(answer)
+                    if answered := self._unanswered.pop(token, None):
+                        answered.error = error
+                        answered.done.set()
+            nursery.cancel_scope.cancel()
+
+    async def _send_orders(self, link: trio.socket.SocketType) -> None:
+        with contextlib.suppress(ConnectionError):
+            async for order in self._unsent:
+                while True:
+                    with tolerate(EXHAUSTED):
+                        await link.send(order.message)
+                        break
+                    await trio.sleep(_RETRY_SECONDS)
