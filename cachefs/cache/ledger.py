@@ -32,6 +32,7 @@ CREATE TABLE IF NOT EXISTS files (
     attrs BLOB NOT NULL, checked_by INTEGER NOT NULL, chunks BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS by_use ON files (last_use) WHERE standing < {PINNED};
 CREATE INDEX IF NOT EXISTS by_standing ON files (standing);
+CREATE INDEX IF NOT EXISTS partial ON files (last_use) WHERE held < size;
 CREATE TABLE IF NOT EXISTS history (
     key INTEGER PRIMARY KEY, standing INTEGER NOT NULL,
     prior_use REAL NOT NULL, last_use REAL NOT NULL);
@@ -236,14 +237,13 @@ class Ledger:
             yield from page
             after, count = page[-1].id, min(4 * count, 256)
 
-    def in_shard(self, shard: int) -> dict[int, bool]:
-        """Each file of a shard, and whether it is only partly cached."""
+    def in_shard(self, shard: int) -> set[int]:
         first, end = shard << SHARD_BITS, shard + 1 << SHARD_BITS
-        # As one row, since sqlite3 waits for the interpreter's lock after each.
-        query = "SELECT group_concat(2 * id + (held < size)) FROM files WHERE id >= ? AND id < ?"
-        rows = self.read(query, first, end)
-        numbers = map(int, rows[0][0].split(",")) if rows and rows[0][0] else ()
-        return {number >> 1: bool(number & 1) for number in numbers}
+        return set(self._ids("SELECT id FROM files WHERE id >= ? AND id < ?", first, end))
+
+    def partly_cached(self) -> list[int]:
+        """From the longest unused on."""
+        return self._ids("SELECT id FROM files WHERE held < size ORDER BY last_use")
 
     def last_id(self) -> int:
         rows = self.read("SELECT max(id) FROM files WHERE id < 1 << 60")
@@ -341,6 +341,11 @@ class Ledger:
             self._pending += 1
             if self._pending >= _COMMIT_EVERY:
                 self.commit()
+
+    def _ids(self, query: str, *values: object) -> list[int]:
+        """As one row, since sqlite3 waits for the interpreter's lock after each."""
+        rows = self.read(f"SELECT group_concat(id) FROM ({query})", *values)
+        return list(map(int, rows[0][0].split(","))) if rows and rows[0][0] else []
 
     def _measure(self) -> None:
         with tolerate(CACHE_DISK_FAULTS):

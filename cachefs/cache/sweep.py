@@ -9,6 +9,7 @@ from cachefs.cache.records import Records
 from cachefs.cache.store import SHARD_BITS
 
 _UNCOUNTED_SECONDS = 0.2
+_RECHARGE_SECONDS = 0.05
 # While none changes, this many shards are looked at for each turn, however large the cache is.
 _QUIET_SHARDS_A_TURN = 32
 
@@ -22,7 +23,7 @@ class Sweep:
         # The ledger knows none of their files.
         self.uncounted_shards: set[int] = set()
         self._vanished: list[int] = []
-        # For each shard, the mtime of its folder at the last sweep. 0 asks for a thorough one.
+        # For each shard, the mtime of its folder at the last sweep, or 0.
         self._swept: dict[int, int] = {}
         self.start_over()
 
@@ -33,6 +34,7 @@ class Sweep:
 
     def start_over(self) -> None:
         self._turns_to_skip = 0
+        self._to_recharge = self._ledger.partly_cached()
         self._swept = dict.fromkeys(self._ledger.shards(), 0)
         self.uncounted_shards = self._store.shards().keys() - self._swept.keys()
         # A shard of files in use may have lost both its rows and its folder.
@@ -42,6 +44,9 @@ class Sweep:
 
     def go_on(self, most_shards: int) -> bool:
         """Returns whether any shard had changed."""
+        deadline = time.monotonic() + _RECHARGE_SECONDS
+        while self._to_recharge and time.monotonic() < deadline:
+            self._recharge(self._to_recharge.pop())
         if self._turns_to_skip:
             self._turns_to_skip -= 1
             return False
@@ -60,7 +65,7 @@ class Sweep:
         for rank, shard in enumerate(changed):
             if rank >= most_shards and not (shard in uncounted and time.monotonic() < deadline):
                 continue
-            self._sweep(shard, thorough=self._swept.get(shard) == 0)
+            self._sweep(shard)
             uncounted.discard(shard)
             # A change within the same tick of the clock would leave the mtime as it is.
             self._swept[shard] = times[shard] - (time.time_ns() - times[shard] < 10**8)
@@ -68,7 +73,7 @@ class Sweep:
                 del self._swept[shard]
         return bool(changed)
 
-    def _sweep(self, shard: int, thorough: bool) -> None:
+    def _sweep(self, shard: int) -> None:
         records = self._records
         # A claimed file may have no row yet. Those that are made during the listing do not count.
         in_use = [each for each in list(records.claimed.values()) if each.id >> SHARD_BITS == shard]
@@ -77,25 +82,22 @@ class Sweep:
         if self._ledger.failure:
             return
         claimed = set(records.claimed)
-        for file in files - rows.keys() - claimed - records.unlisted.keys():
+        for file in files - rows - claimed - records.unlisted.keys():
             with contextlib.suppress(FileNotFoundError):
                 charge = self._store.stat(file).st_blocks * 512
                 records.refund(-charge)
                 records.discard(Row(file, b"", charge, 0, 0, 0, 0.0, 0.0))
-        for file in (rows.keys() | made) - files:
+        for file in (rows | made) - files:
             records.index.withdraw(file)
             records.discard_file(file)
             if file in claimed:
                 self._vanished.append(file)
-        for file in (files & rows.keys()) - claimed if thorough else ():
-            if rows[file]:
-                self._recharge(file)
         if not files and not any(file >> SHARD_BITS == shard for file in list(records.claimed)):
             self._store.remove_shard(shard)
 
     def _recharge(self, file: int) -> None:
         """A crash can leave a partly cached file larger than its row says."""
-        if row := self._ledger.by_id(file):
+        if file not in self._records.claimed and (row := self._ledger.by_id(file)):
             with contextlib.suppress(FileNotFoundError):
                 extra = self._store.stat(file).st_blocks * 512 - row.charge
                 if extra > 0:

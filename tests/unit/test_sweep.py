@@ -1,9 +1,11 @@
 """The sweep holds the ledger's lock, and each call that blocks must win the interpreter's back."""
 
 import concurrent.futures
+import os
 import resource
 
 from cachefs.cache.ledger import Row
+from cachefs.cache.store import SHARD_BITS
 from cachefs.cache.sweep import Sweep
 from rig.simulator import Simulator
 
@@ -27,3 +29,15 @@ def test_beside_a_busy_loop_a_shard_costs_no_wait_for_each_file(tmp_path):
             pass
     assert waits.result() < len(FILES)
     assert records.ledger.totals().files == len(FILES) - 1
+
+
+def test_the_first_turn_counts_what_a_crash_added_to_a_file_in_an_old_shard(tmp_path):
+    records = Simulator(tmp_path, 1 << 30).records
+    files = [shard << SHARD_BITS for shard in range(1, 20)]
+    for file in files:
+        records.store.create(file, 8 << 20)
+        records.ledger.save(Row(file, b"/%d" % file, 0, 0, 8 << 20, 0, 0.0, 0.0))
+    records.store.write(files[0], 0, os.urandom(4 << 20))
+    before = records.charged
+    Sweep(records).go_on(2)
+    assert records.charged - before >= 4 << 20
