@@ -1,19 +1,23 @@
-"""A killed daemon is not gone while one of its threads waits in the kernel."""
+"""What a killed daemon had begun can still be waiting in the kernel."""
 
 import fcntl
 import os
 import signal
 from pathlib import Path
 
+import psutil
+
 from rig.jobs import Job
 from rig.mounts import is_running, wait_until
 
 
-def is_dropping_pages(pid):
-    return any("folio" in path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/wchan"))
+def is_dropping_pages(daemon):
+    (notifier,) = psutil.Process(daemon).children()
+    waits = Path(f"/proc/{notifier.pid}/task").glob("*/wchan")
+    return any("folio" in path.read_text() for path in waits)
 
 
-def test_a_write_goes_on_though_a_dead_thread_waits_for_its_reply(mount, slow, source, stack):
+def test_a_write_goes_on_though_a_drop_of_its_page_waits_for_the_reply(mount, slow, source, stack):
     (source / "file").write_bytes(bytes(9000))
     mounted = mount(source=(nas := slow()).path, expect="took over|not answering")
     file = stack.enter_context((mounted / "file").open("r+b", buffering=0))
@@ -24,7 +28,7 @@ def test_a_write_goes_on_though_a_dead_thread_waits_for_its_reply(mount, slow, s
     writer = stack.enter_context(Job(os.pwrite, file.fileno(), b"part", 5))
     wait_until(lambda: nas.counters().faults, "the source to get the write")
     unlocker = stack.enter_context(Job(fcntl.flock, file.fileno(), fcntl.LOCK_UN))
-    wait_until(lambda: is_dropping_pages(mounted.pid), "the daemon to wait for the page")
+    wait_until(lambda: is_dropping_pages(mounted.pid), "the notifier to wait for the page")
     os.kill(dead := mounted.pid, signal.SIGKILL)
     wait_until(lambda: mounted.adopt().pid != dead, "the next daemon")
     nas.heal()
