@@ -240,8 +240,10 @@ static int spawn(void *(*run)(void *), bool reads_requests) {
 static void wake(int signal) { (void)signal; }
 
 int relay_start(int fuse_device, int pyfuse3_socket, int extras_socket, int event, int processors) {
-    /* A thread waits while the cache disk reads, so there are more of them than processors. */
-    int readers = processors < 2 ? 4 : processors > 16 ? 32 : 2 * processors;
+    /* Some never wait for the source. The others may, which spares a request the trip to a worker,
+     * and any waits while the cache disk reads. */
+    int on_duty = processors < 2 ? 2 : processors > 16 ? 16 : processors;
+    int waiters = on_duty < 8 ? 8 : on_duty, readers = on_duty + waiters;
     device = fuse_device;
     ended = event;
     writes_attach(device, turn_change_source);
@@ -252,7 +254,7 @@ int relay_start(int fuse_device, int pyfuse3_socket, int extras_socket, int even
     creates_attach(device);
     reads_start();
     runs_attach(device, relay);
-    turns_start(processors, readers);
+    turns_start(processors, waiters);
     affinity_attach(turn_call, interrupt_follower);
     follower = &threads[thread_count];
     int error = spawn(follow_callers, true);

@@ -121,8 +121,8 @@ void turn_call(void) {
     if (sem_getvalue(&called, &calls) || calls < 1) sem_post(&called);
 }
 
-void turns_start(int usable_processors, int readers) {
-    most_waiters = readers / 2;
+void turns_start(int usable_processors, int may_wait) {
+    most_waiters = may_wait;
     sem_init(&called, 0, 0);
     processors = usable_processors;
 }

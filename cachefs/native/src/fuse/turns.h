@@ -14,5 +14,5 @@ void turn_end_wait(void);
 void turn_submit(struct order *, enum lane);
 void turn_change_source(struct order *); /* the same in LANE_CHANGE */
 void turn_call(void); /* one more listener; this takes no lock */
-void turns_start(int usable_processors, int readers);
+void turns_start(int usable_processors, int may_wait); /* so many threads, for the source */
 void turns_stop(void);
