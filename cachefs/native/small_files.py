@@ -11,7 +11,7 @@ from cachefs.native import _native, engine
 # It holds one file's bytes, for as long as Python or an order refers to it.
 Body = NewType("Body", object)
 
-MOST_COLD_FETCHES = 256
+MOST_COLD_FETCHES = 512
 WAITING, READING, ARRIVED, FAILED = range(4)
 HAS_REAL_INODE, ASKS_FOR_STAMPS, READS_DIRECTLY = 1, 2, 4
 

@@ -39,7 +39,8 @@ from cachefs.transfer.heads import Heads
 from cachefs.transfer.permits import Permits
 from cachefs.transfer.traffic import Traffic
 
-_TICK_SECONDS = 0.01
+# Nobody waits for the rows of files that were fetched on permits, and a larger batch costs less.
+_TICK_SECONDS, _TICK_SECONDS_ON_PERMITS = 0.01, 0.025
 # A file that stays open for longer is cached whatever that displaces, as its handle may need it.
 _SHORT_OPEN_SECONDS = 0.05
 # Then an open goes the ordinary way, which keeps to --source-timeout and notices a killed caller.
@@ -109,7 +110,7 @@ class SmallFiles:
         self._reopens = Reopens()
         self._is_ticking, self._stores, self._settling = False, 0, 0
         self._opened_bytes = self.bytes = 0
-        self._was_away = False
+        self._was_away, self._next_tick = False, _TICK_SECONDS
 
     def takes(self, node: Node) -> bool:
         """Whether it is a small file that nobody has in use."""
@@ -228,7 +229,7 @@ class SmallFiles:
     def _take_fetches(self) -> None:
         """Those that the fast path has begun."""
         while fetches := self._permits.take_fetches(self._is_ticking):
-            missed = []
+            missed, self._next_tick = [], _TICK_SECONDS_ON_PERMITS
             for body, number, file, path, packed, began in fetches:
                 if (node := self._table.nodes.get(number)) and number not in self._by_node:
                     attrs, key = Attrs.unpack(packed), self._key_of(path)
@@ -285,7 +286,8 @@ class SmallFiles:
     async def _tick_while_busy(self) -> None:
         try:
             while self._by_node:
-                await self._waits.pause(_TICK_SECONDS)
+                await self._waits.pause(self._next_tick)
+                self._next_tick = _TICK_SECONDS
                 self._take_fetches()
                 self._count()
                 self._start_storing(self._find_ripe())

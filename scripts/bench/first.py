@@ -12,10 +12,10 @@ import psutil
 from bench.contenders import Contender, bare_server
 from bench.epochs import LATENCY, READERS, cpu_seconds, fast_nas
 from bench.results import Figure, Result
-from bench.stage import Stage, finish_writeback
+from bench.stage import Stage, finish_writeback, touch_free_memory
 from bench.timing import Lap, read_files, timed_together
 from rig.datasets import SmallFiles, shuffled
-from rig.mounts import Mount
+from rig.mounts import MIB, Mount
 from rig.plain_user import NOBODY
 from rig.slow import SlowSource
 
@@ -38,6 +38,7 @@ def _read(
 ) -> Lap:
     paths = [f"{root}/{tree.name(number)}" for number in numbers]
     shares = [read_files(paths[start::READERS], size or tree.size) for start in range(READERS)]
+    touch_free_memory(3 * len(paths) * tree.size + MIB)
     return Contender(root, reader=reader).run(lambda _: timed_together(shares))
 
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "../transfer/small_files.h"
 
-#define MAX_COLD_FETCHES 256 /* as in native/small_files.py */
+#define MAX_COLD_FETCHES 512 /* as in native/small_files.py */
 #define FETCH_OVERHEAD_BYTES 4096 /* as in transfer/small_files.py */
 
 /* It has a reference to its file. `began` is on Python's clock. */
