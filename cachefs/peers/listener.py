@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 import trio
+from trio.lowlevel import wait_readable, wait_writable
 
 from cachefs.errors import SOCKET_FAULTS, os_error, tolerate
 from cachefs.peers import nginx_conf
@@ -35,16 +36,17 @@ class Listener:
     def __init__(self, reply: Callable[[Question], Awaitable[Reply]]) -> None:
         self._reply = reply
 
-    async def run(self, door: trio.socket.SocketType) -> None:
-        with door:
-            async with trio.open_nursery() as nursery:
-                while True:
-                    with tolerate(SOCKET_FAULTS):
-                        nursery.start_soon(self._exchange, (await door.accept())[0])
-                        continue
-                    await trio.sleep(0.1)  # most likely it is out of descriptors
+    async def run(self, door: socket.socket) -> None:
+        door.setblocking(False)
+        async with trio.open_nursery() as nursery:
+            while True:
+                await wait_readable(door)
+                with tolerate(SOCKET_FAULTS):
+                    nursery.start_soon(self._exchange, door.accept()[0])
+                    continue
+                await trio.sleep(0.1)  # most likely it is out of descriptors
 
-    async def _exchange(self, link: trio.socket.SocketType) -> None:
+    async def _exchange(self, link: socket.socket) -> None:
         with link, trio.move_on_after(_EXCHANGE_SECONDS), tolerate(SOCKET_FAULTS):
             reply = await self._reply(await _receive(link))
             if reply.parts:  # so that they take few turns of the loop
@@ -52,9 +54,20 @@ class Listener:
             await _send(link, [_head(reply), *reply.parts])
 
 
-async def _receive(link: trio.socket.SocketType) -> Question:
+# Most questions and replies need no wait. trio's sockets would spend a turn of the loop on each
+# call all the same, and those turns cost as much as the answer.
+
+
+async def _receive(link: socket.socket) -> Question:
     data = b""
-    while more := await link.recv(_READ_BYTES):
+    while True:
+        try:
+            more = link.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            await wait_readable(link)
+            continue
+        if not more:
+            raise os_error(errno.ECONNRESET)
         data += more
         length, _, rest = data.partition(b":")
         if length.isdigit() and len(rest) > int(length):
@@ -62,13 +75,16 @@ async def _receive(link: trio.socket.SocketType) -> Question:
             names = dict(zip(fields[::2], fields[1::2], strict=False))
             if len(body) >= int(names.get(b"CONTENT_LENGTH") or 0):
                 return Question(names.get(b"PROOF", b""), names.get(b"RANGE", b""), body)
-    raise os_error(errno.ECONNRESET)
 
 
-async def _send(link: trio.socket.SocketType, pieces: list[bytes]) -> None:
+async def _send(link: socket.socket, pieces: list[bytes]) -> None:
     parts = collections.deque(memoryview(piece) for piece in pieces)
     while parts:
-        sent = await link.sendmsg(parts)
+        try:
+            sent = link.sendmsg(parts, (), socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            await wait_writable(link)
+            continue
         while parts and sent >= len(parts[0]):
             sent -= len(parts.popleft())
         if parts:

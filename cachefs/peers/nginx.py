@@ -129,7 +129,7 @@ class Nginx:
         door = await trio.to_thread.run_sync(self._prepare, abandon_on_cancel=True)
         with door:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(listener.run, trio.socket.from_stdlib_socket(door))
+                nursery.start_soon(listener.run, door)
                 reasons: list[str] = []
                 nursery.start_soon(self._watch, reasons)
                 try:

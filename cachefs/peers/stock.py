@@ -90,9 +90,14 @@ class Stock:
         with attempt(run[0].path):
             if await self._may_have(who, run[0]) and (node := await self._node_of(who, run[0])):
                 with self._vfs.files.holding(node) as file:
+                    await file.copy.load()
                     async with trio.open_nursery() as nursery:
                         for want in run:
-                            nursery.start_soon(find, file, want, by_name and want.is_whole_chunk)
+                            is_named = by_name and want.is_whole_chunk
+                            if is_named and file.cached and file.cached.is_ready(want.chunk):
+                                await find(file, want, True)  # which waits for nothing
+                            else:
+                                nursery.start_soon(find, file, want, is_named)
                     if len(found) < len(run) or len({f.cache_file for f in found.values()}) > 1:
                         for want in [want for want, part in found.items() if part.cache_file]:
                             del found[want]
