@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
-from bench.contenders import Contender
+from bench.contenders import Contender, bare_server
 from bench.results import Figure, Result
 from bench.stage import ATTR_TIMEOUT, Stage, finish_writeback
 from bench.timing import Lap, Work, read_files, timed_together
@@ -89,6 +90,31 @@ def costs(
     yield Figure(f"{label}: CPU", spent / opens * 1e6, "µs an open", at_most=120)
 
 
+def _against_bare(
+    stage: Stage, nas: SlowSource, mount: Mount, tree: SmallFiles
+) -> Iterator[Result]:
+    """The CPU for an open at that pace, in turns with a server that only looks the name up."""
+
+    def lap(root: Path, server: psutil.Process) -> Lap:
+        before = sum(server.cpu_times()[:2])
+        opens = epoch(Contender(root), tree, stage.pick(5, 0.5), OPENS_A_SECOND).amount
+        return Lap(opens, before, max(before + 0.01, sum(server.cpu_times()[:2])))
+
+    with bare_server(stage, "bare_probe.c", nas.path) as bare:
+        (server,) = (p for p in psutil.Process().children() if p.name() == "bare-server")
+        nas.set_link(0)
+        epoch(Contender(bare), tree, math.inf)
+        epoch(Contender(mount.path), tree, math.inf)  # the kernel may have dropped its pages since
+        nas.set_link(LATENCY)
+        laps = {
+            "bare FUSE": functools.partial(lap, bare, server),
+            "cachefs": functools.partial(lap, mount.path, psutil.Process(mount.pid)),
+        }
+        race = stage.race(f"{OPENS_A_SECOND:,} opens a second", "opens a CPU second", laps)
+    yield race
+    yield race.time("cachefs", "bare FUSE")
+
+
 def _rclone_lap(stage: Stage, root: Path, tree: SmallFiles, seconds: float) -> Callable[[], Lap]:
     """Over a part of the tree, since all of it would take minutes to fill."""
     part = dataclasses.replace(tree, count=tree.count // 40)
@@ -135,6 +161,8 @@ def measure(stage: Stage) -> Iterator[Result]:
             mount = stack.enter_context(stage.cachefs(source=nas.path, cache=cache, plain=True))
             fill(stage, nas, mount, tree)
             yield from costs(label, nas, mount, tree, seconds)
+            if not lists_attributes:
+                yield from _against_bare(stage, nas, mount, tree)
             roots = {"source": Contender(nas.path), "cachefs": Contender(mount.path)}
             laps: dict[str, Callable[[], Lap]] = {
                 name: functools.partial(epoch, root, tree, seconds) for name, root in roots.items()

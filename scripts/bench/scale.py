@@ -8,12 +8,17 @@ from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import psutil
+
 from bench import epochs
 from bench.results import Figure, Result
 from bench.stage import Stage, expect, finish_writeback, memory
 from bench.timing import Lap, Work, read_files, timed
+from cachefs.system.ticks import IDLE_SECONDS
 from rig.datasets import SmallFiles, shuffled
 from rig.mounts import GOES_IDLE_SECONDS, Mount, make_kernel_forget, wait_until
+
+_IDLE_TURNS = 13
 
 
 def _trees(stage: Stage) -> list[SmallFiles]:
@@ -51,9 +56,10 @@ def _settled_memory(stage: Stage, mount: Mount) -> int:
     return memory(mount)
 
 
-def _bytes_a_node(mount: Mount, idle: int) -> float:
-    """By the files that the kernel remembers now: short of memory, it forgets some."""
-    return (memory(mount) - idle) / mount.status()["nodes"]
+def _bytes_a_node(mount: Mount, idle: int, counts: list[int]) -> float:
+    """By the most files that it was seen to know: the kernel forgets some, which leaves gaps."""
+    counts.append(mount.status()["nodes"])
+    return (memory(mount) - idle) / max(counts)
 
 
 def _mount(stage: Stage, tree: SmallFiles) -> AbstractContextManager[Mount]:
@@ -98,13 +104,18 @@ def _measure_first_opens(stage: Stage) -> Iterator[Result]:
 
 
 def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
-    clocks = [~pid << 3 | 2 for pid in mount.processes()]  # as clock_getcpuclockid(3) gives them
-    time.sleep(seconds := stage.pick(2 * GOES_IDLE_SECONDS, 0.5))
+    """A kernel that reclaims inodes sends requests to an idle mount, so the median counts."""
+    pids = *mount.processes(), *(child.pid for child in psutil.Process(mount.pid).children())
+    clocks = [~pid << 3 | 2 for pid in pids]  # as clock_getcpuclockid(3) gives them
+    time.sleep(stage.pick(2 * GOES_IDLE_SECONDS, 0.5))
     stage.nas.reset()
-    before = sum(map(time.clock_gettime, clocks))
-    time.sleep(seconds)
-    share = (sum(map(time.clock_gettime, clocks)) - before) / seconds
-    yield Figure(f"{label}: CPU when idle", 100 * share, "% of a core", at_most=0.1)
+    shares, seconds = [], stage.pick(IDLE_SECONDS, 0.1)
+    for _ in range(_IDLE_TURNS):
+        before = sum(map(time.clock_gettime, clocks))
+        time.sleep(seconds)
+        shares.append(100 * (sum(map(time.clock_gettime, clocks)) - before) / seconds)
+    yield Figure(f"{label}: CPU when idle", statistics.median(shares), "% of a core", at_most=0.1)
+    yield Figure(f"{label}: the mean of that", statistics.mean(shares), "% of a core")
     yield Figure(f"{label}: calls when idle", stage.nas.counters().calls, "calls", at_most=0)
 
 
@@ -115,11 +126,11 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
     with _mount(stage, tree) as mount:
         expect((mount / tree.name(0)).read_bytes() == tree.content(0), mount.path)
         yield Figure(f"{files}: mount and first read", time.monotonic() - start, "s", at_most=2)
-        idle = memory(mount)
+        idle, counts = memory(mount), list[int]()
 
         stage.say(f"{files}: listing")
         expect(sum(_list_with_stat(mount.path)) == tree.count, "the listing")
-        each = _bytes_a_node(mount, idle)
+        each = _bytes_a_node(mount, idle, counts)
         yield Figure(f"{files}: memory once listed", each, "bytes a file", at_most=400)
 
         stage.say(f"{files}: hashing the earlier mount's chunks")
@@ -131,7 +142,7 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
         paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)]
         epoch = timed(read_files(paths, tree.size))
         yield Figure(f"{files}: warm epoch", epoch.seconds, "s")
-        each = _bytes_a_node(mount, idle)
+        each = _bytes_a_node(mount, idle, counts)
         yield Figure(f"{files}: memory once read", each, "bytes a file", at_most=400)
         stage.nas.set_link(epochs.LATENCY)
         yield from epochs.costs(files, stage.nas, mount, tree, stage.pick(10, 0.5), reader=0)
