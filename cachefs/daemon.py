@@ -240,7 +240,7 @@ class _Daemon:
         return number == signal.SIGTERM and (is_service or "NOTIFY_SOCKET" in os.environ)
 
     def _own_processes(self) -> set[int]:
-        helpers = self._parts.session.notifier.pid, *self._parts.source.closer.pids
+        helpers = self._parts.session.notifier.process.pid, *self._parts.source.closer.pids
         return {os.getpid(), *self._keepers.pids, *helpers}
 
     def _has_handles(self) -> bool:

@@ -13,12 +13,12 @@ from cachefs.errors import EXHAUSTED, explain, tolerate
 from cachefs.fuse.notifications import ANSWER, TOKEN_BYTES
 from cachefs.journal import FdStore, Journal, Kind, Note
 from cachefs.native.fast_path import clone_device
-from cachefs.recovery.keeper.processes import Install
-from cachefs.system import processes
+from cachefs.recovery.keeper.processes import Install, Process
+from cachefs.system import processes, ticks
 
 _MODULE = "cachefs.fuse.notifier_process"
 _LINK = "notifier 1"
-_RETRY_SECONDS = 1.0
+_RETRY_SECONDS = _LOOK_SECONDS = 1.0
 
 
 class _Order:
@@ -35,7 +35,7 @@ class Notifier:
         self._journal, self._fd_store, self._install = journal, fd_store, Install.ours()
         inherited = fd_store.inherit(_LINK)
         self._link = None if inherited is None else trio.socket.socket(fileno=inherited)
-        self.pid: int = journal.load(Kind.NOTE, Note.NOTIFIER) or 0
+        self.process = Process(*journal.load(Kind.NOTE, Note.NOTIFIER) or (0, 0))
         # An earlier daemon's answers may still come.
         self._tokens = itertools.count(journal.generation << 40)
         self._unanswered: dict[bytes, _Order] = {}
@@ -56,9 +56,9 @@ class Notifier:
         """In a thread: the child closes its copies of our files, which can wait for the source."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours, theirs:
-            self.pid = await trio.to_thread.run_sync(self._start_process, theirs.fileno(), device)
+            self.process = await trio.to_thread.run_sync(self._spawn, theirs.fileno(), device)
             self._link = trio.socket.socket(fileno=ours.detach())
-        self._journal.save(Kind.NOTE, Note.NOTIFIER, self.pid)
+        self._journal.save(Kind.NOTE, Note.NOTIFIER, tuple(self.process))
         self._fd_store.hold(_LINK, self._link.fileno())
 
     async def run(self, device: int) -> None:
@@ -87,15 +87,16 @@ class Notifier:
         while self._unanswered:
             self._unanswered.popitem()[1].done.set()
 
-    def _start_process(self, link: int, device: int) -> int:
+    def _spawn(self, link: int, device: int) -> Process:
         with open(clone_device(device), "rb", buffering=0) as clone:
-            return self._install.start(
+            child = self._install.start(
                 *(_MODULE, link, clone.fileno()),
                 pass_fds=[link, clone.fileno()],
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 group=processes.group_for_child(),
-            ).pid
+            )
+        return Process.of(child.pid)
 
     async def _converse(self, link: trio.socket.SocketType) -> None:
         self._to_send, self._unsent = trio.open_memory_channel[_Order](math.inf)
@@ -103,6 +104,7 @@ class Notifier:
             self._to_send.send_nowait(order)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._send_orders, link)
+            nursery.start_soon(self._watch, nursery.cancel_scope)
             with contextlib.suppress(ConnectionError):
                 while answer := await link.recv(ANSWER.size):
                     token, error = ANSWER.unpack(answer)
@@ -110,6 +112,14 @@ class Notifier:
                         answered.error = error
                         answered.done.set()
             nursery.cancel_scope.cancel()
+
+    async def _watch(self, conversation: trio.CancelScope) -> None:
+        """A killed process keeps its end of the link open for as long as a notification waits."""
+        while True:
+            await ticks.tick(_LOOK_SECONDS)
+            with tolerate(EXHAUSTED):
+                if self._unanswered and self.process.has_died():
+                    conversation.cancel()
 
     async def _send_orders(self, link: trio.socket.SocketType) -> None:
         with contextlib.suppress(ConnectionError):

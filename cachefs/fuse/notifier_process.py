@@ -11,51 +11,77 @@ It serves all daemons of a mount, so its messages cannot change. It imports litt
 import contextlib
 import errno
 import os
+import queue
 import sys
 import threading
+import time
 
 from cachefs.errors import tolerate
 from cachefs.fuse.notifications import ANSWER, MAX_ORDER, NOT_WANTED, TOKEN_BYTES
 from cachefs.native.wire import IN_HEADER, OUT_HEADER
 
 _MAX_REQUEST = (1 << 20) + 4096
+_LOOK_SECONDS = 0.002
 
 
-def _carry_out(link: int, device: int, order: bytes) -> None:
-    """An order is a token and some notifications. Its answer has the first error that matters."""
-    at, code = TOKEN_BYTES, 0
-    try:
-        while at < len(order):
-            start, at = at, at + OUT_HEADER.unpack_from(order, at)[0]
-            with tolerate(NOT_WANTED):
-                os.write(device, order[start:at])
-    except OSError as error:
-        code = error.errno or errno.EIO
-    with contextlib.suppress(ConnectionError):
-        os.write(link, ANSWER.pack(order[:TOKEN_BYTES], code))
+class _Orders:
+    """Owns the orders under way. Each has a thread, so that one which waits holds up no other."""
 
+    def __init__(self, link: int, device: int) -> None:
+        self._link, self._device = link, device
+        self.under_way: set[bytes] = set()
+        self._without_thread: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._take_turns).start()
 
-def _refuse_requests(device: int) -> None:
-    """Our clone keeps the mount alive, and a notification may wait for a request nobody read."""
-    with tolerate(NOT_WANTED):
+    def start(self, order: bytes) -> None:
+        self.under_way.add(order)
+        try:
+            threading.Thread(target=self._carry_out, args=[order]).start()
+        except RuntimeError:  # the user may start no more threads
+            self._without_thread.put(order)
+
+    def _take_turns(self) -> None:
         while True:
-            unique = IN_HEADER.unpack_from(os.read(device, _MAX_REQUEST))[2]
-            with tolerate({errno.ENOENT, errno.EINVAL}):  # it takes no reply
-                os.write(device, OUT_HEADER.pack(OUT_HEADER.size, -errno.ENOTCONN, unique))
+            self._carry_out(self._without_thread.get())
+
+    def _carry_out(self, order: bytes) -> None:
+        """It is a token and some notifications. Its answer has the first error that matters."""
+        at, code = TOKEN_BYTES, 0
+        try:
+            while at < len(order):
+                start, at = at, at + OUT_HEADER.unpack_from(order, at)[0]
+                with tolerate(NOT_WANTED):
+                    os.write(self._device, order[start:at])
+        except OSError as error:
+            code = error.errno or errno.EIO
+        with contextlib.suppress(ConnectionError):
+            os.write(self._link, ANSWER.pack(order[:TOKEN_BYTES], code))
+        self.under_way.discard(order)
+
+
+def _refuse_a_request(device: int) -> None:
+    try:
+        unique = IN_HEADER.unpack_from(os.read(device, _MAX_REQUEST))[2]
+        os.write(device, OUT_HEADER.pack(OUT_HEADER.size, -errno.ENOTCONN, unique))
+    except OSError:  # there is none, or it takes no reply, or the mount has ended
+        time.sleep(_LOOK_SECONDS)
 
 
 def _serve(link: int, device: int) -> None:
-    """The link ends with the last keeper. The interpreter then waits for the orders under way."""
+    """The link ends with the last keeper."""
     os.chdir("/")
+    orders = _Orders(link, device)
     with contextlib.suppress(ConnectionError):
         while order := os.read(link, MAX_ORDER):
-            try:
-                threading.Thread(target=_carry_out, args=(link, device, order)).start()
-            except RuntimeError:  # the user may start no more threads
-                _carry_out(link, device, order)
-    if threading.active_count() > 1:
-        threading.Thread(target=_refuse_requests, args=(device,), daemon=True).start()
+            orders.start(order)
+    # Our clone keeps the mount alive, and an order may wait for a request that nobody has read.
+    os.set_blocking(device, False)
+    while orders.under_way:
+        _refuse_a_request(device)
 
 
 if __name__ == "__main__":
-    _serve(*map(int, sys.argv[1:]))
+    try:
+        _serve(*map(int, sys.argv[1:]))
+    finally:
+        os._exit(0)

@@ -36,11 +36,13 @@ class Scene:
         self.await_notification()
 
     def hold_a_folder(self):
-        """A flush expires a name, and a mkdir has locked its folder."""
+        """A flush expires a name. A mkdir has locked its folder, and another gets the lock next."""
         self.waiter(os.stat, self.mounted / "data")
         self.nas.hang("mkdir")
         self.waiter.begin(os.mkdir, self.mounted / "new")
         wait_until(lambda: self.nas.counters().faults, "the mkdir to wait")
+        self.other.begin(os.mkdir, self.mounted / "next")
+        wait_until(lambda: self.is_in("mkdir", self.other.pid), "the next mkdir to wait")
         self.mounted.run("flush", self.mounted.path)
         self.await_notification()
 
@@ -94,8 +96,9 @@ def test_a_job_that_is_killed_whole_leaves_no_process(scene, hold):
 def test_a_call_fails_when_daemon_and_keeper_are_killed(scene, hold):
     hold(scene)
     scene.kill(pids := scene.mounted.processes())
-    with pytest.raises(OSError):
-        scene.waiter.result()
+    for job in scene.waiter, scene.other:
+        with pytest.raises(OSError):
+            job.result()
     await_exits([*pids, *scene.helpers])
 
 
@@ -111,3 +114,26 @@ def test_the_calls_go_on_while_the_keeper_lives(scene, victims):
     scene.other(fcntl.flock, holder, fcntl.LOCK_EX)
     scene.other(fcntl.flock, holder, fcntl.LOCK_UN)
     assert is_running(notifier) == (victims == "daemon")
+
+
+def test_a_notifier_that_is_killed_in_its_wait_holds_up_no_other_file(scene, source):
+    (source / "other").write_bytes(b"other")
+    scene.hold_a_page()
+    os.kill(*scene.helpers, signal.SIGKILL)
+    with contextlib.closing(Job()) as job:
+        holder = job(os.open, scene.mounted / "other", os.O_RDWR)
+        job(fcntl.flock, holder, fcntl.LOCK_EX)
+        job(fcntl.flock, holder, fcntl.LOCK_UN)
+    assert not scene.other.is_done()
+
+
+def test_a_notifier_with_no_room_for_a_thread_still_fails_unread_requests(scene):
+    """Its next thread's stack would pass the limit."""
+    (notifier,) = map(psutil.Process, scene.helpers)
+    wait_until(lambda: scene.is_in("unix", notifier.pid), "the notifier to listen")
+    notifier.rlimit(psutil.RLIMIT_AS, (notifier.memory_info().vms + 4 * MIB,) * 2)
+    scene.hold_a_folder()
+    scene.kill(pids := scene.mounted.processes())
+    with pytest.raises(OSError):
+        scene.other.result()
+    await_exits([*pids, notifier.pid])
