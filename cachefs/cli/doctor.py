@@ -110,7 +110,7 @@ def _kernel() -> tuple[int, ...]:
 def _fuse() -> Iterator[Finding]:
     lack = kernel.lack()
     detail = f"Linux {os.uname().release}" + (f": {lack}" if lack else "")
-    yield Finding("kernel", not lack, detail, "use Linux 4.18 or later, and allow that call")
+    yield Finding("kernel", not lack, detail, "use Linux 4.18 or later, and allow what is refused")
     try:
         os.close(os.open("/dev/fuse", os.O_RDWR))
         yield Finding("FUSE device", True, "/dev/fuse opens", None)

@@ -1,6 +1,8 @@
 """What cachefs cannot do without. It is tried, since vendors add calls and containers deny them."""
 
+import contextlib
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,10 +11,17 @@ from cachefs.model import Identity
 from cachefs.system import syscalls
 
 _NOBODY = Identity(65534, 65534, ())
+_TASKS = 60  # the processes and threads of a mount at its start, on 16 cores or more
+_STACK_BYTES = 256 << 10
 
 
 def lack(read_only: bool = False, shared: bool = False) -> str | None:
     """Why such a mount would fail its calls here, if it would."""
+    if not _can_start(_TASKS):
+        return (
+            f"a mount needs {_TASKS} processes and threads, and no more can be started; "
+            "raise `ulimit -u`, or the job's limit on tasks (pids.max)"
+        )
     if reason := _refusal(_stat_root):
         return (
             f"the statx system call fails ({reason}); cachefs needs Linux 4.18, glibc 2.28, "
@@ -29,6 +38,21 @@ def lack(read_only: bool = False, shared: bool = False) -> str | None:
             "and a user namespace that maps those users"
         )
     return None
+
+
+def _can_start(count: int) -> bool:
+    """A mount that met the limit halfway could not even run fusermount3 to undo itself."""
+    syscalls.tune_allocator()  # or each thread would reserve 64 MiB of address space
+    enough, threads, usual = threading.Event(), [], threading.stack_size(_STACK_BYTES)
+    with contextlib.suppress(RuntimeError):
+        for _ in range(count):
+            (thread := threading.Thread(target=enough.wait)).start()
+            threads.append(thread)
+    threading.stack_size(usual)
+    enough.set()
+    for thread in threads:
+        thread.join()
+    return len(threads) == count
 
 
 def _stat_root() -> None:
