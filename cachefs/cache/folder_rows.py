@@ -20,6 +20,7 @@ class FolderRows:
 
     def __init__(self) -> None:
         self._by_name: dict[bytes, bytes] = {}
+        self._taken = 0  # since the dictionary was made
         self.ends_after = b""  # the last name that was read, if there may be more
 
     def __contains__(self, name: bytes) -> bool:
@@ -48,6 +49,9 @@ class FolderRows:
         """Its cache file and hash, if that was all of the version with these attributes."""
         if not (record := self._by_name.pop(name, None)):
             return None
+        self._taken += 1
+        if self._taken > 2 * len(self._by_name):  # a dictionary never gives room back
+            self._by_name, self._taken = dict(self._by_name.items()), 0
         version, file, digest = _STORED.unpack(record)
         skipped = 0 if has_real_inode else _INODE_BYTES
         return (file, digest) if packed.startswith(version[skipped:], skipped) else None

@@ -56,10 +56,9 @@ def _settled_memory(stage: Stage, mount: Mount) -> int:
     return memory(mount)
 
 
-def _bytes_a_node(mount: Mount, idle: int, counts: list[int]) -> float:
-    """By the most files that it was seen to know: the kernel forgets some, which leaves gaps."""
-    counts.append(mount.status()["nodes"])
-    return (memory(mount) - idle) / max(counts)
+def _bytes_a_node(mount: Mount, idle: int) -> float:
+    """By the files that the kernel remembers now: short of memory, it forgets some."""
+    return (memory(mount) - idle) / mount.status()["nodes"]
 
 
 def _mount(stage: Stage, tree: SmallFiles) -> AbstractContextManager[Mount]:
@@ -126,11 +125,11 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
     with _mount(stage, tree) as mount:
         expect((mount / tree.name(0)).read_bytes() == tree.content(0), mount.path)
         yield Figure(f"{files}: mount and first read", time.monotonic() - start, "s", at_most=2)
-        idle, counts = memory(mount), list[int]()
+        idle = memory(mount)
 
         stage.say(f"{files}: listing")
         expect(sum(_list_with_stat(mount.path)) == tree.count, "the listing")
-        each = _bytes_a_node(mount, idle, counts)
+        each = _bytes_a_node(mount, idle)
         yield Figure(f"{files}: memory once listed", each, "bytes a file", at_most=400)
 
         stage.say(f"{files}: hashing the earlier mount's chunks")
@@ -142,7 +141,7 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
         paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)]
         epoch = timed(read_files(paths, tree.size))
         yield Figure(f"{files}: warm epoch", epoch.seconds, "s")
-        each = _bytes_a_node(mount, idle, counts)
+        each = _bytes_a_node(mount, idle)
         yield Figure(f"{files}: memory once read", each, "bytes a file", at_most=400)
         stage.nas.set_link(epochs.LATENCY)
         yield from epochs.costs(files, stage.nas, mount, tree, stage.pick(10, 0.5), reader=0)
