@@ -60,11 +60,11 @@ class _Orders:
 
 
 def _refuse_a_request(device: int) -> None:
-    try:
+    with tolerate({errno.EAGAIN, errno.EINVAL, *NOT_WANTED}):  # none, or none that takes a reply
         unique = IN_HEADER.unpack_from(os.read(device, _MAX_REQUEST))[2]
         os.write(device, OUT_HEADER.pack(OUT_HEADER.size, -errno.ENOTCONN, unique))
-    except OSError:  # there is none, or it takes no reply, or the mount has ended
-        time.sleep(_LOOK_SECONDS)
+        return
+    time.sleep(_LOOK_SECONDS)
 
 
 def _serve(link: int, device: int) -> None:
