@@ -3,7 +3,7 @@
 import errno
 import struct
 
-from cachefs.native.wire import OUT_HEADER
+from cachefs.native.wire import to_kernel
 
 # The kernel has forgotten the request, the node or the mount, or has another file under the name.
 NOT_WANTED = {errno.ENOENT, errno.ENODEV, errno.ENOTCONN, errno.ECONNABORTED, errno.ENOTDIR}
@@ -22,13 +22,9 @@ def expire_attrs(node: int) -> bytes:
 
 
 def drop_pages(node: int, offset: int, length: int) -> bytes:
-    return _framed(_INVAL_INODE, struct.pack("=Qqq", node, offset, length))
+    return to_kernel(_INVAL_INODE, 0, struct.pack("=Qqq", node, offset, length))
 
 
 def expire_name(folder: int, name: bytes) -> bytes:
     head = struct.pack("=QII", folder, len(name), _EXPIRE_ONLY)
-    return _framed(_INVAL_ENTRY, head + name + b"\0")
-
-
-def _framed(code: int, body: bytes) -> bytes:
-    return OUT_HEADER.pack(OUT_HEADER.size + len(body), code, 0) + body
+    return to_kernel(_INVAL_ENTRY, 0, head + name + b"\0")

@@ -18,9 +18,8 @@ import time
 
 from cachefs.errors import tolerate
 from cachefs.fuse.notifications import ANSWER, MAX_ORDER, NOT_WANTED, TOKEN_BYTES
-from cachefs.native.wire import IN_HEADER, OUT_HEADER
+from cachefs.native.wire import IN_HEADER, MAX_REQUEST, OUT_HEADER, to_kernel
 
-_MAX_REQUEST = (1 << 20) + 4096
 _LOOK_SECONDS = 0.002
 
 
@@ -61,8 +60,8 @@ class _Orders:
 
 def _refuse_a_request(device: int) -> None:
     with tolerate({errno.EAGAIN, errno.EINVAL, *NOT_WANTED}):  # none, or none that takes a reply
-        unique = IN_HEADER.unpack_from(os.read(device, _MAX_REQUEST))[2]
-        os.write(device, OUT_HEADER.pack(OUT_HEADER.size, -errno.ENOTCONN, unique))
+        unique = IN_HEADER.unpack_from(os.read(device, MAX_REQUEST))[2]
+        os.write(device, to_kernel(-errno.ENOTCONN, unique))
         return
     time.sleep(_LOOK_SECONDS)
 

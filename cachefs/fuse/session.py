@@ -19,7 +19,7 @@ from cachefs.journal import DEVICE, FdStore, Journal, Kind, Note
 from cachefs.model import Spawn, Who
 from cachefs.native.fast_path import FastPath
 from cachefs.native.index import Index
-from cachefs.native.wire import IN_HEADER, OUT_HEADER
+from cachefs.native.wire import IN_HEADER, MAX_REQUEST, MAX_WRITE, OUT_HEADER, to_kernel
 from cachefs.system import cpus, fuse_device, mounts, request_timeout
 from cachefs.system.mounts import MountInfo
 
@@ -47,7 +47,6 @@ _WANTED = (
     | _MAX_PAGES
     | _INIT_EXT
 )
-_MAX_WRITE = 1 << 20
 # At the default of 12, reads that are stuck on the source would hold up warm ones.
 _MAX_BACKGROUND = 4096
 _MAX_TASKS = 16384
@@ -146,8 +145,7 @@ class Session:
         """
         try:
             if self._minor >= _MINOR_WITH_PROBE:
-                reply = OUT_HEADER.pack(OUT_HEADER.size, -errno.EAGAIN, unique | _INTERRUPT_BIT)
-                os.write(self._device, reply)
+                os.write(self._device, to_kernel(-errno.EAGAIN, unique | _INTERRUPT_BIT))
         except OSError as error:
             if error.errno not in {errno.EINVAL, *NOT_WANTED}:
                 raise
@@ -217,12 +215,12 @@ class Session:
 
     def reply(self, unique: int, error: int = 0, body: bytes = b"") -> None:
         """Answer a request that came through `extras`."""
-        self._send(-error, unique, body)
+        self._write(to_kernel(-error, unique, body))
         self.fast_path.end_request(unique)
 
     def fail_early(self, unique: int, error: int) -> None:
         """Answer a request whose handler runs on, and so still needs its record."""
-        self._send(-error, unique, b"")
+        self._write(to_kernel(-error, unique))
 
     def _try_passthrough(self, index: Index, data_folder: int) -> None:
         """The first daemon's finding stands: a cleaner may have taken the file to try it on."""
@@ -247,9 +245,6 @@ class Session:
         if error.errno != errno.EINVAL or self.is_mounted():  # newer kernels, once it has ended
             raise error
 
-    def _send(self, code: int, unique: int, body: bytes) -> None:
-        self._write(OUT_HEADER.pack(OUT_HEADER.size + len(body), code, unique) + body)
-
     def _write(self, message: bytes) -> None:
         with tolerate(NOT_WANTED):
             os.write(self._device, message)
@@ -266,7 +261,7 @@ class Session:
             raise UserError(f"libfuse refused to start: {os.strerror(-error)}")
 
     def _greet_kernel(self) -> None:
-        request = os.read(self._device, _MAX_WRITE + 4096).ljust(128, b"\0")
+        request = os.read(self._device, MAX_REQUEST).ljust(128, b"\0")
         unique = IN_HEADER.unpack_from(request)[2]
         _, minor, readahead, offered, offered2 = _INIT_IN.unpack_from(request, IN_HEADER.size)
         self._minor, self.expires_folders = minor, minor >= _MINOR_WITH_EXPIRY
@@ -280,7 +275,7 @@ class Session:
         flags2 |= _REQUEST_TIMEOUT * bool(seconds)
         reply = _INIT_OUT.pack(
             *(7, min(minor, _PROTOCOL_MINOR), readahead, flags, _MAX_BACKGROUND, _MAX_BACKGROUND),
-            *(_MAX_WRITE, 1, _MAX_WRITE // os.sysconf("SC_PAGESIZE"), 0),
+            *(MAX_WRITE, 1, MAX_WRITE // os.sysconf("SC_PAGESIZE"), 0),
             *(flags2 & offered2, passthrough, seconds),
         )
-        os.write(self._device, OUT_HEADER.pack(OUT_HEADER.size + len(reply), 0, unique) + reply)
+        os.write(self._device, to_kernel(0, unique, reply))

@@ -4,6 +4,8 @@ import struct
 
 IN_HEADER = struct.Struct("=IIQQIIII")  # length, opcode, unique, node, uid, gid, pid, padding
 OUT_HEADER = struct.Struct("=IiQ")  # length, error, unique
+MAX_WRITE = 1 << 20
+MAX_REQUEST = MAX_WRITE + 4096
 
 RELEASE, FLUSH, GETLK, SETLK, SETLKW, INTERRUPT = 18, 25, 31, 32, 33, 36
 FALLOCATE, LSEEK, COPY_FILE_RANGE = 43, 46, 47
@@ -22,3 +24,8 @@ COPY_TARGET, OPEN_IN = struct.Struct("=16xQ"), struct.Struct("=I")  # its node; 
 WRITE_OUT = struct.Struct("=I4x")
 INTERRUPT_IN = struct.Struct("=Q")
 IS_FLOCK = 1
+
+
+def to_kernel(code: int, unique: int, body: bytes = b"") -> bytes:
+    """A reply, whose code is 0 or minus an errno. With a `unique` of 0 it is a notification."""
+    return OUT_HEADER.pack(OUT_HEADER.size + len(body), code, unique) + body
