@@ -103,7 +103,7 @@ def _measure_first_opens(stage: Stage) -> Iterator[Result]:
 
 
 def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
-    """A kernel that reclaims inodes sends requests to an idle mount, so the median counts."""
+    """A kernel that reclaims inodes sends requests to an idle mount. The median omits those."""
     pids = *mount.processes(), *(child.pid for child in psutil.Process(mount.pid).children())
     clocks = [~pid << 3 | 2 for pid in pids]  # as clock_getcpuclockid(3) gives them
     time.sleep(stage.pick(2 * GOES_IDLE_SECONDS, 0.5))
@@ -113,8 +113,8 @@ def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
         before = sum(map(time.clock_gettime, clocks))
         time.sleep(seconds)
         shares.append(100 * (sum(map(time.clock_gettime, clocks)) - before) / seconds)
-    yield Figure(f"{label}: CPU when idle", statistics.median(shares), "% of a core", at_most=0.1)
-    yield Figure(f"{label}: the mean of that", statistics.mean(shares), "% of a core")
+    yield Figure(f"{label}: CPU when idle", statistics.mean(shares), "% of a core", at_most=0.1)
+    yield Figure(f"{label}: the median of that", statistics.median(shares), "% of a core")
     yield Figure(f"{label}: calls when idle", stage.nas.counters().calls, "calls", at_most=0)
 
 
