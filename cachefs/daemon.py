@@ -39,6 +39,7 @@ from cachefs.recovery.keeper.processes import SIGNALS
 from cachefs.recovery.keeper.state_file import Phase, StateFile
 from cachefs.recovery.succession import Succession
 from cachefs.system import fuse_device, mounts, syscalls, ticks
+from cachefs.system.threads import in_thread
 
 _LAST_HANDLES_SECONDS = 1.0
 _FINISH_WRITES_SECONDS = 20.0
@@ -180,7 +181,7 @@ class _Daemon:
             logs.log.info("started cachefs %s: %s", version.VERSION, places)
             return
         spawn(self._parts.recovery.takeover.finish, state["died_at"])
-        spawn(trio.to_thread.run_sync, self._keepers.drop_unclaimed)
+        spawn(in_thread, self._keepers.drop_unclaimed)
         if state["cause"]:
             logs.log.warning("took over from the last daemon: %s", state["cause"])
         else:
@@ -249,7 +250,7 @@ class _Daemon:
     async def _stop_on_signal(self) -> None:
         if "signalled" not in self._state:
             await self._signalled.wait()
-        await trio.to_thread.run_sync(self._detach)
+        await in_thread(self._detach)
         # Handles that are still open keep the mount alive. They get errors from here on.
         await trio.sleep(_LAST_HANDLES_SECONDS)
         self._stop.set()

@@ -71,8 +71,9 @@ def finish() -> None:
     """Before the process ends: give the last lines a moment to reach the disk."""
     if _writer:
         stopping = threading.Thread(target=_writer.stop, daemon=True)
-        stopping.start()
-        stopping.join(_FINISH_SECONDS)
+        with contextlib.suppress(RuntimeError):  # no thread can be started
+            stopping.start()
+            stopping.join(_FINISH_SECONDS)
 
 
 def start(file: Path | None, to_stderr: bool) -> None:

@@ -25,6 +25,7 @@ from cachefs.source.source import Source
 from cachefs.source.targets import Target
 from cachefs.system import callers
 from cachefs.system.modes import mode_allows, mode_decides
+from cachefs.system.threads import in_thread
 
 _EXECUTE = 0x20  # the kernel's own flag on the open behind execve
 _RIGHTS_FLAGS = os.O_ACCMODE | os.O_APPEND | _EXECUTE
@@ -115,7 +116,7 @@ class Permissions:
         """
         may_open = True
         with trio.move_on_after(_CALL_SECONDS):
-            may_open = await trio.to_thread.run_sync(callers.may_open, tid, abandon_on_cancel=True)
+            may_open = await in_thread(callers.may_open, tid, may_leave=True)
         if may_open:
             mask = os.W_OK if stat.S_ISSOCK(node.attrs.mode) else os.R_OK | os.W_OK
             await self.check_access(node, mask, caller)

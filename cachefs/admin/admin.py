@@ -8,7 +8,7 @@ from cachefs.admin.needs import Needs
 from cachefs.admin.pins import Pinner
 from cachefs.admin.restore import Restorer
 from cachefs.admin.scrub import Scrubber
-from cachefs.admin.status import Group, Library, ReadPath, Status
+from cachefs.admin.status import Connection, Group, Library, Status
 from cachefs.admin.usage import UserReport
 from cachefs.admin.verify import Verifier
 from cachefs.admin.warm import Warmer
@@ -26,7 +26,7 @@ class Admin:
         config: Config,
         vfs: Vfs,
         group: Group | None,
-        mount: ReadPath,
+        mount: Connection,
         journal: Journal,
         lineage: Lineage,
         library: Library,

@@ -14,6 +14,7 @@ from cachefs.config import Config
 from cachefs.errors import UserError, explain
 from cachefs.system import fuse_device, mounts, processes, users
 from cachefs.system.mounts import MountInfo
+from cachefs.system.threads import in_thread
 from cachefs.system.users import Process, Users
 
 _LOOK_SECONDS = 0.25
@@ -51,7 +52,7 @@ class Leaving:
         return bool(self._config.job_group)
 
     async def other_claimants(self, pid: int) -> list[str]:
-        return list(map(str, await trio.to_thread.run_sync(self._users.other_claimants, pid)))
+        return list(map(str, await in_thread(self._users.other_claimants, pid)))
 
     async def leave(self, pid: int) -> bool:
         """A process is done with the mount. Returns whether the mount has gone with it."""
@@ -66,7 +67,7 @@ class Leaving:
                 if not self._config.transient:
                     arguments = sender, self._config.job_group, self._own()
                     async with self._turn:
-                        await trio.to_thread.run_sync(self._users.note_signal, *arguments)
+                        await in_thread(self._users.note_signal, *arguments)
                     self._wished.set()
 
     async def _watch(self) -> None:
@@ -90,7 +91,7 @@ class Leaving:
             if not self._awaited:
                 await trio.sleep(_BUSY_SECONDS)
                 continue
-            while await trio.to_thread.run_sync(self._is_still_awaited):
+            while await in_thread(self._is_still_awaited):
                 await trio.sleep(_LOOK_SECONDS)
             await trio.sleep(0 if self._config.transient else _LINGER_SECONDS)
 
@@ -103,10 +104,10 @@ class Leaving:
 
     async def _try(self) -> bool:
         async with self._turn:
-            self._awaited = await trio.to_thread.run_sync(self._find_users, self._own())
+            self._awaited = await in_thread(self._find_users, self._own())
             if self._awaited or self._has_handles() or not self._is_wished:
                 return False
-            if has_left := await trio.to_thread.run_sync(self._detach):
+            if has_left := await in_thread(self._detach):
                 # Other jobs' namespaces have idle copies of the mount, which would keep us.
                 self._stop()
             return has_left

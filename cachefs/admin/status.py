@@ -48,9 +48,14 @@ class Library(Protocol):
     def paths(self) -> dict[str, list[str]]: ...
 
 
-class ReadPath(Protocol):
+class Connection(Protocol):
+    """To the kernel."""
+
     @property
     def read_path(self) -> tuple[str, str | None]: ...
+
+    @property
+    def problem(self) -> str | None: ...
 
 
 class Status:
@@ -61,7 +66,7 @@ class Status:
         config: Config,
         vfs: Vfs,
         group: Group | None,
-        mount: ReadPath,
+        mount: Connection,
         journal: Journal,
         lineage: Lineage,
         library: Library,
@@ -127,7 +132,7 @@ class Status:
             "disk_problems": [f"{m.folder}: {m.problem}" for m in self._members if m.problem],
             "cache_is_failing": space.is_failing,
             "errors": meters.errors.report(only_failures=True),
-            "job_problem": meters.errors.problem,
+            "job_problem": meters.errors.problem or self._mount.problem,
         }
 
     def _counters(self) -> Report:

@@ -24,6 +24,7 @@ from cachefs.cache.store import SHARD_BITS, Store
 from cachefs.errors import CACHE_DISK_FAULTS, EXHAUSTED, UserError, os_error, tolerate
 from cachefs.journal import FdStore
 from cachefs.system import ticks
+from cachefs.system.threads import in_thread
 from cachefs.units import Size
 
 T = TypeVar("T")
@@ -99,7 +100,7 @@ class Spread(Store):
                 trouble.note(member.problem)
                 await ticks.tick(_WATCH_SECONDS)
                 with tolerate(CACHE_DISK_FAULTS):
-                    await trio.to_thread.run_sync(self._check, member, abandon_on_cancel=True)
+                    await in_thread(self._check, member, may_leave=True)
 
         async with trio.open_nursery() as nursery:
             for member in self.members:

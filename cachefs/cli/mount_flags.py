@@ -12,7 +12,7 @@ from cachefs import units
 from cachefs.cli import output
 from cachefs.config import MIN_CACHE_BYTES, Config
 from cachefs.errors import UserError
-from cachefs.system import kernel, syscalls
+from cachefs.system import syscalls
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -222,8 +222,6 @@ def make_config(
         raise UserError("--user-share needs --shared")
     if settings["raw_symlinks"] and settings["rewrite_symlinks"]:
         raise UserError("give --raw-symlinks or --rewrite-symlinks, not both")
-    if reason := kernel.lack(settings["read_only"], settings["shared"]):
-        raise UserError(reason)
     target = places.resolved(mountpoint)
     mount_point.clear_dead(target)
     origin = places.resolved(source)

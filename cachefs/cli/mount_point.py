@@ -10,7 +10,7 @@ from cachefs.cli import output, places
 from cachefs.config import Config, flag_of
 from cachefs.control import client
 from cachefs.errors import UserError, cause
-from cachefs.system import fuse_device, mounts
+from cachefs.system import fuse_device, kernel, mounts
 from cachefs.system.mounts import MountInfo
 
 _NAMES_SHOWN = 3
@@ -71,7 +71,9 @@ def begin_job(mount: MountInfo, warn: Callable[[str], None]) -> None:
 
 
 def prepare(config: Config) -> None:
-    """Make it, and tell of the files that the mount will hide."""
+    """For a new mount: make its folder, and tell of the files that it will hide."""
+    if reason := kernel.lack(config.read_only, config.shared):
+        raise UserError(reason)
     path = config.mountpoint
     try:
         if not os.path.lexists(path):

@@ -1,8 +1,11 @@
 """The daemon's side of the process that sends the notifications that can block."""
 
 import contextlib
+import errno
 import itertools
 import math
+import os
+import signal
 import socket
 import subprocess
 
@@ -15,10 +18,14 @@ from cachefs.journal import FdStore, Journal, Kind, Note
 from cachefs.native.fast_path import clone_device
 from cachefs.recovery.keeper.processes import Install, Process
 from cachefs.system import processes, ticks
+from cachefs.system.threads import in_thread
 
 _MODULE = "cachefs.fuse.notifier_process"
 _LINK = "notifier 1"
 _RETRY_SECONDS = _LOOK_SECONDS = 1.0
+# Silence is counted in looks, so that a daemon that was suspended with it finds none.
+_LOOKS_TO_HANG = 4
+_PING = b"\xff" * TOKEN_BYTES  # an order with no notification
 
 
 class _Order:
@@ -40,7 +47,8 @@ class Notifier:
         self._tokens = itertools.count(journal.generation << 40)
         self._unanswered: dict[bytes, _Order] = {}
         self._to_send, self._unsent = trio.open_memory_channel[_Order](math.inf)
-        self._running = trio.CancelScope()
+        self._running, self._silent_looks = trio.CancelScope(), 0
+        self.problem: str | None = None
 
     async def send(self, notifications: bytes) -> int:
         """Returns once the kernel has carried them out: 0, or the errno of its refusal."""
@@ -56,10 +64,11 @@ class Notifier:
         """In a thread: the child closes its copies of our files, which can wait for the source."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours, theirs:
-            self.process = await trio.to_thread.run_sync(self._spawn, theirs.fileno(), device)
+            self.process = await in_thread(self._spawn, theirs.fileno(), device)
             self._link = trio.socket.socket(fileno=ours.detach())
         self._journal.save(Kind.NOTE, Note.NOTIFIER, tuple(self.process))
         self._fd_store.hold(_LINK, self._link.fileno())
+        self.problem = None
 
     async def run(self, device: int) -> None:
         """It keeps a process running, and gives a new one what the last left unanswered."""
@@ -68,8 +77,9 @@ class Notifier:
                 next_start = trio.current_time() + _RETRY_SECONDS
                 if link := self._link:
                     await self._converse(link)
-                    logs.fault(b"notifier", "it has died; starting another")
-                    await trio.to_thread.run_sync(self._fd_store.let_go, _LINK)
+                    logs.fault(b"notifier", "it has died or hung; starting another")
+                    self.problem = "unlocks and some opens wait until a new notifier can be started"
+                    await in_thread(self._fd_store.let_go, _LINK)
                     self._link = None
                     link.close()
                     await trio.sleep_until(next_start)
@@ -100,6 +110,7 @@ class Notifier:
 
     async def _converse(self, link: trio.socket.SocketType) -> None:
         self._to_send, self._unsent = trio.open_memory_channel[_Order](math.inf)
+        self._silent_looks = 0
         for order in self._unanswered.values():
             self._to_send.send_nowait(order)
         async with trio.open_nursery() as nursery:
@@ -107,7 +118,7 @@ class Notifier:
             nursery.start_soon(self._watch, nursery.cancel_scope)
             with contextlib.suppress(ConnectionError):
                 while answer := await link.recv(ANSWER.size):
-                    token, error = ANSWER.unpack(answer)
+                    self._silent_looks, (token, error) = 0, ANSWER.unpack(answer)
                     if answered := self._unanswered.pop(token, None):
                         answered.error = error
                         answered.done.set()
@@ -117,9 +128,14 @@ class Notifier:
         """A killed process keeps its end of the link open for as long as a notification waits."""
         while True:
             await ticks.tick(_LOOK_SECONDS)
-            with tolerate(EXHAUSTED):
+            self._silent_looks = self._silent_looks + 1 if self._unanswered else 0
+            with tolerate(EXHAUSTED | {errno.ESRCH}):
                 if self._unanswered and self.process.has_died():
                     conversation.cancel()
+                elif self._silent_looks == 1:
+                    self._to_send.send_nowait(_Order(_PING))
+                elif self._silent_looks > _LOOKS_TO_HANG:  # as when its job is suspended
+                    os.kill(self.process.pid, signal.SIGKILL)
 
     async def _send_orders(self, link: trio.socket.SocketType) -> None:
         with contextlib.suppress(ConnectionError):

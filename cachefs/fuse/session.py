@@ -1,6 +1,7 @@
 """The connection to the kernel: the opening handshake, the request loop and notifications."""
 
 import errno
+import functools
 import os
 import select
 import socket
@@ -22,6 +23,7 @@ from cachefs.native.index import Index
 from cachefs.native.wire import IN_HEADER, MAX_REQUEST, MAX_WRITE, OUT_HEADER, to_kernel
 from cachefs.system import cpus, fuse_device, mounts, request_timeout
 from cachefs.system.mounts import MountInfo
+from cachefs.system.threads import retrying
 
 _INIT_IN = struct.Struct("=IIIII")
 _INIT_OUT = struct.Struct("=IIIIHHIIHHIIH22x")
@@ -98,6 +100,10 @@ class Session:
                 "passthrough cannot use a cache on a stacked file system such as overlayfs",
             )
         return "fast", "passthrough needs root (CAP_SYS_ADMIN)"
+
+    @property
+    def problem(self) -> str | None:
+        return self.notifier.problem
 
     @property
     def _may_pass_through(self) -> bool:
@@ -201,17 +207,19 @@ class Session:
     async def look_up(self, path: bytes, who: Who = None) -> None:
         await trio.sleep(_AFTER_REPLY_SECONDS)
         # In another process: a thread of ours that waited on our own mount could never be killed.
+        stat = functools.partial(
+            trio.run_process,
+            ["stat", "--", os.path.join(bytes(self._config.mountpoint), path)],
+            check=False,
+            env={"PATH": os.defpath},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            user=who and who.uid,
+            group=who and who.gid,
+            extra_groups=who and who.groups,
+        )
         with tolerate(GONE | REFUSED | EXHAUSTED):
-            await trio.run_process(
-                ["stat", "--", os.path.join(bytes(self._config.mountpoint), path)],
-                check=False,
-                env={"PATH": os.defpath},
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                user=who and who.uid,
-                group=who and who.gid,
-                extra_groups=who and who.groups,
-            )
+            await retrying(stat)
 
     def reply(self, unique: int, error: int = 0, body: bytes = b"") -> None:
         """Answer a request that came through `extras`."""

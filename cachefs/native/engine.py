@@ -16,6 +16,7 @@ from cachefs.errors import os_error
 from cachefs.native import _native
 
 _DISK_HUNG = -1
+_RETRY_SECONDS = 0.02
 
 # It gets an order's error or None, and what the order's kind reports.
 OnDone = Callable[[OSError | None, Any], None]
@@ -41,7 +42,11 @@ class _Orders:
 
     async def _collect(self, bell: int) -> None:
         while True:
-            await trio.lowlevel.wait_readable(bell)
+            if _native.start_stranded_orders():
+                await trio.lowlevel.wait_readable(bell)
+            else:
+                with trio.move_on_after(_RETRY_SECONDS):
+                    await trio.lowlevel.wait_readable(bell)
             for ticket, code, result in _native.collect_orders():
                 self.on_hang.pop(ticket, None)
                 if on_done := self.on_done.pop(ticket, None):

@@ -10,6 +10,7 @@ import trio
 from cachefs.journal import FdStore
 from cachefs.model import Page
 from cachefs.native import _native
+from cachefs.system.threads import in_thread
 from cachefs.system.users import Users
 
 _USERS = "users 1"
@@ -61,7 +62,7 @@ class FastPath:
         """Wait until all that the threads have read so far has reached Python."""
         self._barriers[token := next(self._tokens)] = passed = trio.Event()
         try:
-            await trio.to_thread.run_sync(_native.send_barrier, token)
+            await in_thread(_native.send_barrier, token)
             await passed.wait()
         finally:
             del self._barriers[token]

@@ -23,6 +23,7 @@ from cachefs.peers.hosts import Address
 from cachefs.peers.key import Key
 from cachefs.peers.listener import Listener
 from cachefs.system.syscalls import descriptor_path
+from cachefs.system.threads import in_thread
 
 _RETRY_SECONDS = 0.25
 _MAX_RETRY_SECONDS = 2.0
@@ -101,7 +102,7 @@ class Nginx:
         while True:
             try:
                 problem = await self._run_once(listener)
-            except (OSError, ImportError, RuntimeError) as error:  # the last: out of threads
+            except (OSError, ImportError) as error:
                 problem = f"cannot start nginx in {self._folder}: {cause(error)}"
             except UserError as error:
                 problem = str(error)
@@ -126,14 +127,14 @@ class Nginx:
     async def _run_once(self, listener: Listener) -> str:
         """Returns why it ended."""
         self.addresses = await self._resolve()
-        door = await trio.to_thread.run_sync(self._prepare, abandon_on_cancel=True)
+        door = await in_thread(self._prepare, may_leave=True)
         with door:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(listener.run, door)
                 reasons: list[str] = []
                 nursery.start_soon(self._watch, reasons)
                 try:
-                    ended = await trio.to_thread.run_sync(self._execute, abandon_on_cancel=True)
+                    ended = await in_thread(self._execute, may_leave=True)
                 except OSError as error:
                     ended = f"cannot start nginx: {cause(error)}"
                 reasons.append(ended)
@@ -141,14 +142,14 @@ class Nginx:
         return reasons[0]
 
     async def _resolve(self) -> dict[Address, list[str]]:
-        return await trio.to_thread.run_sync(hosts.resolve, self._members, abandon_on_cancel=True)
+        return await in_thread(hosts.resolve, self._members, may_leave=True)
 
     async def _watch(self, reasons: list[str]) -> None:
         while not await self._has("nginx.pid"):  # which it writes once it listens
             await trio.sleep(0.01)
         forget = functools.partial((self._folder / nginx_conf.IDENTITY).unlink, missing_ok=True)
         with tolerate(CACHE_DISK_FAULTS):
-            await trio.to_thread.run_sync(forget, abandon_on_cancel=True)
+            await in_thread(forget, may_leave=True)
         self._report(None)
         ticks = 0
         while not reasons:
@@ -163,9 +164,7 @@ class Nginx:
         self._kill()
 
     async def _has(self, name: str) -> bool:
-        return await trio.to_thread.run_sync(
-            os.path.exists, self._folder / name, abandon_on_cancel=True
-        )
+        return await in_thread(os.path.exists, self._folder / name, may_leave=True)
 
     # All that follows blocks.
 

@@ -15,6 +15,7 @@ import trio
 from cachefs.errors import PROCESS_UNSEEN, SOURCE_FAULTS, tolerate
 from cachefs.native.table import SharedTable
 from cachefs.system import syscalls, users
+from cachefs.system.threads import in_thread
 
 _SHORTEST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30.0
@@ -38,7 +39,7 @@ class Writers:
                 pause = _SHORTEST_PAUSE_SECONDS
             elif not has_marks or trio.current_time() < due:
                 continue
-            has_marks, seconds = await trio.to_thread.run_sync(self._sweep, abandon_on_cancel=True)
+            has_marks, seconds = await in_thread(self._sweep, may_leave=True)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             due = trio.current_time() + pause
             await trio.sleep(seconds / _SHARE_OF_TIME)

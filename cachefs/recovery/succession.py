@@ -1,5 +1,6 @@
 """A planned restart, on the side of the daemon that leaves."""
 
+import functools
 import json
 import os
 import subprocess
@@ -16,6 +17,7 @@ from cachefs.recovery.keeper.fd_store import Keepers
 from cachefs.recovery.keeper.processes import DAEMON_MODULE
 from cachefs.recovery.keeper.state_file import Phase, StateFile
 from cachefs.system import processes
+from cachefs.system.threads import in_thread, retrying
 from cachefs.vfs.vfs import Vfs
 
 _CHECK_SECONDS = 120
@@ -69,18 +71,20 @@ class Succession:
 
     async def _check(self, given: dict[str, Any]) -> None:
         install, reason = self._state_file.install, f"it took more than {_CHECK_SECONDS} s"
+        rehearse = functools.partial(
+            trio.run_process,
+            install.command(DAEMON_MODULE, "--check"),
+            stdin=json.dumps(given).encode(),
+            stdout=subprocess.DEVNULL,
+            capture_stderr=True,
+            check=False,
+            cwd=install.folder,
+            group=processes.group_for_child(),
+            deliver_cancel=_kill,
+        )
         with trio.move_on_after(_CHECK_SECONDS):
             try:
-                done = await trio.run_process(
-                    install.command(DAEMON_MODULE, "--check"),
-                    stdin=json.dumps(given).encode(),
-                    stdout=subprocess.DEVNULL,
-                    capture_stderr=True,
-                    check=False,
-                    cwd=install.folder,
-                    group=processes.group_for_child(),
-                    deliver_cancel=_kill,
-                )
+                done = await retrying(rehearse)
                 if not done.returncode:
                     return
                 lines = done.stderr.decode(errors="replace").strip().splitlines()
@@ -118,7 +122,7 @@ class Succession:
         await trio.sleep(_REPLY_SECONDS)
         self._vfs.source.closer.replace_if_dead()
         self._continuity.checkpoint()
-        await trio.to_thread.run_sync(logs.finish)
+        await in_thread(logs.finish)
         cache.catalog.save_active()
         try:
             with trio.move_on_after(_SAVE_SECONDS):

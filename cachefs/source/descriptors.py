@@ -35,6 +35,7 @@ class Descriptors:
         self._open: set[int] = set()
         self._closing: set[concurrent.futures.Future[None]] = set()
         self._pool = concurrent.futures.ThreadPoolExecutor(16, "cachefs-close")
+        self._pool.submit(int)  # one thread stays, for a time when no more can be started
         # Those that the next batch of closes takes. `_gathering` guards the list.
         self._gathered: list[int] = []
         self._gathering = threading.Condition()
@@ -100,7 +101,7 @@ class Descriptors:
             self.close_soon(self._abandoned.get())
 
     def _submit(self, close: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+        with contextlib.suppress(RuntimeError):  # it is queued, or the interpreter is exiting
             future = self._pool.submit(close)
             self._closing.add(future)
             future.add_done_callback(self._closing.discard)

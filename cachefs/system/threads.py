@@ -1,13 +1,15 @@
 """Blocking calls for the event loop.
 
-`trio.to_thread` does the same. But it renames its thread twice for each call, copies the context
-and spends a turn of the loop on its limiter, which together cost as much as a fast NAS does.
+A job may use up its limit on processes, which is the daemon's too. A call then waits for a thread.
+
+`Threads` is for calls that jobs make all the time. trio renames its thread twice for each call,
+copies the context and spends a turn of the loop on its limiter, which cost as much as a fast NAS.
 """
 
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import trio
@@ -15,6 +17,23 @@ import trio
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10.0
+_RETRY_SECONDS = 0.02
+
+
+async def in_thread(call: Callable[..., T], *args: object, may_leave: bool = False) -> T:
+    """As `Threads.run`, for a rare call."""
+    return await retrying(lambda: trio.to_thread.run_sync(call, *args, abandon_on_cancel=may_leave))
+
+
+async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
+    """Again, for as long as it cannot start a thread."""
+    while True:
+        try:
+            return await attempt()
+        except RuntimeError as error:
+            if "can't start new thread" not in str(error):
+                raise
+        await trio.sleep(_RETRY_SECONDS)
 
 
 class _Job:
@@ -46,7 +65,9 @@ class Threads:
     async def run(self, call: Callable[[], T], may_leave: bool) -> T:
         """A call that has begun runs to its end. Its caller waits, unless it `may_leave`."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._submit(job := _Job(call))
+        job = _Job(call)
+        while not self._submit(job):
+            await trio.sleep(_RETRY_SECONDS)
 
         def leave(_: object) -> trio.lowlevel.Abort:
             with self._lock:
@@ -65,17 +86,21 @@ class Threads:
         finally:
             job.error = None
 
-    def _submit(self, job: _Job) -> None:
+    def _submit(self, job: _Job) -> bool:
         with self._lock:
             if self._idle:
                 self._idle.pop().put(job)
             elif self._unstarted:
                 inbox: queue.SimpleQueue[_Job] = queue.SimpleQueue()
                 inbox.put(job)
-                threading.Thread(target=self._work, args=(inbox,), daemon=True).start()
+                try:
+                    threading.Thread(target=self._work, args=(inbox,), daemon=True).start()
+                except RuntimeError:
+                    return False
                 self._unstarted -= 1
             else:
                 self._queued[job] = None
+        return True
 
     def _work(self, inbox: queue.SimpleQueue[_Job]) -> None:
         while True:

@@ -8,8 +8,6 @@ from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-import psutil
-
 from bench import epochs
 from bench.results import Figure, Result
 from bench.stage import Stage, expect, finish_writeback, memory
@@ -104,7 +102,7 @@ def _measure_first_opens(stage: Stage) -> Iterator[Result]:
 
 def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
     """A kernel that reclaims inodes sends requests to an idle mount. The median omits those."""
-    pids = *mount.processes(), *(child.pid for child in psutil.Process(mount.pid).children())
+    pids = *mount.processes(), mount.notifier()
     clocks = [~pid << 3 | 2 for pid in pids]  # as clock_getcpuclockid(3) gives them
     time.sleep(stage.pick(2 * GOES_IDLE_SECONDS, 0.5))
     stage.nas.reset()

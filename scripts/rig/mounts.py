@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from cachefs.cli.status import fetch_status
 from cachefs.cli.unmount import unmount
 from cachefs.control.client import Locator
@@ -247,6 +249,11 @@ class Mount:
         """Its daemon and its keepers."""
         pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
         return [pid for pid in pids if self._state_file and _state_file_of(pid) == self._state_file]
+
+    def notifier(self) -> int:
+        children = psutil.Process(self.pid).children()
+        (pid,) = (each.pid for each in children if "notifier" in " ".join(each.cmdline()))
+        return pid
 
     def destroy(self) -> None:
         """Leave no mount and no daemon, whatever state they are in."""

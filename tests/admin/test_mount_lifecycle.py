@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import resource
 import signal
 import subprocess
 from pathlib import Path
@@ -138,20 +137,6 @@ def open_in(user, path):
     process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **ids)
     process.stdout.read(1)
     return process
-
-
-@pytest.mark.parametrize("limit", [1, 20])
-def test_a_mount_with_too_few_processes_allowed_is_refused_whole(
-    fresh_var, fuse_device, as_user, tree, point, limit
-):
-    def set_limit():
-        resource.setrlimit(resource.RLIMIT_NPROC, (limit, limit))
-
-    fuse_device(0o666)
-    os.chown(point, NOBODY.uid, NOBODY.gid)
-    done = cachefs("mount", tree, point, check=False, preexec_fn=set_limit, **as_user(NOBODY))
-    assert done.returncode == 1 and "ulimit -u" in done.stderr
-    assert mounts_at(point) == []
 
 
 def test_a_plain_user_mounts_with_no_flags(fresh_var, fuse_device, as_user, tree, point):

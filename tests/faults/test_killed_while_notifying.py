@@ -21,7 +21,7 @@ SIZE = 64 * MIB
 class Scene:
     def __init__(self, mounted, nas):
         self.mounted, self.nas, self.waiter, self.other = mounted, nas, Job(), Job()
-        self.helpers = [child.pid for child in psutil.Process(mounted.pid).children()]
+        self.notifier = mounted.notifier()
 
     def hold_a_page(self):
         """An unlock drops the file's pages, and a read has locked one."""
@@ -47,7 +47,7 @@ class Scene:
         self.await_notification()
 
     def await_notification(self):
-        ours = self.mounted.pid, *self.helpers
+        ours = self.mounted.pid, self.notifier
         wait_until(lambda: self.is_in("fuse_reverse_inval", *ours), "a notification to wait")
 
     def is_in(self, functions, *pids):
@@ -87,7 +87,7 @@ HOLDS = pytest.mark.parametrize("hold", [Scene.hold_a_page, Scene.hold_a_folder]
 @HOLDS
 def test_a_job_that_is_killed_whole_leaves_no_process(scene, hold):
     hold(scene)
-    everyone = [scene.waiter.pid, scene.other.pid, *scene.mounted.processes(), *scene.helpers]
+    everyone = [scene.waiter.pid, scene.other.pid, *scene.mounted.processes(), scene.notifier]
     scene.kill(everyone)
     await_exits(everyone)
 
@@ -99,13 +99,13 @@ def test_a_call_fails_when_daemon_and_keeper_are_killed(scene, hold):
     for job in scene.waiter, scene.other:
         with pytest.raises(OSError):
             job.result()
-    await_exits([*pids, *scene.helpers])
+    await_exits([*pids, scene.notifier])
 
 
 @pytest.mark.parametrize("victims", ["daemon", "notifier", "both"])
 def test_the_calls_go_on_while_the_keeper_lives(scene, victims):
     scene.hold_a_page()
-    (notifier,) = scene.helpers
+    notifier = scene.notifier
     pids = {"daemon": [scene.mounted.pid], "notifier": [notifier]}
     scene.kill(pids.get(victims) or [scene.mounted.pid, notifier])
     assert scene.waiter.result() == b"\0"
@@ -119,7 +119,7 @@ def test_the_calls_go_on_while_the_keeper_lives(scene, victims):
 def test_a_notifier_that_is_killed_in_its_wait_holds_up_no_other_file(scene, source):
     (source / "other").write_bytes(b"other")
     scene.hold_a_page()
-    os.kill(*scene.helpers, signal.SIGKILL)
+    os.kill(scene.notifier, signal.SIGKILL)
     with contextlib.closing(Job()) as job:
         holder = job(os.open, scene.mounted / "other", os.O_RDWR)
         job(fcntl.flock, holder, fcntl.LOCK_EX)
@@ -129,7 +129,7 @@ def test_a_notifier_that_is_killed_in_its_wait_holds_up_no_other_file(scene, sou
 
 def test_a_notifier_with_no_room_for_a_thread_still_fails_unread_requests(scene):
     """Its next thread's stack would pass the limit."""
-    (notifier,) = map(psutil.Process, scene.helpers)
+    notifier = psutil.Process(scene.notifier)
     wait_until(lambda: scene.is_in("unix", notifier.pid), "the notifier to listen")
     notifier.rlimit(psutil.RLIMIT_AS, (notifier.memory_info().vms + 4 * MIB,) * 2)
     scene.hold_a_folder()
@@ -137,3 +137,19 @@ def test_a_notifier_with_no_room_for_a_thread_still_fails_unread_requests(scene)
     with pytest.raises(OSError):
         scene.other.result()
     await_exits([*pids, notifier.pid])
+
+
+def test_a_suspended_notifier_is_replaced(scene):
+    """As when the job that made the mount is suspended, and another job's daemon takes over."""
+    os.kill(scene.notifier, signal.SIGSTOP)
+    holder = scene.other(os.open, scene.mounted / "data", os.O_RDWR)
+    scene.other(os.pread, holder, 1, 0)
+    scene.other(fcntl.flock, holder, fcntl.LOCK_EX)
+    scene.other(fcntl.flock, holder, fcntl.LOCK_UN)
+    await_exits([scene.notifier])
+
+
+def test_a_notifier_that_only_waits_is_kept(scene):
+    scene.hold_a_page()
+    assert not scene.other.is_done(7)
+    assert is_running(scene.notifier)

@@ -5,15 +5,12 @@ import os
 import signal
 from pathlib import Path
 
-import psutil
-
 from rig.jobs import Job
 from rig.mounts import is_running, wait_until
 
 
-def is_dropping_pages(daemon):
-    (notifier,) = psutil.Process(daemon).children()
-    waits = Path(f"/proc/{notifier.pid}/task").glob("*/wchan")
+def is_dropping_pages(notifier):
+    waits = Path(f"/proc/{notifier}/task").glob("*/wchan")
     return any("folio" in path.read_text() for path in waits)
 
 
@@ -28,7 +25,7 @@ def test_a_write_goes_on_though_a_drop_of_its_page_waits_for_the_reply(mount, sl
     writer = stack.enter_context(Job(os.pwrite, file.fileno(), b"part", 5))
     wait_until(lambda: nas.counters().faults, "the source to get the write")
     unlocker = stack.enter_context(Job(fcntl.flock, file.fileno(), fcntl.LOCK_UN))
-    wait_until(lambda: is_dropping_pages(mounted.pid), "the notifier to wait for the page")
+    wait_until(lambda: is_dropping_pages(mounted.notifier()), "the notifier to wait for the page")
     os.kill(dead := mounted.pid, signal.SIGKILL)
     wait_until(lambda: mounted.adopt().pid != dead, "the next daemon")
     nas.heal()

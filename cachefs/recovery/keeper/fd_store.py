@@ -18,6 +18,7 @@ from cachefs.recovery.keeper import wire
 from cachefs.recovery.keeper.processes import KEEPER_MODULE
 from cachefs.recovery.keeper.state_file import StateFile
 from cachefs.system import ticks
+from cachefs.system.threads import in_thread
 
 _BEAT_SECONDS = 0.5
 _BUSY_SECONDS = 0.01
@@ -123,7 +124,7 @@ class Keepers(FdStore):
                             wire.send(link.connection, beat)
             is_starting_one = self._child is not None and self._child.poll() is None
             if self._needs_one and not self._links and not is_starting_one:
-                await trio.to_thread.run_sync(self._start_keeper, abandon_on_cancel=True)
+                await in_thread(self._start_keeper, may_leave=True)
             if is_behind := any(link.untold for link in self._links):
                 ticks.stir()
             with ticks.pause(_BUSY_SECONDS if is_behind else _BEAT_SECONDS):

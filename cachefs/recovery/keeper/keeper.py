@@ -40,6 +40,7 @@ class Keeper:
         self._named: set[str] = set()  # on this link
         self._child: subprocess.Popen[bytes] | None = None
         self._state_file_copies: list[int] = []  # closing one would end our lock on the file
+        self._unwanted: list[int] = []  # a close can wait for the source, so it needs a thread
         self._silent_looks = 0
         self._looks_to_beat = 0  # after an idle daemon's beat, none is due for so many
         self._signals: list[tuple[int, int]] = []
@@ -198,7 +199,6 @@ class Keeper:
             self._link = None
             return False
         order, *names = message
-        unwanted = []
         self._looks_to_beat = int(sum(names) / _LOOK_SECONDS) if order == wire.BEAT else 0
         if order == wire.HOLD:
             self._named.update(names)
@@ -206,14 +206,16 @@ class Keeper:
                 if name == wire.STATE_FILE and name in self._held:
                     self._state_file_copies.append(fd)
                     continue
-                unwanted += [self._held.pop(name)] if name in self._held else []
+                self._unwanted += [self._held.pop(name)] if name in self._held else []
                 self._held[name] = fd
         elif order in (wire.DROP, wire.ONLY):
             names = names if order == wire.DROP else list(self._held.keys() - self._named)
             self._named.difference_update(names)
-            unwanted = [self._held.pop(name) for name in names if name in self._held] + fds
-        if unwanted:
-            threading.Thread(target=_close, args=unwanted, daemon=True).start()
+            self._unwanted += [self._held.pop(name) for name in names if name in self._held] + fds
+        if self._unwanted:
+            with contextlib.suppress(RuntimeError):  # then it tries again at the next beat
+                threading.Thread(target=_close, args=self._unwanted, daemon=True).start()
+                self._unwanted = []
         return True
 
     def _take_signals(self) -> None:

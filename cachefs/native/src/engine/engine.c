@@ -257,27 +257,42 @@ static struct worker *hire(void) {
     return worker;
 }
 
+static struct worker *find_worker(void) {
+    struct worker *worker = engine.idle;
+    if (worker) engine.idle = worker->next_idle;
+    return worker ? worker : hire();
+}
+
 void engine_submit(struct order *order, enum lane lane) {
-    struct worker *worker = NULL;
     int error = 0;
     pthread_mutex_lock(&lock);
-    if (has_room(lane)) {
-        worker = engine.idle;
-        if (worker) engine.idle = worker->next_idle;
-        else worker = hire();
-    }
+    struct worker *worker = has_room(lane) ? find_worker() : NULL;
+    bool is_stranded = !worker && has_room(lane);
     if (worker) assign(worker, order, lane);
     else if (lane == LANE_DISK && engine.is_off_disk) error = DISK_HUNG;
-    else if (!has_room(lane) || (order->ticket && engine.running[lane]))
-        push(&engine.waiting[lane], order);
-    else error = EAGAIN;
+    else if (is_stranded && !order->is_awaited) error = EAGAIN;
+    else push(&engine.waiting[lane], order);
+    if (is_stranded && !error) eventfd_write(engine.bell, 1);
     pthread_mutex_unlock(&lock);
     if (worker) sem_post(&worker->called);
     if (error) fail(order, error);
 }
 
+bool engine_start_stranded(void) {
+    LOCKED;
+    for (enum lane lane = 0; lane < LANES; lane++)
+        while (engine.waiting[lane].first && has_room(lane)) {
+            struct worker *worker = find_worker();
+            if (!worker) return false;
+            assign(worker, pop(&engine.waiting[lane]), lane);
+            sem_post(&worker->called);
+        }
+    return true;
+}
+
 uint64_t engine_reserve(struct order *order) {
     order->ticket = ++last_ticket; /* the interpreter's lock guards it */
+    order->is_awaited = true;
     return order->ticket;
 }
 

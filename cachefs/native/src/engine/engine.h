@@ -39,6 +39,7 @@ struct order {
     struct identity who;
     int error;       /* an errno that a step sets, which Python gets as an OSError */
     uint64_t ticket; /* by which Python knows it; 0 if C submitted it */
+    bool is_awaited; /* by Python. It waits if no thread can be started, and any other fails */
     struct order *next;
 };
 
@@ -60,8 +61,10 @@ bool identity_copy(struct identity *to, const struct identity *from); /* false: 
 #define MAX_ON_DISK 16
 struct source_calls { uint64_t counts[MAX_BOUNDS + 1]; int64_t nanos; };
 
-/* Returns an eventfd that is readable while orders are done and not collected, or -1. */
+/* Returns an eventfd that is readable once an order is done or stranded, or -1. */
 int engine_open(const double *latency_bounds, size_t count);
+/* Those that wait because no thread could be started. Returns whether all have one now. */
+bool engine_start_stranded(void);
 struct order *engine_collect(void); /* a list, oldest first */
 void engine_release(struct order *);
 /* On the monotonic clock: when the oldest call on the source began, and when the last ended. */

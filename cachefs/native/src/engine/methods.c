@@ -55,6 +55,11 @@ METHOD(collect_orders) {
     return list;
 }
 
+METHOD(start_stranded_orders) {
+    PARSE("");
+    return PyBool_FromLong(engine_start_stranded());
+}
+
 METHOD(source_times) {
     int64_t oldest, answered;
     PARSE("");
@@ -99,5 +104,6 @@ METHOD(keep_orders_off_disk) {
 
 PyMethodDef engine_methods[] = {
     ENTRY(open_engine), ENTRY(collect_orders), ENTRY(source_times), ENTRY(take_source_calls),
-    ENTRY(orders_disk_age), ENTRY(keep_orders_off_disk), ENTRY(give_up_orders_on_disk), {0},
+    ENTRY(orders_disk_age), ENTRY(keep_orders_off_disk), ENTRY(give_up_orders_on_disk),
+    ENTRY(start_stranded_orders), {0},
 };

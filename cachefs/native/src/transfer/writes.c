@@ -256,7 +256,7 @@ static void release_turn(struct order *order) {
 static void start_turn(struct write_delegation *self) {
     static const struct order_kind kind = {take_turn, NULL, release_turn};
     struct turn *turn = malloc(sizeof *turn);
-    if (turn) *turn = (struct turn){{.kind = &kind}, self};
+    if (turn) *turn = (struct turn){{.kind = &kind, .is_awaited = !self->current}, self};
     if (turn && identity_copy(&turn->order.who, &self->order.who)) {
         if (self->requests.closes) return change_source(&turn->order);
         return engine_submit(&turn->order, LANE_CHANGE);

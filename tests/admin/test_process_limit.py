@@ -1,0 +1,119 @@
+"""A plain user who may start no more processes or threads, as at `ulimit -u` or `pids.max`."""
+
+import contextlib
+import fcntl
+import os
+import random
+import resource
+import signal
+
+import pytest
+from adminkit import NOBODY, mounts_at
+
+from rig.jobs import Job
+from rig.mounts import MIB, cachefs, settle, wait_until
+
+CONTENTS = {"small": random.Random(1).randbytes(5000), "large": random.Random(2).randbytes(9 * MIB)}
+
+
+@pytest.fixture
+def user(fuse_device, as_user):
+    fuse_device(0o666)
+    return as_user(NOBODY)
+
+
+@pytest.fixture
+def mounted(mount, user, source, work):
+    for name, data in CONTENTS.items():
+        (source / name).write_bytes(data)
+    for folder in source, work / "home", work / "home/mount":
+        folder.mkdir(exist_ok=True)
+        os.chown(folder, NOBODY.uid, NOBODY.gid)
+    settle(source)
+    return mount(path=work / "home/mount", cache=work / "home/cache", expect="notifier", **user)
+
+
+def limited_to(count):
+    return lambda: resource.setrlimit(resource.RLIMIT_NPROC, (count, count))
+
+
+@contextlib.contextmanager
+def no_new_threads(pids):
+    def set_limit(soft):
+        become_nobody()
+        for pid in pids:
+            resource.prlimit(pid, resource.RLIMIT_NPROC, (soft, usual[1]))
+
+    usual = resource.getrlimit(resource.RLIMIT_NPROC)
+    with Job(set_limit, 1) as job:
+        job.result()
+    yield
+    with Job(set_limit, usual[0]) as job:
+        job.result()
+
+
+def become_nobody():
+    os.setgroups([])
+    os.setgid(NOBODY.gid)
+    os.setuid(NOBODY.uid)
+
+
+def read(root, name):
+    become_nobody()
+    return (root / name).read_bytes() == CONTENTS[name]
+
+
+def write(root, name):
+    become_nobody()
+    (root / f"{name}s").mkdir()
+    with open(root / f"{name}s/new", "wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(CONTENTS[name])
+        os.fsync(file.fileno())
+        fcntl.flock(file, fcntl.LOCK_UN)
+    (root / f"{name}s/new").rename(root / f"{name}s/copy")
+    return os.listdir(root / f"{name}s") == ["copy"]
+
+
+@pytest.mark.parametrize("limit", [1, 20])
+def test_a_new_mount_is_refused_whole(fresh_var, user, tree, point, limit):
+    os.chown(point, NOBODY.uid, NOBODY.gid)
+    done = cachefs("mount", tree, point, check=False, preexec_fn=limited_to(limit), **user)
+    assert done.returncode == 1 and "ulimit -u" in done.stderr
+    assert mounts_at(point) == []
+
+
+def test_a_mount_that_is_there_can_be_joined_with_few_to_spare(fresh_var, user, tree, point):
+    os.chown(point, NOBODY.uid, NOBODY.gid)
+    cachefs("mount", tree, point, **user)
+    again = cachefs("mount", tree, point, preexec_fn=limited_to(70), **user)
+    assert "already mounted" in again.stdout
+
+
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_calls_wait_for_a_thread_and_none_fails(mounted, source, is_in_use):
+    """A mount in use has threads in Python already, so the calls get as far as the engine."""
+    if is_in_use:
+        with Job(lambda: (become_nobody(), (mounted / "used").mkdir())) as job:
+            job.result()
+    before = mounted.processes()
+    calls = [(call, mounted.path, name) for call in (read, write) for name in CONTENTS]
+    with contextlib.ExitStack() as stack:
+        with no_new_threads(before):
+            jobs = [stack.enter_context(Job(*call)) for call in calls]
+            for job in jobs:
+                job.ends_within(0.5)
+        assert all(job.result(30) for job in jobs)
+    for name, data in CONTENTS.items():
+        assert (source / f"{name}s/copy").read_bytes() == data
+    assert mounted.processes() == before
+    assert not mounted.status()["cache_problem"]
+
+
+def test_status_tells_of_a_notifier_that_cannot_be_started(mounted):
+    with no_new_threads([mounted.pid]):
+        os.kill(mounted.notifier(), signal.SIGKILL)
+        wait_until(lambda: "notifier" in (mounted.status()["job_problem"] or ""), "status to tell")
+    wait_until(lambda: not mounted.status()["job_problem"], "a new notifier")
+    with Job(write, mounted.path, "small") as job:
+        assert job.result(30)
