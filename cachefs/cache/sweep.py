@@ -12,6 +12,8 @@ _UNCOUNTED_SECONDS = 0.2
 _RECHARGE_SECONDS = 0.05
 # While none changes, this many shards are looked at for each turn, however large the cache is.
 _QUIET_SHARDS_A_TURN = 32
+# One that is being filled or emptied changes all the time. It is listed only every so many turns.
+_BUSY_NANOS, _TURNS_FOR_A_BUSY_SHARD = 10**9, 10
 
 
 class Sweep:
@@ -23,8 +25,9 @@ class Sweep:
         # The ledger knows none of their files.
         self.uncounted_shards: set[int] = set()
         self._vanished: list[int] = []
-        # For each shard, the mtime of its folder at the last sweep, or 0.
+        # For each shard, the mtime of its folder at the last sweep. 0: it is due at once.
         self._swept: dict[int, int] = {}
+        self._turns = 0
         self.start_over()
 
     def take_vanished(self) -> Iterator[int]:
@@ -62,7 +65,9 @@ class Sweep:
         changed.sort(key=lambda shard: (self._swept.get(shard, 0), -shard))
         uncounted, deadline = self.uncounted_shards, time.monotonic() + _UNCOUNTED_SECONDS
         uncounted.intersection_update(folders)
-        for rank, shard in enumerate(changed):
+        self._turns += 1
+        due = [shard for shard in changed if not self._put_off(shard, times[shard])]
+        for rank, shard in enumerate(due):
             if rank >= most_shards and not (shard in uncounted and time.monotonic() < deadline):
                 continue
             self._sweep(shard)
@@ -72,6 +77,13 @@ class Sweep:
             if shard not in folders:
                 del self._swept[shard]
         return bool(changed)
+
+    def _put_off(self, shard: int, mtime: int) -> bool:
+        is_busy = 0 <= time.time_ns() - mtime < _BUSY_NANOS
+        if not is_busy or shard in self.uncounted_shards or self._swept.get(shard) == 0:
+            return False
+        self._swept.setdefault(shard, 1)  # so that it is missed if it goes
+        return self._turns % _TURNS_FOR_A_BUSY_SHARD != 0
 
     def _sweep(self, shard: int) -> None:
         records = self._records
