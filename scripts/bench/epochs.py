@@ -23,6 +23,7 @@ from rig.slow import SlowSource
 LATENCY = 0.0002
 READERS = 8
 OPENS_A_SECOND = 2000
+_RUNS = 5
 
 _seeds = itertools.count(1)
 
@@ -68,8 +69,8 @@ def epoch(reader: Contender, tree: SmallFiles, seconds: float, rate: float | Non
     return reader.run(lambda _: timed_together(shares, seconds))
 
 
-def cpu_seconds(mount: Mount) -> float:
-    return sum(psutil.Process(mount.pid).cpu_times()[:2])
+def cpu_seconds(server: Mount | psutil.Process) -> float:
+    return sum(psutil.Process(server.pid).cpu_times()[:2])
 
 
 def costs(
@@ -90,28 +91,21 @@ def costs(
     yield Figure(f"{label}: CPU", spent / opens * 1e6, "µs an open", at_most=120)
 
 
-def _against_bare(
-    stage: Stage, nas: SlowSource, mount: Mount, tree: SmallFiles
-) -> Iterator[Result]:
+def _against_bare(stage: Stage, bare: Path, mount: Mount, tree: SmallFiles) -> Iterator[Result]:
     """The CPU for an open at that pace, in turns with a server that only looks the name up."""
 
-    def lap(root: Path, server: psutil.Process) -> Lap:
-        before = sum(server.cpu_times()[:2])
-        opens = epoch(Contender(root), tree, stage.pick(5, 0.5), OPENS_A_SECOND).amount
-        return Lap(opens, before, max(before + 0.01, sum(server.cpu_times()[:2])))
+    def lap(root: Path, server: Mount | psutil.Process) -> Lap:
+        before, job = cpu_seconds(server), Contender(root)
+        opens = epoch(job, tree, stage.pick(5, 0.5), OPENS_A_SECOND).amount
+        return Lap(opens, before, max(before + 0.01, cpu_seconds(server)))
 
-    with bare_server(stage, "bare_probe.c", nas.path) as bare:
-        (server,) = (p for p in psutil.Process().children() if p.name() == "bare-server")
-        nas.set_link(0)
-        epoch(Contender(bare), tree, math.inf)
-        epoch(Contender(mount.path), tree, math.inf)  # the kernel may have dropped its pages since
-        nas.set_link(LATENCY)
-        laps = {
-            "bare FUSE": functools.partial(lap, bare, server),
-            "cachefs": functools.partial(lap, mount.path, psutil.Process(mount.pid)),
-        }
-        race = stage.race(f"{OPENS_A_SECOND:,} opens a second", "opens a CPU second", laps)
-    yield race
+    (server,) = (p for p in psutil.Process().children() if p.name() == "bare-server")
+    laps = {
+        "bare FUSE": functools.partial(lap, bare, server),
+        "cachefs": functools.partial(lap, mount.path, mount),
+    }
+    title = f"{OPENS_A_SECOND:,} opens a second"
+    yield (race := stage.race(title, "opens a CPU second", laps, _RUNS))
     yield race.time("cachefs", "bare FUSE")
 
 
@@ -161,17 +155,25 @@ def measure(stage: Stage) -> Iterator[Result]:
             mount = stack.enter_context(stage.cachefs(source=nas.path, cache=cache, plain=True))
             fill(stage, nas, mount, tree)
             yield from costs(label, nas, mount, tree, seconds)
-            if not lists_attributes:
-                yield from _against_bare(stage, nas, mount, tree)
             roots = {"source": Contender(nas.path), "cachefs": Contender(mount.path)}
+            if not lists_attributes:
+                bare = stack.enter_context(bare_server(stage, "bare_probe.c", nas.path))
+                roots["bare FUSE"] = Contender(bare)
+                nas.set_link(0)
+                for name in "bare FUSE", "cachefs":  # the kernel may have dropped pages since
+                    epoch(roots[name], tree, math.inf)
+                nas.set_link(LATENCY)
+                yield from _against_bare(stage, bare, mount, tree)
             laps: dict[str, Callable[[], Lap]] = {
                 name: functools.partial(epoch, root, tree, seconds) for name, root in roots.items()
             }
             if lists_attributes and (rclone := stack.enter_context(stage.rclone(nas.path))):
                 laps["rclone"] = _rclone_lap(stage, rclone, tree, seconds / 3)
-            race = stage.race(f"warm, {label}", "files/s", laps)
+            race = stage.race(f"warm, {label}", "files/s", laps, _RUNS)
         yield race
         yield race.speed("cachefs", "source", 1.5)
+        if not lists_attributes:
+            yield race.speed("bare FUSE", "source")
     yield from _measure_remounted(stage, tree, seconds)
     yield from _measure_shared(stage, tree, seconds)
     yield (

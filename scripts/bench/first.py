@@ -89,7 +89,7 @@ def _speeds(stage: Stage, cores: int) -> Iterator[Result]:
     others = [*CONTROLS, "rclone"] if shutil.which("rclone") else [*CONTROLS]
     others = others if cores > 1 else []
     contenders |= {name: functools.partial(through, name) for name in others}
-    yield (race := stage.race(title, "files/s", contenders))
+    yield (race := stage.race(title, "files/s", contenders, 7 if cores > 1 else 3))
     for name, spent in cpu.items():
         yield race.speed(name, "source", 0.6 if cores > 1 else None)
         yield Figure(

@@ -224,7 +224,8 @@ def _streams(stage: Stage, tls: bool) -> Iterator[Result]:
         for gigabits in (*GIGABITS, None):
             cluster.limit_rate(1, gigabits and gigabits * 1e9)
             link = f"{gigabits:g} Gbit/s" if gigabits else "no limit"
-            yield (race := stage.race(f"{title}, {link}", "MB/s", contenders))
+            runs = 3 if gigabits in GIGABITS[:-1] else 7  # the cores are the limit, and they swing
+            yield (race := stage.race(f"{title}, {link}", "MB/s", contenders, runs))
             yield race.speed("cachefs", TO_FILE, 0.7)
             yield race.speed(RELAYED, TO_FILE)
 
@@ -257,7 +258,7 @@ def _small_files(stage: Stage, tls: bool) -> Iterator[Result]:
 
         contenders = {"source": lambda: together(nas.path), "cachefs": from_peers}
         title = f"100 KB files {TRANSPORTS[tls]}, {READERS} readers"
-        yield (race := stage.race(title, "files/s", contenders))
+        yield (race := stage.race(title, "files/s", contenders, runs=7))
         yield race.speed("cachefs", "source", 1)
         stage.check_tree(reader / "small", tree, range(tree.count))
 

@@ -1,11 +1,14 @@
 """Ten times as many files"""
 
+import contextlib
 import functools
+import multiprocessing
 import os
+import resource
+import signal
 import statistics
 import time
-from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from bench import epochs
@@ -14,9 +17,11 @@ from bench.stage import Stage, expect, finish_writeback, memory
 from bench.timing import Lap, Work, read_files, timed
 from cachefs.system.ticks import IDLE_SECONDS
 from rig.datasets import SmallFiles, shuffled
+from rig.jobs import Job
 from rig.mounts import GOES_IDLE_SECONDS, Mount, make_kernel_forget, wait_until
 
 _IDLE_TURNS = 13
+_SPARE_DESCRIPTORS, _HOLDING_SECONDS = 500, 900
 
 
 def _trees(stage: Stage) -> list[SmallFiles]:
@@ -59,7 +64,7 @@ def _bytes_a_node(mount: Mount, idle: int) -> float:
     return (memory(mount) - idle) / mount.status()["nodes"]
 
 
-def _mount(stage: Stage, tree: SmallFiles) -> AbstractContextManager[Mount]:
+def _mount(stage: Stage, tree: SmallFiles) -> contextlib.AbstractContextManager[Mount]:
     name = str(tree.count)
     return stage.cachefs(source=stage.nas.path / name, cache=stage.folder / name)
 
@@ -100,19 +105,42 @@ def _measure_first_opens(stage: Stage) -> Iterator[Result]:
         yield race.time(other, usual, at_most=1.2)
 
 
-def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
-    """A kernel that reclaims inodes sends requests to an idle mount. The median omits those."""
+@contextlib.contextmanager
+def _remembered(root: Path, tree: SmallFiles) -> Iterator[None]:
+    """The kernel keeps all inodes. If it reclaimed some, it would send the mount requests."""
+
+    def hold(first: int) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        for number in range(first, min(first + most - _SPARE_DESCRIPTORS, tree.count)):
+            os.open(root / tree.name(number), os.O_PATH)
+        all_held.wait()
+        signal.pause()
+
+    most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 16)
+    firsts = range(0, tree.count, most - _SPARE_DESCRIPTORS)
+    all_held = multiprocessing.get_context("fork").Barrier(len(firsts) + 1)
+    with contextlib.ExitStack() as stack:
+        for first in firsts:
+            stack.enter_context(Job(hold, first))
+        all_held.wait(_HOLDING_SECONDS)
+        yield
+
+
+def _cpu_clock(mount: Mount) -> Callable[[], float]:
+    """Of all its processes."""
     pids = *mount.processes(), mount.notifier()
     clocks = [~pid << 3 | 2 for pid in pids]  # as clock_getcpuclockid(3) gives them
+    return lambda: sum(map(time.clock_gettime, clocks))
+
+
+def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
+    cpu, seconds = _cpu_clock(mount), stage.pick(_IDLE_TURNS * IDLE_SECONDS, 1)
     time.sleep(stage.pick(2 * GOES_IDLE_SECONDS, 0.5))
     stage.nas.reset()
-    shares, seconds = [], stage.pick(IDLE_SECONDS, 0.1)
-    for _ in range(_IDLE_TURNS):
-        before = sum(map(time.clock_gettime, clocks))
-        time.sleep(seconds)
-        shares.append(100 * (sum(map(time.clock_gettime, clocks)) - before) / seconds)
-    yield Figure(f"{label}: CPU when idle", statistics.mean(shares), "% of a core", at_most=0.1)
-    yield Figure(f"{label}: the median of that", statistics.median(shares), "% of a core")
+    before = cpu()
+    time.sleep(seconds)
+    share = 100 * (cpu() - before) / seconds
+    yield Figure(f"{label}: CPU when idle", share, "% of a core", at_most=0.1)
     yield Figure(f"{label}: calls when idle", stage.nas.counters().calls, "calls", at_most=0)
 
 
@@ -132,7 +160,8 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
 
         stage.say(f"{files}: hashing the earlier mount's chunks")
         mount.run("warm", mount.path, timeout=None)
-        yield from _idle_costs(stage, mount, files)
+        with _remembered(mount.path, tree):
+            yield from _idle_costs(stage, mount, files)
         stage.check_tree(mount.path, tree, range(0, tree.count, 50))
         stage.nas.set_link(0, 0)
         stage.say(f"{files}: warm epoch")
@@ -148,9 +177,12 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
             raise AssertionError(f"the warm mount fetched {fetched} bytes")
 
         stage.say(f"{files}: forgetting")
+        known, before = mount.status()["nodes"], epochs.cpu_seconds(mount)
         make_kernel_forget(mount.path)
         each = (_settled_memory(stage, mount) - idle) / tree.count
         yield Figure(f"{files}: memory once forgotten", each, "bytes a file")
+        spent = epochs.cpu_seconds(mount) - before
+        yield Figure(f"{files}: CPU to forget them", spent / known * 1e6, "µs a file")
     return epoch.seconds
 
 

@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from cachefs.cli.status import fetch_status
 from cachefs.cli.unmount import unmount
 from cachefs.control.client import Locator
@@ -140,6 +138,17 @@ def is_running(pid: int) -> bool:
         return False
 
 
+def _all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _is_notifier_of(pid: int, daemon: int | None) -> bool:
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1])
+        return parent == daemon and b"notifier" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
+
+
 def _state_file_of(pid: int) -> int:
     """The inode of the file in memory that a daemon and its keepers share, or 0."""
     with contextlib.suppress(OSError):
@@ -247,12 +256,12 @@ class Mount:
 
     def processes(self) -> list[int]:
         """Its daemon and its keepers."""
-        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-        return [pid for pid in pids if self._state_file and _state_file_of(pid) == self._state_file]
+        ours = self._state_file
+        return [pid for pid in _all_pids() if ours and _state_file_of(pid) == ours]
 
     def notifier(self) -> int:
-        children = psutil.Process(self.pid).children()
-        (pid,) = (each.pid for each in children if "notifier" in " ".join(each.cmdline()))
+        """The one that the present daemon has started."""
+        (pid,) = (pid for pid in _all_pids() if _is_notifier_of(pid, self.pid))
         return pid
 
     def destroy(self) -> None:
