@@ -31,9 +31,9 @@ _HISTORY_FACTOR = 4
 _HISTORY_MINIMUM = 256
 _PROBE_BYTES = 1 << 16
 _BACK_UP_TICKS = 600
-# The uses that the fast path saw reach the ledger in this share of the time, since they compete
-# with the job for the processor. Eviction does not wait for that: it asks for its candidates' own.
-_USES_SHARE = 0.02
+# The uses that the fast path saw reach the ledger in these shares of the time: while a job opens
+# files, and after that. Eviction does not wait for them: it asks for its candidates' own.
+_USES_SHARE_BESIDE_A_JOB, _USES_SHARE = 0.005, 0.04
 _FEW_USES = 64
 _CLOSING_SECONDS = 3.0
 
@@ -47,7 +47,7 @@ class Upkeep:
         self._sweep, self._spread = sweep, space.spread
         self._notes: list[tuple[bytes, str]] = []  # for the log, which is the loop's
         self._rows_are_lost = self._has_had_work = False
-        self._uses_due = 0.0
+        self._uses_due, self._opens = 0.0, 0
         self._running, self._turn = trio.CancelScope(), trio.Lock()
 
     def start(self) -> None:
@@ -193,11 +193,13 @@ class Upkeep:
     def _collect_uses_in_their_share(self) -> None:
         """Their commit can cost far more than they do: each may lie on other pages."""
         if time.monotonic() >= self._uses_due:
-            began = time.thread_time()
-            if self._collect_uses(_USES_SHARE * TICK_SECONDS) > _FEW_USES:
+            index, began, before = self._records.index, time.thread_time(), self._opens
+            self._opens = index.counters().cached_opens + index.shared.counts().lent_opens
+            share = _USES_SHARE if self._opens == before else _USES_SHARE_BESIDE_A_JOB
+            if self._collect_uses(share * TICK_SECONDS) > _FEW_USES:
                 self._has_had_work = True
                 self._ledger.commit()
-                self._uses_due = time.monotonic() + (time.thread_time() - began) / _USES_SHARE
+                self._uses_due = time.monotonic() + (time.thread_time() - began) / share
 
     def _collect_uses(self, seconds: float) -> int:
         deadline, count = time.monotonic() + seconds, 0

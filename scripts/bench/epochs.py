@@ -58,9 +58,11 @@ def _paced(work: Work, rate: float) -> Work:
         time.sleep(max(0, start + count / rate - time.monotonic()))
 
 
-def epoch(reader: Contender, tree: SmallFiles, seconds: float, rate: float | None = None) -> Lap:
-    """The start of one, in a new order."""
-    order = shuffled(tree.count, next(_seeds))
+def epoch(
+    reader: Contender, tree: SmallFiles, seconds: float, rate: float | None = None, seed: int = 0
+) -> Lap:
+    """The start of one. With no seed, it has a new order."""
+    order = shuffled(tree.count, seed or next(_seeds))
     root, numbers = reader.root, (order[start::READERS] for start in range(READERS))
     paths = [(f"{root}/{tree.name(number)}" for number in share) for share in numbers]
     shares = [read_files(share, tree.size) for share in paths]
@@ -83,12 +85,15 @@ def costs(
 ) -> Iterator[Figure]:
     """Of each open of a job that keeps its pace. What `warm` has set off passes first."""
     epoch(job := Contender(mount.path, reader=reader), tree, seconds / 2, OPENS_A_SECOND)
-    nas.reset()
-    before = cpu_seconds(mount)
-    opens = epoch(job, tree, seconds, OPENS_A_SECOND).amount
-    spent, label = cpu_seconds(mount) - before, f"{label}, {OPENS_A_SECOND:,} opens a second"
-    yield Figure(f"{label}: calls", nas.counters().calls / opens, "an open", at_most=1.5)
-    yield Figure(f"{label}: CPU", spent / opens * 1e6, "µs an open", at_most=120)
+    seed, label = next(_seeds), f"{label}, {OPENS_A_SECOND:,} opens a second"
+    # A kernel may reclaim the inodes and pages of files that were last read minutes ago.
+    for title in label, f"{label}, the same files again":
+        nas.reset()
+        before = cpu_seconds(mount)
+        opens = epoch(job, tree, seconds, OPENS_A_SECOND, seed).amount
+        spent = cpu_seconds(mount) - before
+        yield Figure(f"{title}: calls", nas.counters().calls / opens, "an open", at_most=1.5)
+        yield Figure(f"{title}: CPU", spent / opens * 1e6, "µs an open", at_most=120)
 
 
 def _against_bare(stage: Stage, bare: Path, mount: Mount, tree: SmallFiles) -> Iterator[Result]:
