@@ -5,13 +5,13 @@ import logging
 import logging.handlers
 import os
 import queue
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from cachetools import TTLCache
 
+from cachefs.background import wait_briefly
 from cachefs.errors import SOURCE_FAULTS, explain
 
 log = logging.getLogger("cachefs")
@@ -70,10 +70,7 @@ class Spell:
 def finish() -> None:
     """Before the process ends: give the last lines a moment to reach the disk."""
     if _writer:
-        stopping = threading.Thread(target=_writer.stop, daemon=True)
-        with contextlib.suppress(RuntimeError):  # no thread can be started
-            stopping.start()
-            stopping.join(_FINISH_SECONDS)
+        wait_briefly(_FINISH_SECONDS, _writer.stop)
 
 
 def start(file: Path | None, to_stderr: bool) -> None:

@@ -177,7 +177,10 @@ class Member:
             except Exception as error:
                 result.set_exception(error)
 
-        trio.lowlevel.start_thread_soon(run, lambda _: done.set())
+        try:
+            trio.lowlevel.start_thread_soon(run, lambda _: done.set())
+        except RuntimeError:  # no thread can be started, so a hang would count against all disks
+            return work()
         for _ in range(timeouts * _LOOKS_TO_HANG):
             if done.wait(_LOOK_SECONDS):
                 return result.result()

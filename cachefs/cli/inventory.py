@@ -2,13 +2,14 @@
 
 import contextlib
 import errno
+import functools
 import os
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from cachefs.background import wait_briefly
 from cachefs.cache import copies, dormant
 from cachefs.cache.folder import FOLDER, is_mounted
 from cachefs.cache.pins import Pins
@@ -159,10 +160,5 @@ def _kept_on(sources: set[str]) -> list[Cache]:
         with tolerate(SOURCE_FAULTS):
             found.append(_kept_in(f"{source}/{protected.PREFIX.decode()}{os.geteuid()}"))
 
-    threads = [threading.Thread(target=look, args=[source], daemon=True) for source in sources]
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
+    wait_briefly(_TIMEOUT_SECONDS, *(functools.partial(look, source) for source in sources))
     return sorted((kept for kept in found if kept.kept_files), key=lambda kept: kept.folder)

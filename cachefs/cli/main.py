@@ -6,6 +6,7 @@ import sys
 import click
 
 from cachefs import version
+from cachefs.background import is_out_of_threads
 from cachefs.cli import (
     caches,
     caching,
@@ -54,6 +55,11 @@ def _run(arguments: list[str]) -> None:
         app(arguments, prog_name="cachefs")
     except (UserError, OSError) as error:
         output.complain(explain(error))
+        sys.exit(1)
+    except RuntimeError as error:
+        if not is_out_of_threads(error):
+            raise
+        output.complain("no more threads can be started; raise `ulimit -u`, or the job's pids.max")
         sys.exit(1)
 
 

@@ -6,12 +6,12 @@ import functools
 import os
 import re
 import stat
-import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import xxhash
 
+from cachefs.background import wait_briefly
 from cachefs.cache.roster import Note, Roster
 from cachefs.cli import bases
 from cachefs.config import DISK_BUDGET, Config
@@ -122,9 +122,7 @@ def resolved(path: str) -> Path:
 def resolved_disk(path: str) -> Path:
     """A cache disk that hangs is the daemon's to find, which may have others."""
     found = [as_typed(path)]
-    thread = threading.Thread(target=lambda: found.append(resolved(path)), daemon=True)
-    thread.start()
-    thread.join(_DISK_SECONDS)
+    wait_briefly(_DISK_SECONDS, lambda: found.append(resolved(path)))
     return found[-1]
 
 

@@ -11,11 +11,10 @@ It serves all daemons of a mount, so its messages cannot change. It imports litt
 import contextlib
 import errno
 import os
-import queue
 import sys
-import threading
 import time
 
+from cachefs.background import Background
 from cachefs.errors import tolerate
 from cachefs.fuse.notifications import ANSWER, MAX_ORDER, NOT_WANTED, TOKEN_BYTES
 from cachefs.native.wire import IN_HEADER, MAX_REQUEST, OUT_HEADER, to_kernel
@@ -29,19 +28,14 @@ class _Orders:
     def __init__(self, link: int, device: int) -> None:
         self._link, self._device = link, device
         self.under_way: set[bytes] = set()
-        self._without_thread: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        threading.Thread(target=self._take_turns).start()
+        self._background = Background()
 
     def start(self, order: bytes) -> None:
         self.under_way.add(order)
-        try:
-            threading.Thread(target=self._carry_out, args=[order]).start()
-        except RuntimeError:  # the user may start no more threads
-            self._without_thread.put(order)
-
-    def _take_turns(self) -> None:
-        while True:
-            self._carry_out(self._without_thread.get())
+        if len(order) == TOKEN_BYTES:  # the daemon asks whether we are there
+            self._carry_out(order)
+        else:
+            self._background.start(lambda: self._carry_out(order))
 
     def _carry_out(self, order: bytes) -> None:
         """It is a token and some notifications. Its answer has the first error that matters."""

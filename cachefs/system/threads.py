@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 import trio
 
+from cachefs.background import is_out_of_threads
+
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10.0
@@ -31,7 +33,7 @@ async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
         try:
             return await attempt()
         except RuntimeError as error:
-            if "can't start new thread" not in str(error):
+            if not is_out_of_threads(error):
                 raise
         await trio.sleep(_RETRY_SECONDS)
 

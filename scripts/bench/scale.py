@@ -160,8 +160,9 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
 
         stage.say(f"{files}: hashing the earlier mount's chunks")
         mount.run("warm", mount.path, timeout=None)
+        yield from _idle_costs(stage, mount, files)
         with _remembered(mount.path, tree):
-            yield from _idle_costs(stage, mount, files)
+            yield from _idle_costs(stage, mount, f"{files}, whose inodes the kernel must keep")
         stage.check_tree(mount.path, tree, range(0, tree.count, 50))
         stage.nas.set_link(0, 0)
         stage.say(f"{files}: warm epoch")

@@ -6,11 +6,12 @@ import os
 import random
 import resource
 import signal
+import subprocess
 
 import pytest
-from adminkit import NOBODY, mounts_at
+from adminkit import NOBODY, User, mounts_at
 
-from rig.jobs import Job
+from rig.jobs import Job, outcome
 from rig.mounts import MIB, cachefs, settle, wait_until
 
 CONTENTS = {"small": random.Random(1).randbytes(5000), "large": random.Random(2).randbytes(9 * MIB)}
@@ -23,14 +24,17 @@ def user(fuse_device, as_user):
 
 
 @pytest.fixture
-def mounted(mount, user, source, work):
+def mounted(request, mount, user, source, work):
+    """A parameter is the name of a second cache folder."""
     for name, data in CONTENTS.items():
         (source / name).write_bytes(data)
     for folder in source, work / "home", work / "home/mount":
         folder.mkdir(exist_ok=True)
         os.chown(folder, NOBODY.uid, NOBODY.gid)
     settle(source)
-    return mount(path=work / "home/mount", cache=work / "home/cache", expect="notifier", **user)
+    flags = ["--cache-dir", work / "home" / request.param] if hasattr(request, "param") else []
+    places = {"path": work / "home/mount", "cache": work / "home/cache"}
+    return mount(*flags, **places, expect="notifier", **user)
 
 
 def limited_to(count):
@@ -78,15 +82,19 @@ def write(root, name):
 @pytest.mark.parametrize("limit", [1, 20])
 def test_a_new_mount_is_refused_whole(fresh_var, user, tree, point, limit):
     os.chown(point, NOBODY.uid, NOBODY.gid)
-    done = cachefs("mount", tree, point, check=False, preexec_fn=limited_to(limit), **user)
+    command = "mount", tree, point, "--cache-dir", "/var/tmp/cache"
+    done = cachefs(*command, check=False, preexec_fn=limited_to(limit), **user)
     assert done.returncode == 1 and "ulimit -u" in done.stderr
     assert mounts_at(point) == []
 
 
-def test_a_mount_that_is_there_can_be_joined_with_few_to_spare(fresh_var, user, tree, point):
-    os.chown(point, NOBODY.uid, NOBODY.gid)
-    cachefs("mount", tree, point, **user)
-    again = cachefs("mount", tree, point, preexec_fn=limited_to(70), **user)
+def test_a_mount_that_is_there_can_be_joined_with_few_to_spare(
+    fresh_var, user, as_user, tree, point
+):
+    """The limit counts all of a user's threads, so no other test may have this user."""
+    os.chown(point, 1, 1)
+    cachefs("mount", tree, point, **(alone := as_user(User(1, 1))))
+    again = cachefs("mount", tree, point, preexec_fn=limited_to(70), **alone)
     assert "already mounted" in again.stdout
 
 
@@ -108,6 +116,38 @@ def test_calls_wait_for_a_thread_and_none_fails(mounted, source, is_in_use):
         assert (source / f"{name}s/copy").read_bytes() == data
     assert mounted.processes() == before
     assert not mounted.status()["cache_problem"]
+
+
+@pytest.mark.parametrize("mounted", ["second"], indirect=True)
+def test_a_cache_on_two_disks_goes_on(mounted):
+    """Each call on one of several disks has a thread, and a burst of them needs new ones."""
+    before = mounted.processes()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(Job(read, mounted.path, "small")).result(30)
+        with no_new_threads(before):
+            jobs = [stack.enter_context(Job(read, mounted.path, name)) for name in CONTENTS]
+            for _ in range(10):
+                mounted.run("verify", mounted.path, check=False, timeout=30)
+        assert all(job.result(30) for job in jobs)
+    assert mounted.processes() == before
+
+
+def test_the_keeper_still_closes_what_it_is_told_to(mounted, source):
+    """Or a program that was just written could not be run on the source."""
+
+    def write_program():
+        become_nobody()
+        (mounted / "program").write_text("#!/bin/sh\n")
+        (mounted / "program").chmod(0o755)
+
+    with no_new_threads(mounted.status()["keepers"]), Job(write_program) as job:
+        job.result(30)
+        wait_until(lambda: outcome(subprocess.call, [source / "program"]) == 0, "it to run", 10)
+
+
+def test_a_command_that_can_start_no_thread_says_so(mounted, user):
+    done = cachefs("status", "--check", check=False, preexec_fn=limited_to(1), **user)
+    assert done.returncode == 1 and "ulimit -u" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_status_tells_of_a_notifier_that_cannot_be_started(mounted):

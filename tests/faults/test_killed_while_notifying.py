@@ -46,6 +46,12 @@ class Scene:
         self.mounted.run("flush", self.mounted.path)
         self.await_notification()
 
+    def deny_threads(self):
+        """The stack of the notifier's next thread would pass the limit."""
+        notifier = psutil.Process(self.notifier)
+        wait_until(lambda: self.is_in("unix", notifier.pid), "the notifier to listen")
+        notifier.rlimit(psutil.RLIMIT_AS, (notifier.memory_info().vms + 4 * MIB,) * 2)
+
     def await_notification(self):
         ours = self.mounted.pid, self.notifier
         wait_until(lambda: self.is_in("fuse_reverse_inval", *ours), "a notification to wait")
@@ -128,15 +134,12 @@ def test_a_notifier_that_is_killed_in_its_wait_holds_up_no_other_file(scene, sou
 
 
 def test_a_notifier_with_no_room_for_a_thread_still_fails_unread_requests(scene):
-    """Its next thread's stack would pass the limit."""
-    notifier = psutil.Process(scene.notifier)
-    wait_until(lambda: scene.is_in("unix", notifier.pid), "the notifier to listen")
-    notifier.rlimit(psutil.RLIMIT_AS, (notifier.memory_info().vms + 4 * MIB,) * 2)
+    scene.deny_threads()
     scene.hold_a_folder()
     scene.kill(pids := scene.mounted.processes())
     with pytest.raises(OSError):
         scene.other.result()
-    await_exits([*pids, notifier.pid])
+    await_exits([*pids, scene.notifier])
 
 
 def test_a_suspended_notifier_is_replaced(scene):
@@ -150,6 +153,7 @@ def test_a_suspended_notifier_is_replaced(scene):
 
 
 def test_a_notifier_that_only_waits_is_kept(scene):
-    scene.hold_a_page()
+    scene.deny_threads()
+    scene.hold_a_folder()
     assert not scene.other.is_done(7)
     assert is_running(scene.notifier)

@@ -10,12 +10,12 @@ import collections
 import contextlib
 import math
 import os
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cachefs.background import wait_briefly
 from cachefs.cli import places
 from cachefs.cli.job import verdict
 from cachefs.cli.job.strays import Strays
@@ -261,6 +261,5 @@ def _targets(links: Sequence[str]) -> dict[str, str]:
                 found[link] = target
 
     if links:
-        (thread := threading.Thread(target=resolve, daemon=True)).start()
-        thread.join(_RESOLVING_SECONDS)
+        wait_briefly(_RESOLVING_SECONDS, resolve)
     return found.copy()

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 
+from cachefs.background import Background, wait_briefly
 from cachefs.errors import SOCKET_FAULTS, SOURCE_FAULTS, tolerate
 from cachefs.journal import DEVICE
 from cachefs.recovery.keeper import wire
@@ -40,7 +41,7 @@ class Keeper:
         self._named: set[str] = set()  # on this link
         self._child: subprocess.Popen[bytes] | None = None
         self._state_file_copies: list[int] = []  # closing one would end our lock on the file
-        self._unwanted: list[int] = []  # a close can wait for the source, so it needs a thread
+        self._closes = Background()  # each can wait for the source
         self._silent_looks = 0
         self._looks_to_beat = 0  # after an idle daemon's beat, none is due for so many
         self._signals: list[tuple[int, int]] = []
@@ -199,6 +200,7 @@ class Keeper:
             self._link = None
             return False
         order, *names = message
+        unwanted = []
         self._looks_to_beat = int(sum(names) / _LOOK_SECONDS) if order == wire.BEAT else 0
         if order == wire.HOLD:
             self._named.update(names)
@@ -206,16 +208,14 @@ class Keeper:
                 if name == wire.STATE_FILE and name in self._held:
                     self._state_file_copies.append(fd)
                     continue
-                self._unwanted += [self._held.pop(name)] if name in self._held else []
+                unwanted += [self._held.pop(name)] if name in self._held else []
                 self._held[name] = fd
         elif order in (wire.DROP, wire.ONLY):
             names = names if order == wire.DROP else list(self._held.keys() - self._named)
             self._named.difference_update(names)
-            self._unwanted += [self._held.pop(name) for name in names if name in self._held] + fds
-        if self._unwanted:
-            with contextlib.suppress(RuntimeError):  # then it tries again at the next beat
-                threading.Thread(target=_close, args=self._unwanted, daemon=True).start()
-                self._unwanted = []
+            unwanted = [self._held.pop(name) for name in names if name in self._held] + fds
+        if unwanted:
+            self._closes.start(lambda: _close(*unwanted))
         return True
 
     def _take_signals(self) -> None:
@@ -251,5 +251,4 @@ def _log(state_file: StateFile, text: str) -> None:
         with tolerate(SOURCE_FAULTS):
             sys.stderr.write(line)
 
-    (writer := threading.Thread(target=write, daemon=True)).start()
-    writer.join(2)
+    wait_briefly(2, write)
