@@ -226,11 +226,15 @@ class DentryCache:
         if node is None:
             return None
         known, is_same = node.attrs, self._devices.same_file(node.attrs, attrs)
+        keeps_files = True
         with table.holding(node):
             if isinstance(node, Directory):
                 if not is_same or node in at[0].lineage():
                     return None
                 is_moved = True
+                if self._devices.lacks_ctime(attrs.dev) and not self._is_a_spelling(at, node):
+                    keeps_files = False
+                    self._lose_closed_files(node)
             else:
                 is_same = is_same and self._is_no_reuse(node, at, attrs)
                 is_moved = not is_same or (attrs.nlink == 1 and attrs.stamps != known.stamps)
@@ -240,7 +244,7 @@ class DentryCache:
                 self._paths.lose_name(old)
             if not is_same:
                 return None
-            self._paths.give_name(at, node)
+            self._paths.give_name(at, node, keeps_files)
             table.hold(node)
         table.forget_later(node, 1)
         for moved in table.walk(node) if self._inodes.bypass else ():
@@ -259,11 +263,23 @@ class DentryCache:
             for child in folder.children.values():
                 self._expiry.expire(child)
 
+    def _lose_closed_files(self, folder: Directory) -> None:
+        """It may be a new folder with a deleted one's number, and so may each file in it."""
+        for node in list(self._table.walk(folder)):
+            if isinstance(node, Directory):
+                node.note_unknown_name()
+            elif node.state is not State.VIRTUAL and not self._files.table.has_handles(node):
+                for at in self._table.names(node):
+                    self._lose(at)
+
+    def _is_a_spelling(self, at: Name, node: Node) -> bool:
+        return _folded(at) in map(_folded, self._table.names(node))
+
     def _is_no_reuse(self, node: Node, at: Name, attrs: Attrs) -> bool:
         """A new file may have got the inode number of one that was deleted."""
         known, has_handles = node.attrs, self._files.table.has_handles
         if self._devices.lacks_ctime(attrs.dev) and attrs.nlink == 1:
-            return _folded(at) in map(_folded, self._table.names(node)) or has_handles(node)
+            return self._is_a_spelling(at, node) or has_handles(node)
         if self._devices.tells_reuse(attrs) or known.stamps[:2] == attrs.stamps[:2]:
             return True
         return min(known.nlink, attrs.nlink) > 1 or has_handles(node)

@@ -215,3 +215,22 @@ def test_a_new_file_with_a_deleted_ones_number_size_and_mtime_has_its_own_bytes(
         (site.real / "big").rename(site.real / "shard")
         time.sleep(3)
         assert same(read_afresh(site.seen / "shard"), NEXT)
+
+
+@pytest.mark.basic
+@pytest.mark.on(mounters=CACHED)
+def test_a_new_folder_with_a_deleted_ones_number_has_its_own_bytes(site):
+    """As when the next version of those shards is unpacked under another name."""
+    sizes = {"big": len(BIG), "deep/small": 5000}
+    site.put({f"v1/{name}": noise(1, size) for name, size in sizes.items()})
+    for name, size in sizes.items():
+        assert same(read_afresh(site.seen / "v1" / name), noise(1, size))
+    with opened(site.seen / "v1", os.O_PATH):
+        for name, size in sizes.items():
+            before = (path := site.real / "v1" / name).stat()
+            path.write_bytes(noise(2, size))
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        (site.real / "v1").rename(site.real / "v2")
+        time.sleep(3)
+        for name, size in sizes.items():
+            assert same(read_afresh(site.seen / "v2" / name), noise(2, size))
