@@ -84,13 +84,11 @@ def test_a_cold_stream_costs_a_tenth_more(site, calls):
 
 @pytest.mark.parametrize("count", [500, 5000])
 def test_a_cold_listing_costs_about_as_much(site, calls, count):
-    """A mount also has the server vouch for each folder on the way, once."""
+    """A mount also has the server vouch for each folder on the way."""
     site.put({f"many/{number}": b"" for number in range(count)})
     bare, cached = on_a_new_client(site), site.anew().seen
     direct = calls("bare", names, bare / "many")
-    ours = calls("cachefs", names, cached / "many")
-    assert ours <= 1.1 * direct + 10
-    assert ours <= 1.3 * direct or count == 500
+    assert calls("cachefs", names, cached / "many") <= 1.1 * direct + 10
 
 
 def test_a_warm_hdf5_open_costs_nothing(site, calls):
