@@ -13,11 +13,10 @@ def is_out_of_threads(error: RuntimeError) -> bool:
 
 
 def wait_briefly(seconds: float, *calls: Call) -> None:
-    """Each has a thread, which is left behind after that time. One that gets none is made here."""
+    """Each has a thread, which is left behind after that time. Raises RuntimeError at the limit."""
     deadline = time.monotonic() + seconds
-    for thread in [_start(call, otherwise=lambda call: call()) for call in calls]:
-        if thread:
-            thread.join(max(0, deadline - time.monotonic()))
+    for thread in list(map(_start, calls)):
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 class Background:
@@ -25,20 +24,19 @@ class Background:
 
     def __init__(self) -> None:
         self._waiting: queue.SimpleQueue[Call] = queue.SimpleQueue()
-        threading.Thread(target=self._take_turns, daemon=True).start()
+        _start(self._take_turns)
 
     def start(self, call: Call) -> None:
-        _start(call, otherwise=self._waiting.put)
+        try:
+            _start(call)
+        except RuntimeError:
+            self._waiting.put(call)
 
     def _take_turns(self) -> None:
         while True:
             self._waiting.get()()
 
 
-def _start(call: Call, otherwise: Callable[[Call], object]) -> threading.Thread | None:
-    try:
-        (thread := threading.Thread(target=call, daemon=True)).start()
-    except RuntimeError:
-        otherwise(call)
-        return None
+def _start(call: Call) -> threading.Thread:
+    (thread := threading.Thread(target=call, daemon=True)).start()
     return thread

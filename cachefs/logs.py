@@ -70,7 +70,8 @@ class Spell:
 def finish() -> None:
     """Before the process ends: give the last lines a moment to reach the disk."""
     if _writer:
-        wait_briefly(_FINISH_SECONDS, _writer.stop)
+        with contextlib.suppress(RuntimeError):
+            wait_briefly(_FINISH_SECONDS, _writer.stop)
 
 
 def start(file: Path | None, to_stderr: bool) -> None:

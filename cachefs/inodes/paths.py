@@ -183,14 +183,14 @@ class PathResolver:
                 if node.lookups > 1 and node.attrs.identity in self._source.anchors:
                     self._spawn(self._announce, node)
 
-    def give_name(self, at: Name, node: Node, with_copies: bool = True) -> None:
+    def give_name(self, at: Name, node: Node) -> None:
         """The source shows a known node under a new name."""
         table = self._table
         last_seen = None if node.parent else table.last_seen(node)
         table.clear_last_seen(node)
         table.add_name(*at, node)
         table.note_move(node)
-        if (below := self._lost_at.pop(node, 0)) and last_seen and with_copies:
+        if (below := self._lost_at.pop(node, 0)) and last_seen:
             self._catalog.move(self.key_of(last_seen), self.key(node), below)
 
     def note_moved_onto(self, at: Name) -> None:

@@ -226,15 +226,14 @@ class DentryCache:
         if node is None:
             return None
         known, is_same = node.attrs, self._devices.same_file(node.attrs, attrs)
-        keeps_files = True
         with table.holding(node):
             if isinstance(node, Directory):
                 if not is_same or node in at[0].lineage():
                     return None
-                is_moved = True
+                # It may be a new folder with a deleted one's number, and so may each file in it.
                 if self._devices.lacks_ctime(attrs.dev) and not self._is_a_spelling(at, node):
-                    keeps_files = False
-                    self._lose_closed_files(node)
+                    return None
+                is_moved = True
             else:
                 is_same = is_same and self._is_no_reuse(node, at, attrs)
                 is_moved = not is_same or (attrs.nlink == 1 and attrs.stamps != known.stamps)
@@ -244,7 +243,7 @@ class DentryCache:
                 self._paths.lose_name(old)
             if not is_same:
                 return None
-            self._paths.give_name(at, node, keeps_files)
+            self._paths.give_name(at, node)
             table.hold(node)
         table.forget_later(node, 1)
         for moved in table.walk(node) if self._inodes.bypass else ():
@@ -262,15 +261,6 @@ class DentryCache:
             folder.forget_listing()
             for child in folder.children.values():
                 self._expiry.expire(child)
-
-    def _lose_closed_files(self, folder: Directory) -> None:
-        """It may be a new folder with a deleted one's number, and so may each file in it."""
-        for node in list(self._table.walk(folder)):
-            if isinstance(node, Directory):
-                node.note_unknown_name()
-            elif node.state is not State.VIRTUAL and not self._files.table.has_handles(node):
-                for at in self._table.names(node):
-                    self._lose(at)
 
     def _is_a_spelling(self, at: Name, node: Node) -> bool:
         return _folded(at) in map(_folded, self._table.names(node))

@@ -261,5 +261,6 @@ def _targets(links: Sequence[str]) -> dict[str, str]:
                 found[link] = target
 
     if links:
-        wait_briefly(_RESOLVING_SECONDS, resolve)
+        with contextlib.suppress(RuntimeError):  # the job's exit status matters more
+            wait_briefly(_RESOLVING_SECONDS, resolve)
     return found.copy()

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 
-from cachefs.background import Background, wait_briefly
+from cachefs.background import Background
 from cachefs.errors import SOCKET_FAULTS, SOURCE_FAULTS, tolerate
 from cachefs.journal import DEVICE
 from cachefs.recovery.keeper import wire
@@ -41,7 +41,7 @@ class Keeper:
         self._named: set[str] = set()  # on this link
         self._child: subprocess.Popen[bytes] | None = None
         self._state_file_copies: list[int] = []  # closing one would end our lock on the file
-        self._closes = Background()  # each can wait for the source
+        self._background = Background()  # a close can wait for the source, and the log for a disk
         self._silent_looks = 0
         self._looks_to_beat = 0  # after an idle daemon's beat, none is due for so many
         self._signals: list[tuple[int, int]] = []
@@ -109,7 +109,8 @@ class Keeper:
             state["phase"], state["status"] = Phase.ENDED, int(DEVICE not in self._held)
         elif why := state_file.terms["obstacle"] or _why_give_up(state):
             state["phase"], state["status"] = Phase.ENDED, 1
-            _log(state_file, f"the mount is dead: {why}. The last daemon: {state['reason']}")
+            text = f"the mount is dead: {why}. The last daemon: {state['reason']}"
+            _log(self._background, state_file, text)
 
     def _how_it_ended(self, daemon: Process) -> str:
         if self._child and self._child.pid == daemon.pid:
@@ -215,7 +216,7 @@ class Keeper:
             self._named.difference_update(names)
             unwanted = [self._held.pop(name) for name in names if name in self._held] + fds
         if unwanted:
-            self._closes.start(lambda: _close(*unwanted))
+            self._background.start(lambda: _close(*unwanted))
         return True
 
     def _take_signals(self) -> None:
@@ -240,8 +241,7 @@ def _close(*fds: int) -> None:
             os.close(fd)
 
 
-def _log(state_file: StateFile, text: str) -> None:
-    """In a thread, since the log may lie on a disk that hangs."""
+def _log(background: Background, state_file: StateFile, text: str) -> None:
     line = f"{time.strftime('%F %T')},000 CRITICAL {text}\n"
     file = state_file.terms["config"]["log_file"]
 
@@ -250,5 +250,8 @@ def _log(state_file: StateFile, text: str) -> None:
             log.write(line)
         with tolerate(SOURCE_FAULTS):
             sys.stderr.write(line)
+        done.set()
 
-    wait_briefly(2, write)
+    done = threading.Event()
+    background.start(write)
+    done.wait(2)
