@@ -17,6 +17,7 @@ from cachefs.cli.status import fetch_status
 from cachefs.cli.unmount import unmount
 from cachefs.control.client import Locator
 from cachefs.errors import UserError
+from cachefs.system.processes import all_pids
 
 CACHEFS = [sys.executable, "-m", "cachefs"]
 GOES_IDLE_SECONDS = 15  # a mount that nobody has used for so long has stopped most of its timers
@@ -138,10 +139,6 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def _all_pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-
-
 def _is_notifier_of(pid: int, daemon: int | None) -> bool:
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[1])
@@ -257,11 +254,11 @@ class Mount:
     def processes(self) -> list[int]:
         """Its daemon and its keepers."""
         ours = self._state_file
-        return [pid for pid in _all_pids() if ours and _state_file_of(pid) == ours]
+        return [pid for pid in all_pids() if ours and _state_file_of(pid) == ours]
 
     def notifier(self) -> int:
         """The one that the present daemon has started."""
-        (pid,) = (pid for pid in _all_pids() if _is_notifier_of(pid, self.pid))
+        (pid,) = (pid for pid in all_pids() if _is_notifier_of(pid, self.pid))
         return pid
 
     def destroy(self) -> None:

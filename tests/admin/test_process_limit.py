@@ -11,8 +11,9 @@ import subprocess
 import pytest
 from adminkit import NOBODY, User, mounts_at
 
-from rig.jobs import Job, outcome
+from rig.jobs import Job, apart, outcome
 from rig.mounts import MIB, cachefs, settle, wait_until
+from rig.plain_user import become
 
 CONTENTS = {"small": random.Random(1).randbytes(5000), "large": random.Random(2).randbytes(9 * MIB)}
 
@@ -44,31 +45,23 @@ def limited_to(count):
 @contextlib.contextmanager
 def no_new_threads(pids):
     def set_limit(soft):
-        become_nobody()
+        become(NOBODY.uid)
         for pid in pids:
             resource.prlimit(pid, resource.RLIMIT_NPROC, (soft, usual[1]))
 
     usual = resource.getrlimit(resource.RLIMIT_NPROC)
-    with Job(set_limit, 1) as job:
-        job.result()
+    apart(set_limit, 1)
     yield
-    with Job(set_limit, usual[0]) as job:
-        job.result()
-
-
-def become_nobody():
-    os.setgroups([])
-    os.setgid(NOBODY.gid)
-    os.setuid(NOBODY.uid)
+    apart(set_limit, usual[0])
 
 
 def read(root, name):
-    become_nobody()
+    become(NOBODY.uid)
     return (root / name).read_bytes() == CONTENTS[name]
 
 
 def write(root, name):
-    become_nobody()
+    become(NOBODY.uid)
     (root / f"{name}s").mkdir()
     with open(root / f"{name}s/new", "wb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -102,8 +95,7 @@ def test_a_mount_that_is_there_can_be_joined_with_few_to_spare(
 def test_calls_wait_for_a_thread_and_none_fails(mounted, source, is_in_use):
     """A mount in use has threads in Python already, so the calls get as far as the engine."""
     if is_in_use:
-        with Job(lambda: (become_nobody(), (mounted / "used").mkdir())) as job:
-            job.result()
+        apart(lambda: (become(NOBODY.uid), (mounted / "used").mkdir()))
     before = mounted.processes()
     calls = [(call, mounted.path, name) for call in (read, write) for name in CONTENTS]
     with contextlib.ExitStack() as stack:
@@ -123,7 +115,7 @@ def test_a_cache_on_two_disks_goes_on(mounted):
     """Each call on one of several disks has a thread, and a burst of them needs new ones."""
     before = mounted.processes()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(Job(read, mounted.path, "small")).result(30)
+        apart(read, mounted.path, "small", seconds=30)
         with no_new_threads(before):
             jobs = [stack.enter_context(Job(read, mounted.path, name)) for name in CONTENTS]
             for _ in range(10):
@@ -136,12 +128,12 @@ def test_the_keeper_still_closes_what_it_is_told_to(mounted, source):
     """Or a program that was just written could not be run on the source."""
 
     def write_program():
-        become_nobody()
+        become(NOBODY.uid)
         (mounted / "program").write_text("#!/bin/sh\n")
         (mounted / "program").chmod(0o755)
 
-    with no_new_threads(mounted.status()["keepers"]), Job(write_program) as job:
-        job.result(30)
+    with no_new_threads(mounted.status()["keepers"]):
+        apart(write_program, seconds=30)
         wait_until(lambda: outcome(subprocess.call, [source / "program"]) == 0, "it to run", 10)
 
 
@@ -155,5 +147,4 @@ def test_status_tells_of_a_notifier_that_cannot_be_started(mounted):
         os.kill(mounted.notifier(), signal.SIGKILL)
         wait_until(lambda: "notifier" in (mounted.status()["job_problem"] or ""), "status to tell")
     wait_until(lambda: not mounted.status()["job_problem"], "a new notifier")
-    with Job(write, mounted.path, "small") as job:
-        assert job.result(30)
+    assert apart(write, mounted.path, "small", seconds=30)
