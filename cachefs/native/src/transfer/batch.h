@@ -2,7 +2,8 @@
 #pragma once
 #include "../common.h"
 
-#define LIST_BYTES (16 << 10)
+/* An NFS client fits its calls to this, so less would take more of them than a direct listing. */
+#define LIST_BYTES (64 << 10)
 
 /* These belong to the calling thread, as does the memory that they point to. */
 struct listed { const char *name; struct attributes attributes; };
