@@ -5,7 +5,13 @@ from collections.abc import Awaitable, Sequence
 
 from cachefs.model import Attrs, Who
 from cachefs.native import engine, small_files
-from cachefs.native.small_files import ASKS_FOR_STAMPS, HAS_REAL_INODE, READS_DIRECTLY, Body
+from cachefs.native.small_files import (
+    ASKS_FOR_STAMPS,
+    HAS_REAL_INODE,
+    OPENS_FOR_STAMPS,
+    READS_DIRECTLY,
+    Body,
+)
 from cachefs.source.link import Link
 from cachefs.source.paths import Paths
 
@@ -27,6 +33,7 @@ class SmallReader:
         """How an order reads and checks the files of a device."""
         traits = HAS_REAL_INODE * self._devices.has_real_inodes(device)
         traits |= ASKS_FOR_STAMPS * (not self._devices.reads_bring_stamps(device))
+        traits |= OPENS_FOR_STAMPS * self._devices.opens_bring_stamps(device)
         return traits | READS_DIRECTLY * self._devices.is_nfs(device)
 
     def start(self, who: Who, bodies: list[Body]) -> None:

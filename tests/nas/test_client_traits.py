@@ -51,6 +51,21 @@ def test_a_reader_outlives_the_stamp_that_follows_our_own_close(site):
         assert same(read_all(fd), BIG)
 
 
+@pytest.mark.on(protocols=["nfs4"], mounters=["bare"])
+@pytest.mark.parametrize("is_delegated", [False, True], ids=["undelegated", "delegated"])
+def test_a_second_open_on_nfs4_brings_the_stamps_after_a_read(site, is_delegated):
+    """The fetch of a small file relies on it. A writer on the server rules a delegation out."""
+    path = site.anew(options=["actimeo=3600", "nocto"]).source / "small"
+    if not is_delegated:
+        site.stack.enter_context(opened(site.real / "small", os.O_WRONLY))
+    with opened(path) as fd:
+        before = os.fstat(fd)
+        (site.real / "small").write_bytes(SMALL[::-1])
+        os.close(os.open(f"/proc/self/fd/{fd}", os.O_RDONLY))
+        assert os.fstat(fd).st_ctime_ns == (site.real / "small").stat().st_ctime_ns
+        assert os.fstat(fd).st_ctime_ns > before.st_ctime_ns
+
+
 @pytest.mark.on(mounters=CACHED)
 def test_a_mount_beneath_the_source_comes_back_with_a_new_device_number(site):
     top = new_folder("/mnt")

@@ -33,7 +33,8 @@ def calls(site, record_property):
 
 
 def on_a_new_client(site, *options):
-    return site.stage.client(site.stack, *options) / site.real.name
+    """Of another machine: an NFSv4 server delegates a file to only one of a machine's mounts."""
+    return site.stage.client(site.stack, *options, machine=2) / site.real.name
 
 
 def written_to(site):
@@ -45,7 +46,7 @@ def written_to(site):
     return folders
 
 
-def test_a_warm_epoch_over_small_files_costs_a_tenth(site, calls):
+def test_small_files_cost_1_3_times_as_much_when_cold_and_a_tenth_when_warm(site, calls):
     contents = {f"clips{number % 2}/{number}": noise(number, 5000) for number in range(600)}
 
     def epoch(folder):
@@ -54,8 +55,8 @@ def test_a_warm_epoch_over_small_files_costs_a_tenth(site, calls):
 
     site.put(contents)
     bare, cached = on_a_new_client(site), site.anew().seen
-    calls("bare cold", epoch, bare)
-    calls("cachefs cold", epoch, cached)
+    direct = calls("bare cold", epoch, bare)
+    assert calls("cachefs cold", epoch, cached) <= 1.3 * direct
     time.sleep(DEFAULT_TTL)
     direct = calls("bare warm", epoch, bare)
     # Where the server judges each open, a shared mount must ask it for each file once a TTL.
@@ -88,7 +89,7 @@ def test_a_cold_listing_costs_about_as_much(site, calls, count):
     site.put({f"many/{number}": b"" for number in range(count)})
     bare, cached = on_a_new_client(site), site.anew().seen
     direct = calls("bare", names, bare / "many")
-    assert calls("cachefs", names, cached / "many") <= 1.1 * direct + 10
+    assert calls("cachefs", names, cached / "many") <= 1.1 * direct + 5
 
 
 def test_a_warm_hdf5_open_costs_nothing(site, calls):
