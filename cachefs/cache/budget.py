@@ -168,7 +168,8 @@ class Budget(Sharing):
         self._used_when_short = self._quota.used + size
 
     def note_room(self, entry: Entry) -> None:
-        self._lacking.pop(entry.path, None)
+        if entry.path in self._lacking:  # for each new file, and `pop` costs far more
+            self._lacking.pop(entry.path, None)
 
     @contextlib.asynccontextmanager
     async def asking(self, size: int, outranks: float) -> AsyncIterator[None]:

@@ -36,7 +36,6 @@ class Intake:
     def __init__(self, cache: Cache) -> None:
         self._catalog, self._records = cache.catalog, cache.records
         self._space, self._replicas = cache.space, cache.replicas
-        self._is_in_group = cache.group is not None  # where some files rank as replicas
         # Of the latest files. The ledger has only two uses, and the present one is among them.
         self._third_last_uses = LRUCache[bytes, float](_FILES_REMEMBERED)
 
@@ -47,7 +46,7 @@ class Intake:
     async def admit(self, newcomers: list[Newcomer]) -> list[Newcomer]:
         """Returns those that have got room, and must be stored or removed. No bytes are needed."""
         entries, size = [each.entry for each in newcomers], _room_for(newcomers)
-        if not self._is_in_group and self._space.admit_all(entries, size):
+        if self._replicas.admit_all(entries, size):
             for entry in entries:
                 self._catalog.enrol(entry)
             return newcomers

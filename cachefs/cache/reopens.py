@@ -2,8 +2,6 @@
 
 from collections.abc import Hashable
 
-import trio
-
 from cachefs.model import NEVER, USE_GAP_SECONDS
 
 _FILES = 16
@@ -15,9 +13,9 @@ class Reopens:
     def __init__(self) -> None:
         self._began: dict[Hashable, float] = {}
 
-    def is_repeat(self, file: Hashable) -> bool:
+    def is_repeat(self, file: Hashable, now: float) -> bool:
         """For each such open. A use must end in time, or the last misses of a set never outrank."""
-        now, began = trio.current_time(), self._began.pop(file, NEVER)
+        began = self._began.pop(file, NEVER)
         is_repeat = now - began < USE_GAP_SECONDS
         self._began[file] = began if is_repeat else now
         if len(self._began) > _FILES:

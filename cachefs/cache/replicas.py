@@ -63,6 +63,12 @@ class Replicas:
         allowed = self._limit(entry, 0, claim)
         return allowed is not None and await self._space.admit_whole(entry, allowed)
 
+    def admit_all(self, entries: list[Entry], size: int) -> bool:
+        """Small files into free room, which a replica may take too."""
+        for entry in entries if self._group else ():
+            self._limit(entry, 0, Claim.FREE)
+        return self._space.admit_all(entries, size)
+
     def _limit(self, entry: Entry, index: int, claim: Claim) -> Claim | None:
         """How far a chunk may go for room. None if it must not be stored."""
         is_exempt = entry.is_wanted_whole or entry.priority == PINNED or entry.being_written

@@ -19,16 +19,17 @@ class Key:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._secret: bytes | None = None
+        self._keyed: hmac.HMAC | None = None  # a copy costs far less than a new one
 
     def load(self) -> "Key":
         """Before its first use. It blocks, and the file may be on a NAS that hangs."""
-        self._secret = self._secret or _read(self._path)
+        self._keyed = self._keyed or hmac.new(_read(self._path), digestmod="sha256")
         return self
 
     def derive(self, purpose: str, message: bytes = b"") -> bytes:
-        assert self._secret
-        return hmac.digest(self._secret, f"cachefs {purpose}\0".encode() + message, "sha256")
+        assert self._keyed
+        (proof := self._keyed.copy()).update(f"cachefs {purpose}\0".encode() + message)
+        return proof.digest()
 
     def prove(self, purpose: str, message: bytes) -> bytes:
         return self.derive(purpose, message).hex().encode()

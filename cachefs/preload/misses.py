@@ -65,7 +65,7 @@ class Misses:
         return has_room and self._bytes < _MOST_BYTES and not self._space.problem
 
     def add(self, miss: Miss) -> None:
-        is_repeat = self._reopens.is_repeat(path := miss.path)
+        is_repeat = self._reopens.is_repeat(path := miss.path, trio.current_time())
         if path in self._under_way or self._bypass.match(path):
             return
         if known := self._waiting.get(path):

@@ -246,7 +246,7 @@ class SmallFiles:
             self._tell.send_nowait(missed)
 
     def _note_open(self, arrival: _Arrival, when: float) -> None:
-        arrival.is_repeat = self._reopens.is_repeat(arrival.node.id)
+        arrival.is_repeat = self._reopens.is_repeat(arrival.node.id, when)
         if not arrival.opened_at:
             arrival.is_same_use = arrival.is_repeat
             self._opened_bytes += arrival.length + _OVERHEAD_BYTES
