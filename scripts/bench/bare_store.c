@@ -1,17 +1,22 @@
 /* The least that a FUSE cache can do for a cold small file: read it whole at its open, answer reads
- * from memory, and write a copy at its close. Nothing expires, and nothing is checked or recorded.
+ * from memory, and write a copy at its close. Nothing expires, and nothing is hashed or recorded.
+ * With CHECKS_STAMPS it makes sure that the bytes are of one version, as cachefs must.
  * Usage: bare_store FOLDER MOUNTPOINT. The copies go to the new folder MOUNTPOINT-store. */
 #define _GNU_SOURCE
 #define FUSE_USE_VERSION 312
 #include <errno.h>
 #include <fcntl.h>
 #include <fuse_lowlevel.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define FOREVER 1e9
+#ifndef CHECKS_STAMPS
+#define CHECKS_STAMPS false
+#endif
 
 /* A node's id is its address. The kernel asks for each name once. */
 struct node { char *path; struct stat found; };
@@ -38,11 +43,19 @@ static void on_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *fil
     fuse_reply_attr(req, &node_of(id)->found, FOREVER);
 }
 
+static bool has_changed(int fd, const struct stat *before) {
+    struct statx after;
+    if (statx(fd, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &after)) return true;
+    return after.stx_ctime.tv_sec != before->st_ctim.tv_sec ||
+           after.stx_ctime.tv_nsec != before->st_ctim.tv_nsec;
+}
+
 static void on_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file) {
     struct node *node = node_of(id);
     char *data = malloc(node->found.st_size + 1);
-    int fd = open(node->path, O_RDONLY);
+    int fd = open(node->path, O_RDONLY | O_DIRECT);
     if (!data || read(fd, data, node->found.st_size) != node->found.st_size) abort();
+    if (CHECKS_STAMPS && has_changed(fd, &node->found)) abort();
     close(fd);
     file->fh = (uint64_t)data;
     file->keep_cache = file->noflush = 1;

@@ -21,7 +21,11 @@ from rig.slow import SlowSource
 
 SIZE, HEAD = 100_000, 4096
 THIRD = "a third fits"
-CONTROLS = {"bare FUSE": "bare.c", "bare FUSE that stores": "bare_store.c"}
+CONTROLS = {
+    "bare FUSE": "bare.c",
+    "bare FUSE that stores": "bare_store.c",
+    "bare FUSE that checks and stores": "bare_checked.c",
+}
 
 
 def _tree(stage: Stage, size: int = SIZE) -> SmallFiles:
