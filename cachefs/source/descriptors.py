@@ -101,10 +101,17 @@ class Descriptors:
             self.close_soon(self._abandoned.get())
 
     def _submit(self, close: Callable[[], None]) -> None:
+        def close_and_tell() -> None:
+            try:
+                close()
+            finally:
+                self._closing.discard(done)
+                done.set_result(None)
+
+        # The pool returns no future for a call that it queues for lack of a thread.
+        self._closing.add(done := concurrent.futures.Future[None]())
         with contextlib.suppress(RuntimeError):  # it is queued, or the interpreter is exiting
-            future = self._pool.submit(close)
-            self._closing.add(future)
-            future.add_done_callback(self._closing.discard)
+            self._pool.submit(close_and_tell)
 
     def _close_gathered(self) -> None:
         with self._gathering:

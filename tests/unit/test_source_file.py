@@ -1,8 +1,9 @@
-"""A source file that nobody closes is closed for them."""
+"""Source files are closed in the background, also those that nobody closes."""
 
 import contextlib
 import gc
 import os
+import threading
 
 import pytest
 
@@ -43,3 +44,30 @@ def test_an_abandoned_file_may_be_collected_at_any_point_of_another_close(tmp_pa
     gc.collect()
     wait_until(lambda: not holds_files_under(os.getpid(), tmp_path), "every file to close")
     os.close(paths.root)
+
+
+@pytest.mark.timeout(60)
+def test_a_close_that_gets_no_thread_of_its_own_is_awaited_too(monkeypatch):
+    descriptors, real_close = Descriptors(1000, Journal(), FdStore()), os.close
+    first, second = (descriptors.add(lambda: os.open("/", os.O_RDONLY)) for _ in range(2))
+    may_close, closed = {first: threading.Event(), second: threading.Event()}, []
+
+    def slow_close(fd):
+        if fd in may_close:
+            may_close[fd].wait()
+            closed.append(fd)
+        real_close(fd)
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "close", slow_close)
+        with monkeypatch.context() as at_the_limit:
+            at_the_limit.setattr(threading.Thread, "start", refuse)
+            descriptors.close_soon(first)
+            descriptors.close_soon(second)
+        may_close[first].set()
+        threading.Timer(0.2, may_close[second].set).start()
+        descriptors.await_closes()
+        assert closed == [first, second]
