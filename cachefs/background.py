@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 Call = Callable[[], object]
 
+HOW_TO_GET_THREADS = "raise `ulimit -u`, or the job's limit on tasks (pids.max)"
+
 
 def is_out_of_threads(error: RuntimeError) -> bool:
     return "can't start new thread" in str(error)

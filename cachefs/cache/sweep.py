@@ -14,6 +14,8 @@ _RECHARGE_SECONDS = 0.05
 _QUIET_SHARDS_A_TURN = 32
 # One that is being filled or emptied changes all the time. It is listed only every so many turns.
 _BUSY_NANOS, _TURNS_FOR_A_BUSY_SHARD = 10**9, 10
+# In place of an mtime, for a shard that was never swept: it is due at once, or it is new.
+_DUE, _NEW = 0, 1
 
 
 class Sweep:
@@ -25,7 +27,7 @@ class Sweep:
         # The ledger knows none of their files.
         self.uncounted_shards: set[int] = set()
         self._vanished: list[int] = []
-        # For each shard, the mtime of its folder at the last sweep. 0: it is due at once.
+        # For each shard, the mtime of its folder at the last sweep.
         self._swept: dict[int, int] = {}
         self._turns = 0
         self.start_over()
@@ -38,11 +40,11 @@ class Sweep:
     def start_over(self) -> None:
         self._turns_to_skip = 0
         self._to_recharge = self._ledger.partly_cached()
-        self._swept = dict.fromkeys(self._ledger.shards(), 0)
+        self._swept = dict.fromkeys(self._ledger.shards(), _DUE)
         self.uncounted_shards = self._store.shards().keys() - self._swept.keys()
         # A shard of files in use may have lost both its rows and its folder.
         self._swept |= dict.fromkeys(
-            (file >> SHARD_BITS for file in list(self._records.claimed)), 0
+            (file >> SHARD_BITS for file in list(self._records.claimed)), _DUE
         )
 
     def go_on(self, most_shards: int) -> bool:
@@ -55,18 +57,19 @@ class Sweep:
             return False
         folders = self._store.shards()
         self.shard_bytes = sum(stat.st_blocks * 512 for stat in folders.values())
-        times = {
-            shard: folders[shard].st_mtime_ns if shard in folders else -1
-            for shard in folders.keys() | self._swept.keys()
-        }
-        changed = [shard for shard, mtime in times.items() if self._swept.get(shard) != mtime]
-        self._turns_to_skip = 0 if changed else len(folders) // _QUIET_SHARDS_A_TURN
-        # Those never swept come first, and of those the newest.
-        changed.sort(key=lambda shard: (self._swept.get(shard, 0), -shard))
         uncounted, deadline = self.uncounted_shards, time.monotonic() + _UNCOUNTED_SECONDS
         uncounted.intersection_update(folders)
+        for shard in folders.keys() - self._swept.keys():
+            self._swept[shard] = _DUE if shard in uncounted else _NEW
+        times = {
+            shard: folders[shard].st_mtime_ns if shard in folders else -1 for shard in self._swept
+        }
+        changed = [shard for shard, mtime in times.items() if self._swept[shard] != mtime]
+        self._turns_to_skip = 0 if changed else len(folders) // _QUIET_SHARDS_A_TURN
+        # Those never swept come first, and of those the newest.
+        changed.sort(key=lambda shard: (self._swept[shard], -shard))
         self._turns += 1
-        due = [shard for shard in changed if not self._put_off(shard, times[shard])]
+        due = [shard for shard in changed if not self._can_wait(shard, times[shard])]
         for rank, shard in enumerate(due):
             if rank >= most_shards and not (shard in uncounted and time.monotonic() < deadline):
                 continue
@@ -78,12 +81,9 @@ class Sweep:
                 del self._swept[shard]
         return bool(changed)
 
-    def _put_off(self, shard: int, mtime: int) -> bool:
+    def _can_wait(self, shard: int, mtime: int) -> bool:
         is_busy = 0 <= time.time_ns() - mtime < _BUSY_NANOS
-        if not is_busy or shard in self.uncounted_shards or self._swept.get(shard) == 0:
-            return False
-        self._swept.setdefault(shard, 1)  # so that it is missed if it goes
-        return self._turns % _TURNS_FOR_A_BUSY_SHARD != 0
+        return is_busy and self._swept[shard] != _DUE and self._turns % _TURNS_FOR_A_BUSY_SHARD > 0
 
     def _sweep(self, shard: int) -> None:
         records = self._records

@@ -6,7 +6,7 @@ import sys
 import click
 
 from cachefs import version
-from cachefs.background import is_out_of_threads
+from cachefs.background import HOW_TO_GET_THREADS, is_out_of_threads
 from cachefs.cli import (
     caches,
     caching,
@@ -59,7 +59,7 @@ def _run(arguments: list[str]) -> None:
     except RuntimeError as error:
         if not is_out_of_threads(error):
             raise
-        output.complain("no more threads can be started; raise `ulimit -u`, or the job's pids.max")
+        output.complain(f"no more threads can be started; {HOW_TO_GET_THREADS}")
         sys.exit(1)
 
 

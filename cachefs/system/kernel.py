@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from cachefs.background import HOW_TO_GET_THREADS
 from cachefs.errors import cause
 from cachefs.model import Identity
 from cachefs.system import syscalls
@@ -26,7 +27,7 @@ def lack(read_only: bool = False, shared: bool = False) -> str | None:
     if not _can_start(_TASKS):
         return (
             f"a mount needs {_TASKS} processes and threads, and no more can be started; "
-            "raise `ulimit -u`, or the job's limit on tasks (pids.max)"
+            f"{HOW_TO_GET_THREADS}"
         )
     if reason := _refusal(_stat_root):
         return (
