@@ -33,6 +33,7 @@ PLAIN_PORT = 8080
 TRANSPORTS = {True: "with TLS", False: "without TLS"}
 TO_FILE, RELAYED = "curl to a file", "curl through a second nginx to a file"
 IN_THE_CLEAR = "curl to a file without TLS"
+FULL = "cachefs with room for only its own share"
 _PLAIN_NGINX = """
 user root root; daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
 http {{
@@ -247,19 +248,27 @@ def _small_files(stage: Stage, tls: bool) -> Iterator[Result]:
             paths = [f"{root}/{name}" for name in names]
             return timed_together([read_files(paths[n::READERS], SMALL) for n in range(READERS)])
 
-        def from_peers() -> Lap:
+        def from_peers(*flags: object) -> Lap:
             """The reader holds its own share, as in any group that is warm, and reads the rest."""
             reader.run("flush", reader / "small")
             site.warm([reader], "small")
             site.set_links(LATENCY, 0)
             reader.stop()
+            reader.flags = (*usual_flags, *flags)
             start_together([reader])
             return together(reader.path)
 
-        contenders = {"source": lambda: together(nas.path), "cachefs": from_peers}
+        usual_flags, share = reader.flags, len(owned) * SMALL
+        contenders = {
+            "source": lambda: together(nas.path),
+            "cachefs": from_peers,
+            # No guess is made then, so each file is asked for when it is opened.
+            FULL: lambda: from_peers("--cache-size", share + share // 20),
+        }
         title = f"100 KB files {TRANSPORTS[tls]}, {READERS} readers"
         yield (race := stage.race(title, "files/s", contenders, runs=7))
         yield race.speed("cachefs", "source", 1)
+        yield race.speed(FULL, "source")
         stage.check_tree(reader / "small", tree, range(tree.count))
 
 
