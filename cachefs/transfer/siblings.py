@@ -68,6 +68,8 @@ class Siblings:
 
     def note_open(self, folder: Directory, was_stored: bool) -> None:
         """Python had to answer the open of a small file, on one user's mount."""
+        if not (was_stored or self._small.gives_permits):  # nothing here could have spared it
+            return
         if (demand := self._demands.get(folder)) is None:
             demand = self._demands[folder] = _Demand()
         demand.opens += 1

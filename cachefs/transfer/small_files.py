@@ -39,8 +39,8 @@ from cachefs.transfer.heads import Heads
 from cachefs.transfer.permits import Permits
 from cachefs.transfer.traffic import Traffic
 
-# Nobody waits for the rows of files that were fetched on permits, and a larger batch costs less.
-_TICK_SECONDS, _TICK_SECONDS_ON_PERMITS = 0.01, 0.025
+# Nobody waits for the rows of files that a job's opens have fetched, and a larger batch costs less.
+_TICK_SECONDS, _TICK_SECONDS_FOR_MISSES = 0.01, 0.025
 # A file that stays open for longer is cached whatever that displaces, as its handle may need it.
 _SHORT_OPEN_SECONDS = 0.05
 # Then an open goes the ordinary way, which keeps to --source-timeout and notices a killed caller.
@@ -110,7 +110,8 @@ class SmallFiles:
         self._reopens = Reopens()
         self._is_ticking, self._stores, self._settling = False, 0, 0
         self._opened_bytes = self.bytes = 0
-        self._was_away, self._next_tick = False, _TICK_SECONDS
+        self._was_away = self._has_new_misses = False
+        self._claims = 0  # the loads that a command or a peer waits for
 
     def takes(self, node: Node) -> bool:
         """Whether it is a small file that nobody has in use."""
@@ -183,8 +184,12 @@ class SmallFiles:
             arrivals.append(arrival)
         for start in range(0, len(new), pace.run):
             self._order(new[start : start + pace.run], pace.need)
-        for arrival in arrivals:
-            await self._wait_for(arrival)
+        self._claims += claim != Claim.FREE
+        try:
+            for arrival in arrivals:
+                await self._wait_for(arrival)
+        finally:
+            self._claims -= claim != Claim.FREE
         return {each.node for each in arrivals if each.is_ready and each.who == who}
 
     async def settle(self) -> None:
@@ -229,7 +234,7 @@ class SmallFiles:
     def _take_fetches(self) -> None:
         """Those that the fast path has begun."""
         while fetches := self._permits.take_fetches(self._is_ticking):
-            missed, self._next_tick = [], _TICK_SECONDS_ON_PERMITS
+            missed = []
             for body, number, file, path, packed, began in fetches:
                 if (node := self._table.nodes.get(number)) and number not in self._by_node:
                     attrs, key = Attrs.unpack(packed), self._key_of(path)
@@ -250,7 +255,7 @@ class SmallFiles:
         if not arrival.opened_at:
             arrival.is_same_use = arrival.is_repeat
             self._opened_bytes += arrival.length + _OVERHEAD_BYTES
-        arrival.opened_at = when
+        arrival.opened_at, self._has_new_misses = when, True
         if arrival.who:
             self._files.table.note_opener(arrival.node.id, arrival.who)
 
@@ -286,8 +291,8 @@ class SmallFiles:
     async def _tick_while_busy(self) -> None:
         try:
             while self._by_node:
-                await self._waits.pause(self._next_tick)
-                self._next_tick = _TICK_SECONDS
+                may_wait, self._has_new_misses = self._has_new_misses and not self._claims, False
+                await self._waits.pause(_TICK_SECONDS_FOR_MISSES if may_wait else _TICK_SECONDS)
                 self._take_fetches()
                 self._count()
                 self._start_storing(self._find_ripe())
