@@ -95,5 +95,9 @@ class RequestBell:
 
 def list_folder(folder: int, device: int, number: int) -> Iterator[tuple[Page, bool]]:
     """A `Lister` that examines every entry on the folder's own device."""
-    while (listed := _native.list_folder(folder, device, number))[0]:
-        yield listed
+    rest = b""
+    while True:
+        page, is_plain, rest = _native.list_folder(folder, device, number, rest)
+        if not page:
+            return
+        yield page, is_plain

@@ -55,9 +55,15 @@ METHOD(list_folder) {
     int folder, count;
     uint64_t device;
     uint16_t number;
-    PARSE("iKH", &folder, &device, &number);
+    const char *rest;
+    Py_ssize_t rest_size;
+    PARSE("iKHy#", &folder, &device, &number, &rest, &rest_size);
+    if (rest_size > LIST_BYTES) return PyErr_Format(PyExc_ValueError, "not the rest of a page");
     struct page *page = malloc(sizeof *page);
     if (!page) return PyErr_NoMemory();
+    memcpy(page->raw, rest, rest_size);
+    page->start = 0;
+    page->end = rest_size;
     Py_BEGIN_ALLOW_THREADS
     count = batch_list(folder, device, number, page);
     Py_END_ALLOW_THREADS
@@ -67,9 +73,12 @@ METHOD(list_folder) {
         Py_ssize_t size = sizeof entry->attributes;
         set_item(&list, i, Py_BuildValue("yy#", entry->name, &entry->attributes, size));
     }
-    bool is_plain = count >= 0 && page->is_plain;
+    PyObject *result = NULL;
+    if (list)
+        result = Py_BuildValue("NOy#", list, page->is_plain ? Py_True : Py_False,
+                               page->raw + page->start, (Py_ssize_t)(page->end - page->start));
     free(page);
-    return list ? Py_BuildValue("NO", list, is_plain ? Py_True : Py_False) : NULL;
+    return result;
 }
 
 /* The tuple keeps the names alive while the interpreter's lock is given up. */
