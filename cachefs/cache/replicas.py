@@ -65,14 +65,20 @@ class Replicas:
 
     def admit_all(self, entries: list[Entry], size: int) -> bool:
         """Small files into free room, which a replica may take too."""
+        if not self._space.admit_all(entries, size):
+            return False
         for entry in entries if self._group else ():
-            self._limit(entry, 0, Claim.FREE)
-        return self._space.admit_all(entries, size)
+            if self._is_replica(entry, 0):
+                entry.rank(eviction.REPLICA)
+        return True
+
+    def _is_replica(self, entry: Entry, index: int) -> bool:
+        is_exempt = entry.is_wanted_whole or entry.priority == PINNED or entry.being_written
+        return not (is_exempt or self.owns(entry.path, index))
 
     def _limit(self, entry: Entry, index: int, claim: Claim) -> Claim | None:
         """How far a chunk may go for room. None if it must not be stored."""
-        is_exempt = entry.is_wanted_whole or entry.priority == PINNED or entry.being_written
-        if is_exempt or self.owns(entry.path, index):
+        if not self._is_replica(entry, index):
             return claim
         if entry.attrs.size > CHUNK and self._is_crowded() and self.is_remote(entry.path, index):
             entry.note_refused()
