@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import shutil
 import stat
 import sys
@@ -102,6 +103,10 @@ def _row(finding: Finding) -> tuple[str, str, str]:
     return verdict, finding.check, finding.detail + (f". Fix: {finding.fix}" if finding.fix else "")
 
 
+def _kernel() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
 def _fuse() -> Iterator[Finding]:
     lack = kernel.lack()
     detail = f"Linux {os.uname().release}" + (f": {lack}" if lack else "")
@@ -149,7 +154,7 @@ def _site_limits() -> Iterator[Finding]:
 
 def _passthrough(folder: Path) -> Finding:
     disk = mounts.holding(bytes(folder))
-    if kernel.version() < (6, 9):
+    if _kernel() < (6, 9):
         lack = "the kernel is older than 6.9", "upgrade the kernel"
     elif not fuse_device.has_sys_admin():
         lack = "it needs root", "let root mount, with --shared"

@@ -18,6 +18,7 @@ from cachefs.cache.reopens import Reopens
 from cachefs.logs import chore
 from cachefs.model import CHUNK, Attrs
 from cachefs.native import small_files
+from cachefs.system import mounts
 from cachefs.vfs.vfs import Vfs
 
 # The others come again with the next epoch.
@@ -35,6 +36,7 @@ class Miss(NamedTuple):
     needs_fetch: bool  # or else the mount has the job's handle, and fetches for it
     is_repeat: bool = False  # its latest open was
     is_same_use: bool = False  # its first open was, too
+    may_be_stale: bool = False  # what the job has read: see `Devices.keeps_old_pages`
 
 
 class Misses:
@@ -103,12 +105,14 @@ class Misses:
         turns.release()
 
     async def _load(self, batch: list[Miss]) -> None:
-        small, number = [], self._source.devices.number
+        small, number, twice_mounted = [], self._source.devices.number, mounts.twice_mounted_nfs4()
         for miss in await self._records.call(functools.partial(self._offer_stored, batch)):
             if self._key_of(miss.path) in self._space.evictor.awaited:  # its order is fetching it
                 continue
             attrs = miss.attrs._replace(dev=number(miss.attrs.dev))
             if attrs.size <= CHUNK and miss.needs_fetch and not self._revalidator.is_recent(attrs):
+                if miss.attrs.dev in twice_mounted and self._source.clocks.may_postdate_boot(attrs):
+                    miss = miss._replace(data=None, may_be_stale=True)
                 small.append(miss._replace(attrs=attrs))
             elif len(self._to_warm) < _MOST_WAITING:
                 self._to_warm[miss.path] = None
@@ -155,7 +159,10 @@ class Misses:
         attrs = miss.attrs
         file = self._catalog.ids.take(1, attrs.size)[0]
         entry = self._catalog.draft(file, self._key_of(miss.path), attrs)
-        body = self._source.small.body(miss.path, attrs, attrs.size, file=file)
+        if miss.may_be_stale:
+            body = self._source.small.body(miss.path, attrs, attrs.size, file=file)
+        else:
+            body = self._source.small.body_behind_a_job(miss.path, attrs, file)
         claim = Claim.OPEN if miss.is_repeat else Claim.MODEST
         return Newcomer(entry, claim, body, was_opened=True, is_same_use=miss.is_same_use)
 

@@ -29,6 +29,10 @@ class Clocks:
         """A ctime in the future tells nothing, so it counts as now."""
         return max(0, self.now(attrs.dev) - attrs.ctime / 1e9)
 
+    def may_postdate_boot(self, attrs: Attrs) -> bool:
+        """Whether the file may have changed while this machine has been up."""
+        return self.age(attrs) < time.clock_gettime(time.CLOCK_BOOTTIME) + _MOST_SECONDS
+
     def note_change(self, attrs: Attrs, at_most_ago: float) -> None:
         """The file got its ctime no longer ago than that."""
         least = attrs.ctime / 1e9 - time.time()

@@ -222,7 +222,7 @@ class Descriptor:
         try:
             gone = self._suspect and not self._reopen()
             if (doubts := self._doubts) != self._doubts_met:
-                _advise(self.number, os.POSIX_FADV_DONTNEED)
+                drop_pages(self.number)
                 self._doubts_met = doubts
             try:
                 if transfers and self._aside is not None:
@@ -331,6 +331,11 @@ class Descriptor:
                 return
         closes = self._descriptors
         (closes.close_soon if is_urgent else closes.close_with_others)(self.number)
+
+
+def drop_pages(fd: int) -> None:
+    """Those that the source's client holds of this file."""
+    _advise(fd, os.POSIX_FADV_DONTNEED)
 
 
 def _name(serial: int) -> str:

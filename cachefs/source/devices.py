@@ -8,7 +8,7 @@ from typing import Any
 
 from cachefs.journal import Journal, Kind, Note
 from cachefs.model import Attrs, relative_to
-from cachefs.system import kernel, mounts
+from cachefs.system import mounts
 from cachefs.system.mounts import MountInfo
 
 # These neither lock nor copy on a server. They make up inode numbers as they go, so a file has
@@ -32,8 +32,6 @@ _CACHE_OPTIONS = ("actimeo", "acregmax", "acdirmax")
 _LOCAL_LOCK_OPTIONS = {"nolock", "nobrl", "localflock"} | {
     f"local_lock={kind}" for kind in ("all", "flock", "posix")
 }
-# An earlier Linux may open a file on NFSv4 without its server, if it has that file open already.
-_UNCACHED_OPENS = 4, 20
 
 
 def _kernel_number(mount: MountInfo) -> int:
@@ -65,7 +63,6 @@ class Devices:
         self._fixed_births: set[int] = set()
         self._automounters: set[int] = set()
         self._stamped_reads: set[int] = set()
-        self._stamped_opens: set[int] = set()
         self._types: dict[int, str] = {}
         self._cache_seconds: dict[int, float] = {}
         self.longest_cache_seconds = 0.0  # of the clients for which it is known
@@ -147,13 +144,12 @@ class Devices:
         """NFSv3 asks its server at each open, and each reply to a read has the stamps after it."""
         return number in self._stamped_reads
 
-    def opens_bring_stamps(self, number: int) -> bool:
-        """NFSv4 asks its server at each open, unless a delegation shows that nothing has changed.
+    def keeps_old_pages(self, number: int) -> bool:
+        """Whether its client may show a file's new stamps, and yet read the old bytes.
 
-        A forced `stat` is a call even then. Before version 4.1 a user's opens take turns, which
-        costs more than that call.
+        An NFSv4 server recalls no delegation for a write through another mount of the same machine.
         """
-        return number in self._stamped_opens
+        return self._types.get(number) == "nfs4"
 
     def lacks_ctime(self, number: int) -> bool:
         """Samba reports the mtime in its place, which any program can set."""
@@ -208,7 +204,5 @@ class Devices:
             self._fixed_births.add(number)
         if kind == "nfs" and "nocto" not in options:
             self._stamped_reads.add(number)
-        if kind == "nfs4" and "vers=4.0" not in options and kernel.version() >= _UNCACHED_OPENS:
-            self._stamped_opens.add(number)
         if kind == "autofs":
             self._automounters.add(number)

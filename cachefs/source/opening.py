@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cachefs.model import Attrs, Identity, Who
 from cachefs.native.creates import Creation
 from cachefs.source.clocks import Clocks
-from cachefs.source.descriptors import DESCRIPTOR_FLAGS, Descriptor, Descriptors
+from cachefs.source.descriptors import DESCRIPTOR_FLAGS, Descriptor, Descriptors, drop_pages
 from cachefs.source.link import Link
 from cachefs.source.paths import SAFE_OPEN, Paths, Place
 from cachefs.source.source_file import SourceFile
@@ -57,7 +57,7 @@ class Opener:
 
         def open_file() -> Opened:
             with self._opening(who, target, flags) as file:
-                found = file.run(lambda fd: self._paths.stat(fd, sync=True))
+                found = self._refresh(file)
                 if isinstance(target, Place):
                     self._paths.check(target, found)
                 return Opened(file, found)
@@ -77,7 +77,7 @@ class Opener:
                         return None
                     raise
             with contextlib.closing(file):
-                found = file.run(lambda fd: self._paths.stat(fd, sync=True))
+                found = self._refresh(file)
                 return Opened(file.share(), found) if stat.S_ISREG(found.mode) else None
 
         return await self._link.ask(who, open_file, path_of(at))
@@ -116,6 +116,17 @@ class Opener:
             raise
         file = SourceFile(self._link, self._paths, descriptor, None, path)
         return Opened(file, Attrs.unpack(creation.packed))
+
+    def _refresh(self, file: SourceFile) -> Attrs:
+        """The server's attributes. No read afterwards gets bytes that are older."""
+
+        def refresh(fd: int) -> Attrs:
+            found = self._paths.stat(fd, sync=True)
+            if self._paths.devices.keeps_old_pages(found.dev):
+                drop_pages(fd)
+            return found
+
+        return file.run(refresh)
 
     def _wrap(
         self, who: Who, about: Target | NameIn, flags: int, open_file: Callable[[], int]

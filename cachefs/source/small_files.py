@@ -5,13 +5,7 @@ from collections.abc import Awaitable, Sequence
 
 from cachefs.model import Attrs, Who
 from cachefs.native import engine, small_files
-from cachefs.native.small_files import (
-    ASKS_FOR_STAMPS,
-    HAS_REAL_INODE,
-    OPENS_FOR_STAMPS,
-    READS_DIRECTLY,
-    Body,
-)
+from cachefs.native.small_files import ASKS_FOR_STAMPS, HAS_REAL_INODE, READS_DIRECTLY, Body
 from cachefs.source.link import Link
 from cachefs.source.paths import Paths
 
@@ -25,15 +19,18 @@ class SmallReader:
 
     def body(self, path: bytes, version: Attrs, length: int, node: int = 0, file: int = 0) -> Body:
         """For a file's first `length` bytes. It serves a `node` that is delegated to `file`."""
-        # With no node, a job may have read it on the source, and left its pages in the client.
-        traits = self.traits(version.dev) & ~(0 if node else READS_DIRECTLY)
+        traits = self.traits(version.dev)
         return small_files.new_body(path, version.pack(), length, traits, node, file)
+
+    def body_behind_a_job(self, path: bytes, version: Attrs, file: int) -> Body:
+        """The job has read it on the source, so its pages in the client spare the server."""
+        traits = self.traits(version.dev) & ~READS_DIRECTLY
+        return small_files.new_body(path, version.pack(), version.size, traits, 0, file)
 
     def traits(self, device: int) -> int:
         """How an order reads and checks the files of a device."""
         traits = HAS_REAL_INODE * self._devices.has_real_inodes(device)
         traits |= ASKS_FOR_STAMPS * (not self._devices.reads_bring_stamps(device))
-        traits |= OPENS_FOR_STAMPS * self._devices.opens_bring_stamps(device)
         return traits | READS_DIRECTLY * self._devices.is_nfs(device)
 
     def start(self, who: Who, bodies: list[Body]) -> None:

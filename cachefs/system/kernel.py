@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +14,6 @@ from cachefs.system import syscalls
 _NOBODY = Identity(65534, 65534, ())
 _TASKS = 60  # the processes and threads of a mount at its start, on 16 cores or more
 _STACK_BYTES = 256 << 10
-
-
-def version() -> tuple[int, ...]:
-    """For what cannot be tried."""
-    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def lack(read_only: bool = False, shared: bool = False) -> str | None:

@@ -1,5 +1,7 @@
 """The mount table. Reading it touches no file system, so a hung one cannot stall it."""
 
+import collections
+import contextlib
 import os
 import re
 import select
@@ -117,6 +119,20 @@ def holding(path: bytes, mounts: list[MountInfo] | None = None) -> MountInfo | N
     """The topmost mount that holds a path, which must be absolute and free of symlinks."""
     around = [m for m in mounts or table() if relative_to(path, m.path) is not None]
     return max(reversed(around), key=lambda mount: len(mount.path), default=None)
+
+
+def twice_mounted_nfs4() -> set[int]:
+    """The devices of each NFSv4 volume that has several, as mounts with different options give it.
+
+    This list has those of all mount namespaces.
+    """
+    devices = collections.defaultdict(list)
+    with contextlib.suppress(FileNotFoundError):
+        for line in Path("/proc/fs/nfsfs/volumes").read_text().splitlines():
+            if line.startswith("v4"):
+                _, server, _, device, volume, *_ = line.split()
+                devices[server, volume].append(os.makedev(*map(int, device.split(":"))))
+    return {device for same in devices.values() if len(same) > 1 for device in same}
 
 
 def resolve(path: bytes, stop_at: list[bytes]) -> bytes:

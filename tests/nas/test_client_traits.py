@@ -6,7 +6,7 @@ import time
 
 import pytest
 from exports import attach, counted, detach, make_clients_forget, new_folder, sudo
-from files import BIG, CONTENTS, INNER, SMALL, opened, read_afresh, read_all, same
+from files import BIG, CONTENTS, INNER, MIB, SMALL, noise, opened, read_afresh, read_all, same
 from people import ROOT
 from stage import CACHED
 
@@ -51,19 +51,19 @@ def test_a_reader_outlives_the_stamp_that_follows_our_own_close(site):
         assert same(read_all(fd), BIG)
 
 
-@pytest.mark.on(protocols=["nfs4"], mounters=["bare"])
-@pytest.mark.parametrize("is_delegated", [False, True], ids=["undelegated", "delegated"])
-def test_a_second_open_on_nfs4_brings_the_stamps_after_a_read(site, is_delegated):
-    """The fetch of a small file relies on it. A writer on the server rules a delegation out."""
-    path = site.anew(options=["actimeo=3600", "nocto"]).source / "small"
-    if not is_delegated:
-        site.stack.enter_context(opened(site.real / "small", os.O_WRONLY))
-    with opened(path) as fd:
-        before = os.fstat(fd)
-        (site.real / "small").write_bytes(SMALL[::-1])
-        os.close(os.open(f"/proc/self/fd/{fd}", os.O_RDONLY))
-        assert os.fstat(fd).st_ctime_ns == (site.real / "small").stat().st_ctime_ns
-        assert os.fstat(fd).st_ctime_ns > before.st_ctime_ns
+@pytest.mark.on(protocols=["nfs4"], mounters=CACHED)
+@pytest.mark.parametrize("size", [20_000, 100_000, 3 * MIB])
+def test_a_delegation_hides_no_rewrite_through_another_mount_of_this_machine(site, size):
+    """The server recalls none for that. So the client keeps its pages, even when a forced `stat`
+    has brought the new times, and an open asks nobody.
+    """
+    site.put({"data": (old := noise("old", size))})
+    site, sibling = site.anew(), site.stage.client(site.stack) / site.real.name
+    assert same((site.source / "data").read_bytes(), old)
+    with open(sibling / "data", "r+b") as file:
+        file.write(new := noise("new", size))
+    site.outlast_caches()
+    assert same((site.seen / "data").read_bytes(), new)
 
 
 @pytest.mark.on(mounters=CACHED)

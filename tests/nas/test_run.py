@@ -16,17 +16,22 @@ pytestmark = pytest.mark.on(mounters=["alice"])
 EPOCH = "import zlib; [zlib.crc32(open(name, 'rb').read()) for name in {}]"
 
 
-@pytest.mark.basic
-def test_the_main_job(site, record_property):
-    contents = {f"clips/{number}": noise(number, 20_000) for number in range(40)}
-    contents |= {"shard": noise("shard", 3 * MIB), "log": b"first\n"}
-    site.put(contents | {"old/part": noise("part", MIB) * 24, "last.pt": noise("pt", MIB) * 24})
+def start_job(site):
     options = {"python": sys.executable, "env": dict(os.environ), "cwd": "/"}
     home = new_folder("/var/tmp", ALICE)
     job = site.stack.enter_context(Running(site.source, home, "--ttl=1", **options))
     python = job.interpreter()
     site.stack.callback(python.close)
     python(f"os.chdir({str(site.source)!r})")
+    return job, python
+
+
+@pytest.mark.basic
+def test_the_main_job(site, record_property):
+    contents = {f"clips/{number}": noise(number, 20_000) for number in range(40)}
+    contents |= {"shard": noise("shard", 3 * MIB), "log": b"first\n"}
+    site.put(contents | {"old/part": noise("part", MIB) * 24, "last.pt": noise("pt", MIB) * 24})
+    job, python = start_job(site)
 
     def epoch(name):
         drop_pages(*(site.source / name for name in contents))
@@ -55,3 +60,22 @@ def test_the_main_job(site, record_property):
     python("with open('new.pt', 'wb') as file: file.write(b'weights')")
     assert python(peek("last.pt") + "os.replace('new.pt', 'last.pt')") is None
     assert (site.real / "last.pt").read_bytes() == b"weights"
+
+
+@pytest.mark.on(protocols=["nfs4"], mounters=["alice"])
+def test_pages_that_a_delegation_has_kept_too_long_are_not_cached(site):
+    """After a rewrite through another mount of this machine, the client itself gives old bytes."""
+    site.put({"data": noise("old", 20_000)})
+    (site.source / "data").read_bytes()
+    with open(site.stage.client(site.stack) / site.real.name / "data", "r+b") as file:
+        file.write(new := noise("new", 20_000))
+    site.outlast_caches()
+    job, python = start_job(site)
+
+    def read_and_cache():
+        python("len(open('data', 'rb').read())")
+        job.ask("settle", seconds=60)
+        return job.status()["cached_files"]
+
+    wait_until(read_and_cache, "the file to be cached")
+    assert python(EPOCH.format(["data"])) == [zlib.crc32(new)]

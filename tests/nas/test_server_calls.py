@@ -46,7 +46,7 @@ def written_to(site):
     return folders
 
 
-def test_small_files_cost_1_3_times_as_much_when_cold_and_a_tenth_when_warm(site, calls):
+def test_small_files_cost_little_more_when_cold_and_a_tenth_when_warm(site, calls):
     contents = {f"clips{number % 2}/{number}": noise(number, 5000) for number in range(600)}
 
     def epoch(folder):
@@ -56,7 +56,9 @@ def test_small_files_cost_1_3_times_as_much_when_cold_and_a_tenth_when_warm(site
     site.put(contents)
     bare, cached = on_a_new_client(site), site.anew().seen
     direct = calls("bare cold", epoch, bare)
-    assert calls("cachefs cold", epoch, cached) <= 1.3 * direct
+    # NFSv4 sends no stamps with a read, so it takes one more call to rule a change out.
+    checks = len(contents) * (site.protocol == "nfs4")
+    assert calls("cachefs cold", epoch, cached) <= (1.1 if checks else 1.3) * direct + checks
     time.sleep(DEFAULT_TTL)
     direct = calls("bare warm", epoch, bare)
     # Where the server judges each open, a shared mount must ask it for each file once a TTL.

@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -39,12 +38,6 @@ int open_beneath(int folder, const char *path, int flags) {
     struct how_to_open how = {.flags = flags, .resolve = NO_SYMLINKS_BENEATH};
     int fd = syscall(OPENAT2, folder, path, &how, sizeof how);
     return fd < 0 && (errno == ENOSYS || errno == EPERM) ? open_by_steps(folder, path, flags) : fd;
-}
-
-int open_again(int fd, int flags) {
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    return open(path, flags);
 }
 
 static int64_t to_nanos(struct statx_timestamp time, bool *fits) {

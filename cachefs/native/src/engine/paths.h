@@ -1,11 +1,9 @@
-/* Reaching and examining files, as system/syscalls.py does. All of these block. */
+/* Reaching and examining files on the source, as system/syscalls.py does. All of these block. */
 #pragma once
 #include "../common.h"
 
 /* It follows no symlink. Returns a descriptor, or -1. */
 int open_beneath(int folder, const char *path, int flags);
-/* Another descriptor of the very same file, or -1. */
-int open_again(int fd, int flags);
 /* The attributes of a name in a folder, or with an empty name of the descriptor itself.
  * `freshness` is one of AT_STATX_*. The file must be on `device`, which Python calls `number`.
  * Returns 0 or an errno, which is EXDEV for a file that only Python can describe. */

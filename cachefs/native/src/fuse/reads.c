@@ -3,10 +3,10 @@
 
 #include <fcntl.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "../engine/paths.h"
 #include "../index/delegations.h"
 #include "../transfer/runs.h"
 #include "affinity.h"
@@ -75,8 +75,10 @@ static struct pipe *fill_pipe(const struct fuse_out_header *header, int fd, loff
 /* This leaves no second copy to drop. `scratch` is aligned. */
 static bool read_direct(struct descriptor *file, char *scratch, const struct fuse_read_in *read) {
     if (!file->direct_fd) {
+        char path[32];
+        snprintf(path, sizeof path, "/proc/self/fd/%d", file->fd);
         int none = 0;
-        int fd = open_again(file->fd, O_RDONLY | O_CLOEXEC | O_NOATIME | O_DIRECT);
+        int fd = open(path, O_RDONLY | O_CLOEXEC | O_NOATIME | O_DIRECT);
         if (!atomic_compare_exchange_strong(&file->direct_fd, &none, fd) && fd >= 0) close(fd);
     }
     if (file->direct_fd <= 0 || read->offset % PAGE || read->size % PAGE) return false;

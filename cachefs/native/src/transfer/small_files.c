@@ -230,20 +230,10 @@ static int64_t nanos_of(struct statx_timestamp time) {
     return (uint64_t)time.tv_sec * NANOS + time.tv_nsec;
 }
 
-static int stat_after_read(int fd, unsigned traits, struct statx *found) {
-    int again = traits & OPENS_FOR_STAMPS ? open_again(fd, O_RDONLY | O_CLOEXEC | O_NONBLOCK) : -1;
-    if (again >= 0) {
-        close(again);
-        /* The read has outdated the atime, for which the client would ask after all. */
-        return statx(fd, "", AT_EMPTY_PATH, STATX_BASIC_STATS & ~STATX_ATIME, found);
-    }
-    int freshness = traits & ASKS_FOR_STAMPS ? AT_STATX_FORCE_SYNC : AT_STATX_SYNC_AS_STAT;
-    return statx(fd, "", AT_EMPTY_PATH | freshness, STATX_BASIC_STATS, found);
-}
-
 static bool is_its_version(int fd, const struct small_file *file) {
     struct statx found;
-    if (stat_after_read(fd, file->traits, &found)) return false;
+    int freshness = file->traits & ASKS_FOR_STAMPS ? AT_STATX_FORCE_SYNC : AT_STATX_SYNC_AS_STAT;
+    if (statx(fd, "", AT_EMPTY_PATH | freshness, STATX_BASIC_STATS, &found)) return false;
     if (file->traits & HAS_REAL_INODE && found.stx_ino != file->version.ino) return false;
     return S_ISREG(found.stx_mode) && found.stx_size == file->version.size &&
            nanos_of(found.stx_mtime) == file->version.mtime &&
@@ -267,6 +257,7 @@ static char *fetch(struct small_order *self, const struct small_file *file) {
     if (data && reads_directly(file) && !fcntl(fd, F_SETFL, O_DIRECT)) {
         got = read_fully(fd, data, file->length);
     } else if (data && file->length) {
+        if (file->traits & READS_DIRECTLY) posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
         posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
         got = read_fully(fd, data, file->length);
         posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);

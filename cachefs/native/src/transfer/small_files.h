@@ -9,9 +9,8 @@
 /* As in native/small_files.py. */
 enum small_state { SMALL_WAITING, SMALL_READING, SMALL_ARRIVED, SMALL_FAILED };
 #define HAS_REAL_INODE 1
-#define ASKS_FOR_STAMPS 2  /* the source's client does not learn them from the read itself */
-#define READS_DIRECTLY 4   /* past that client's pages, which it allows at any alignment */
-#define OPENS_FOR_STAMPS 8 /* a second open tells them, and may need no call */
+#define ASKS_FOR_STAMPS 2 /* the source's client does not learn them from the read itself */
+#define READS_DIRECTLY 4  /* past that client's pages, which may be old; any alignment will do */
 
 #define MOST_SMALL_BYTES (1 << 20)
 
