@@ -15,12 +15,12 @@ from cachefs.inodes.states import State
 from cachefs.model import SETTLE_SECONDS, Attrs, Who, is_examined
 from cachefs.namespace.dentries import DentryCache
 from cachefs.namespace.pin_audit import PinAudit
-from cachefs.source.scans import Cursor
+from cachefs.source.scans import FEW_NAMES, Cursor
 from cachefs.source.source import Source
 
 BYTES_A_NAME = 32  # to guess a folder's length from its size
 # A few names show that each costs a call. Only many show how many one call brings.
-_FEW_NAMES, _MANY_NAMES = 16, 128
+_MANY_NAMES = 128
 _JUDGED_SECONDS = 300.0
 
 
@@ -100,7 +100,7 @@ class Scanner:
             folder, lambda place: self._source.scan(scan.who, place, scan.cursor), scan.insists
         )
         names_a_call = len(page) / max(1, scan.cursor.waits)
-        if len(page) >= (_FEW_NAMES if names_a_call < 2 else _MANY_NAMES):
+        if len(page) >= (FEW_NAMES if names_a_call < 2 else _MANY_NAMES):
             self._yields[folder.attrs.dev] = names_a_call
         for name, packed in page if self._shared else dentries.confirm(folder, page, asked):
             attrs = Attrs.unpack(packed)

@@ -3,6 +3,7 @@
 import operator
 import os
 import resource
+import time
 from collections.abc import Callable, Iterator
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 
@@ -19,6 +20,8 @@ Pages = Iterator[tuple[Page, int]]
 
 LISTING = os.O_RDONLY | os.O_DIRECTORY
 _BATCH = 512
+# A request waits for each batch. A few names are enough to show that each costs a call.
+_BATCH_SECONDS, FEW_NAMES = 1.0, 16
 
 
 def list_unexamined(folder: int, device: int, number: int) -> Iterator[tuple[Page, bool]]:
@@ -69,7 +72,7 @@ def scan(paths: Paths, lister: Lister | None, folder: Place) -> Pages:
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
         before = _waits()
         for page, is_plain in lister(fd, device, number):
-            waits = _waits() - before if len(page) > 1 else 0
+            waits = 0 if lister is list_unexamined else _waits() - before
             yield page if is_plain else examine_all(page), waits
             before = _waits()
     finally:
@@ -98,11 +101,11 @@ class Cursor:
                 if seen := set(self.names):
                     pages = (([e for e in page if e[0] not in seen], 0) for page, _ in pages)
             # Whole pages only: what is left for a later call would be older than that call.
-            batch, waits = Page(), 0
+            batch, waits, deadline = Page(), 0, time.monotonic() + _BATCH_SECONDS
             for page, page_waits in pages:
                 batch += page
                 waits += page_waits
-                if len(batch) >= _BATCH:
+                if len(batch) >= (_BATCH if time.monotonic() < deadline else FEW_NAMES):
                     return pages, batch, waits
             return None, batch, waits
 
