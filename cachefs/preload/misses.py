@@ -105,13 +105,14 @@ class Misses:
         turns.release()
 
     async def _load(self, batch: list[Miss]) -> None:
-        small, number, twice_mounted = [], self._source.devices.number, mounts.twice_mounted_nfs4()
+        small, devices, sole = [], self._source.devices, mounts.sole_nfs4_devices()
         for miss in await self._records.call(functools.partial(self._offer_stored, batch)):
             if self._key_of(miss.path) in self._space.evictor.awaited:  # its order is fetching it
                 continue
-            attrs = miss.attrs._replace(dev=number(miss.attrs.dev))
+            attrs = miss.attrs._replace(dev=devices.number(miss.attrs.dev))
             if attrs.size <= CHUNK and miss.needs_fetch and not self._revalidator.is_recent(attrs):
-                if miss.attrs.dev in twice_mounted and self._source.clocks.may_postdate_boot(attrs):
+                may_miss_writes = devices.keeps_old_pages(attrs.dev) and miss.attrs.dev not in sole
+                if may_miss_writes and self._source.clocks.may_postdate_boot(attrs):
                     miss = miss._replace(data=None, may_be_stale=True)
                 small.append(miss._replace(attrs=attrs))
             elif len(self._to_warm) < _MOST_WAITING:

@@ -118,7 +118,7 @@ class Opener:
         return Opened(file, Attrs.unpack(creation.packed))
 
     def _refresh(self, file: SourceFile) -> Attrs:
-        """The server's attributes. No read afterwards gets bytes that are older."""
+        """The server's attributes. The client's pages must not be older, but mapped ones stay."""
 
         def refresh(fd: int) -> Attrs:
             found = self._paths.stat(fd, sync=True)

@@ -121,18 +121,18 @@ def holding(path: bytes, mounts: list[MountInfo] | None = None) -> MountInfo | N
     return max(reversed(around), key=lambda mount: len(mount.path), default=None)
 
 
-def twice_mounted_nfs4() -> set[int]:
-    """The devices of each NFSv4 volume that has several, as mounts with different options give it.
+def sole_nfs4_devices() -> set[int]:
+    """Those that are their NFSv4 volume's only one. Mounts with other options get another.
 
-    This list has those of all mount namespaces.
+    The kernel lists those of all mount namespaces, but of only this network namespace.
     """
     devices = collections.defaultdict(list)
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(OSError):
         for line in Path("/proc/fs/nfsfs/volumes").read_text().splitlines():
             if line.startswith("v4"):
                 _, server, _, device, volume, *_ = line.split()
                 devices[server, volume].append(os.makedev(*map(int, device.split(":"))))
-    return {device for same in devices.values() if len(same) > 1 for device in same}
+    return {same[0] for same in devices.values() if len(same) == 1}
 
 
 def resolve(path: bytes, stop_at: list[bytes]) -> bytes:
