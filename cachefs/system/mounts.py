@@ -1,7 +1,6 @@
 """The mount table. Reading it touches no file system, so a hung one cannot stall it."""
 
 import collections
-import contextlib
 import os
 import re
 import select
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cachefs.config import FS_TYPE, JOB_POINTS
+from cachefs.errors import GONE, REFUSED, tolerate
 from cachefs.model import relative_to
 
 NETWORK_TYPES = ("nfs", "cifs", "smb", "fuse.", "lustre", "gpfs", "ceph", "beegfs", "9p", "afs")
@@ -127,7 +127,7 @@ def sole_nfs4_devices() -> set[int]:
     The kernel lists those of all mount namespaces, but of only this network namespace.
     """
     devices = collections.defaultdict(list)
-    with contextlib.suppress(OSError):
+    with tolerate(GONE | REFUSED):
         for line in Path("/proc/fs/nfsfs/volumes").read_text().splitlines():
             if line.startswith("v4"):
                 _, server, _, device, volume, *_ = line.split()
