@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 
 from cachefs.admin.admin import Admin
 from cachefs.admin.ahead import Part
@@ -11,6 +10,7 @@ from cachefs.control.request import Request
 from cachefs.control.server import ADMINS, ANYONE, USERS, Command
 from cachefs.errors import UserError
 from cachefs.preload.lender import Lender
+from cachefs.system import mounts
 from cachefs.units import Size
 
 
@@ -64,7 +64,7 @@ def for_jobs(leaving: Leaving) -> dict[str, Command]:
 
 
 def for_library(lender: Lender, mount_device: str) -> dict[str, Command]:
-    ours = os.makedev(*map(int, mount_device.split(":")))
+    ours = mounts.device_number(mount_device)
     return {
         "lend": Command(lambda r: lender.lend((int(_amount(r, "device")), ours)), ADMINS),
         "settle": Command(lambda r: lender.settle(_amount(r, "seconds")), ADMINS),

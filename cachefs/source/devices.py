@@ -1,7 +1,6 @@
 """The file systems under the source: our numbers for them, and what tells their files apart."""
 
 import math
-import os
 import stat
 import threading
 from typing import Any
@@ -32,10 +31,6 @@ _CACHE_OPTIONS = ("actimeo", "acregmax", "acdirmax")
 _LOCAL_LOCK_OPTIONS = {"nolock", "nobrl", "localflock"} | {
     f"local_lock={kind}" for kind in ("all", "flock", "posix")
 }
-
-
-def _kernel_number(mount: MountInfo) -> int:
-    return os.makedev(*map(int, mount.device.split(":")))
 
 
 def _cache_seconds(mount: MountInfo | None) -> float:
@@ -186,7 +181,7 @@ class Devices:
         return self._by_place.setdefault(place, len(self._by_place) % 0xFFFF + 1)
 
     def _beneath(self, table: list[MountInfo]) -> dict[int, MountInfo]:
-        return {_kernel_number(m): m for m in table if relative_to(m.path, self._top)}
+        return {mounts.device_number(m.device): m for m in table if relative_to(m.path, self._top)}
 
     def _learn(self, number: int, mount: MountInfo | None) -> None:
         kind, options = (mount.type, mount.options.split(",")) if mount else ("", [])

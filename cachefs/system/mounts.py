@@ -121,6 +121,11 @@ def holding(path: bytes, mounts: list[MountInfo] | None = None) -> MountInfo | N
     return max(reversed(around), key=lambda mount: len(mount.path), default=None)
 
 
+def device_number(text: str) -> int:
+    """The `st_dev` that /proc writes as major:minor."""
+    return os.makedev(*map(int, text.split(":")))
+
+
 def sole_nfs4_devices() -> set[int]:
     """Those that are their NFSv4 volume's only one. Mounts with other options get another.
 
@@ -131,7 +136,7 @@ def sole_nfs4_devices() -> set[int]:
         for line in Path("/proc/fs/nfsfs/volumes").read_text().splitlines():
             if line.startswith("v4"):
                 _, server, _, device, volume, *_ = line.split()
-                devices[server, volume].append(os.makedev(*map(int, device.split(":"))))
+                devices[server, volume].append(device_number(device))
     return {same[0] for same in devices.values() if len(same) == 1}
 
 
