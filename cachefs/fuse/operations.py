@@ -303,14 +303,14 @@ class Operations(pyfuse3.Operations):
     def _asking(self, ctx: RequestContext, call: Call, node: int) -> Iterator[Caller]:
         request = Request(call, (node,))
         with self._sent_back.trying(ctx.pid, request) as insists, self._question(ctx.pid):
-            yield self._guard.caller(ctx, insists)
+            yield self._caller_of(request, ctx, insists)
 
     @contextlib.contextmanager
     def _changing(
         self, ctx: RequestContext, request: Request, ends_call: bool = True
     ) -> Iterator[Caller]:
         with self._sent_back.trying(ctx.pid, request) as insists, self._change():
-            yield self._guard.caller(ctx, insists)
+            yield self._caller_of(request, ctx, insists)
             if ends_call:
                 self._sent_back.note_over(ctx.pid)
 
@@ -326,6 +326,13 @@ class Operations(pyfuse3.Operations):
             ticket = self._intents.request_of(request.nodes[0], ctx.pid)
             async with self._intents.of(ticket) as intent:
                 yield intent, caller
+
+    def _caller_of(self, request: Request, ctx: RequestContext, insists: bool) -> Caller:
+        """Unless the request is sent back. Only its last node can be a file."""
+        caller = self._guard.caller(ctx, insists)
+        if node := self._table.nodes.get(request.nodes[-1]):
+            self._vfs.retry.check_spelling(node, caller)
+        return caller
 
     def _caller_at(self, node: Node, ctx: RequestContext, caller: Caller) -> Caller:
         """An earlier call's ESTALE must not let this one write through a name that is gone."""

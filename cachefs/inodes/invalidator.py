@@ -72,6 +72,20 @@ class Invalidator:
                     names.append((folder, name))
         await self.expire_in_kernel(_without_folders(names))
 
+    def take_spellings(self, node: Node, names: list[Name]) -> None:
+        """A change through another spelling has ended these.
+
+        That change holds their folder's lock, so the kernel forgets them only after it has
+        returned. Until then the calls that reach the node are sent back.
+        """
+
+        async def tell() -> None:
+            await self._kernel.expire_names([(folder.id, name) for folder, name in names])
+            self._expiry.end_misnaming(node)
+
+        self._expiry.begin_misnaming(node)
+        self._spawn(tell)
+
     def expire_under(self, folder: Directory) -> None:
         self._expire(set(self._table.walk(folder)))
 

@@ -173,8 +173,9 @@ class DentryCache:
 
     def _remove_all_spellings(self, at: Name) -> None:
         node = at[0].children.get(at[1])
-        for other in self._table.spellings(node) if node else ():
-            if other != at:
+        if node and (others := [other for other in self._table.spellings(node) if other != at]):
+            self._inodes.invalidator.take_spellings(node, others)
+            for other in others:
                 self._catalog.discard_path(self._paths.key(*other))
                 self._table.remove_name(*other)
         self._table.remove_name(*at)

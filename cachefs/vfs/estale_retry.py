@@ -51,11 +51,17 @@ class EstaleRetry:
             if file := self._files.get(node):
                 file.retries.note_arrival()
             return
-        if not node.parent or node.state in RETIRED:
+        if not node.parent or node.state in RETIRED or self._inodes.expiry.is_misnamed(node):
             raise SourceChanged
         # The kernel does not say by which of a file's names the caller came.
         if writes and (self._paths.is_doubted(node) or len(self._table.names(node)) > 1):
             self.send_back(node)
+
+    def check_spelling(self, node: Node, caller: Caller) -> None:
+        """The same for a call that may also have come through a handle, and then has one try."""
+        if self._inodes.expiry.is_misnamed(node) and not caller.insists:
+            if not self._files.table.has_handles(node):
+                raise SourceChanged
 
     def check_fresh(self, node: Node) -> None:
         """For a first try that must see all that was done before, also to the folders above."""

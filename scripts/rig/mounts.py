@@ -130,6 +130,15 @@ def count_descriptors(pid: int) -> int:
     return count
 
 
+@contextlib.contextmanager
+def stopped(pid: int) -> Iterator[None]:
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
 def is_running(pid: int) -> bool:
     """Whether any thread of the process is left."""
     try:

@@ -5,7 +5,6 @@ import functools
 import http.client
 import os
 import re
-import signal
 import ssl
 import tempfile
 import time
@@ -72,15 +71,6 @@ def again_if_late(test):
 
 def await_problem(node, peer, text):
     wait_until(lambda: text in node.problems().get(peer.host, ""), f"a problem with {text!r}")
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def want_of(root, name, offset=0, length=None):

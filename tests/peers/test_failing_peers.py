@@ -11,13 +11,13 @@ import threading
 import time
 
 import pytest
-from peerkit import LARGE, SMALL, again_if_late, await_problem, owned_by, ran_late, read, stopped
+from peerkit import LARGE, SMALL, again_if_late, await_problem, owned_by, ran_late, read
 
 from cachefs.cache.seals import seal
 from cachefs.peers.hosts import DEFAULT_PORT
 from rig.cluster import await_peers, start_together
 from rig.jobs import together
-from rig.mounts import MIB, settle, wait_until
+from rig.mounts import MIB, settle, stopped, wait_until
 
 
 def uses_peer(reader, peer, dataset, names):

@@ -1,5 +1,6 @@
 """A share that ignores case: all spellings of a name are one file."""
 
+import contextlib
 import os
 import subprocess
 
@@ -7,6 +8,7 @@ import pytest
 
 from reading.probes import read_afresh
 from rig.jobs import outcome
+from rig.mounts import stopped
 
 pytestmark = pytest.mark.also_plain
 
@@ -39,3 +41,58 @@ def test_a_name_that_goes_through_one_spelling_is_gone_in_all(share):
     (share.seen / "SMALL").unlink()
     assert sorted(os.listdir(share.seen)) == sorted(os.listdir(share.real))
     assert outcome(os.stat, share.seen / "small") == "ENOENT"
+
+
+def _kernel_is_told_late(share):
+    """It holds the folder's lock during a change, so it forgets other spellings only afterwards."""
+    return stopped(share.mount.notifier()) if share.mount else contextlib.nullcontext()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        os.stat,
+        read_afresh,
+        lambda path: os.chmod(path, 0o600),
+        lambda path: os.truncate(path, 0),
+        lambda path: os.link(path, path.with_name("link")),
+    ],
+    ids=["stat", "read", "chmod", "truncate", "link"],
+)
+@pytest.mark.parametrize(
+    "change", [os.unlink, lambda path: path.rename(path.with_name("moved"))], ids=["rm", "mv"]
+)
+def test_the_very_next_call_finds_the_other_spelling_gone(share, change, call):
+    share.warm("small")
+    with _kernel_is_told_late(share):
+        change(share.seen / "SMALL")
+        assert outcome(call, share.seen / "small") == "ENOENT"
+
+
+def test_a_log_that_is_rotated_through_another_spelling_is_not_overwritten(share):
+    share.warm("small")
+    before = (share.real / "small").read_bytes()
+    with _kernel_is_told_late(share):
+        (share.seen / "SMALL").rename(share.seen / "old")
+        assert read_afresh(share.seen / "old") == before
+        (share.seen / "small").write_bytes(b"new")
+    assert (share.real / "old").read_bytes() == before
+    assert (share.real / "small").read_bytes() == b"new"
+
+
+def test_a_file_that_is_replaced_through_one_spelling_is_new_in_all(share):
+    share.warm("small")
+    (share.seen / "draft").write_bytes(b"new")
+    with _kernel_is_told_late(share):
+        (share.seen / "draft").rename(share.seen / "SMALL")
+        assert (share.seen / "small").stat().st_size == 3
+        assert read_afresh(share.seen / "small") == b"new"
+
+
+def test_a_handle_outlives_a_move_through_another_spelling(share):
+    before = (share.real / "small").read_bytes()
+    with (share.seen / "small").open("rb") as held, _kernel_is_told_late(share):
+        (share.seen / "SMALL").rename(share.seen / "moved")
+        os.fchmod(held.fileno(), 0o600)
+        assert os.fstat(held.fileno()).st_size == len(before)
+        assert held.read() == before
