@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-HANDOVER, OLDEST_HANDOVER = 4, 2
+HANDOVER, OLDEST_HANDOVER = 5, 2
 OPENED = struct.Struct("=QQIII")  # as in native/src/journal/pending.c: request, node, uid, gid, pid
 DEVICE = "device"  # the name of the mount's /dev/fuse in the fd store
 _PICKLE_PROTOCOL = 4

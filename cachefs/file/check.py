@@ -217,8 +217,6 @@ class Check:
             return
         file.apply(Event.MATCHED, found)
         self._attr_replies.announce(file.node)
-        if has_grown:
-            file.pages.expect_drop()
         if has_moved and is_mixing and not (file.is_whole and entry and not entry.hides_chunks):
             self.mixtures += 1
             file.apply(Event.DISTRUSTED)

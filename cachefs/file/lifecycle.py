@@ -181,6 +181,8 @@ class Lifecycle:
         self, file: "OpenFile", event: Event, effects: Effect, attrs: Attrs | None
     ) -> None:
         file.copy.doubt_right_after(event, attrs or file.attrs)
+        is_larger = attrs is not None and attrs.size > file.attrs.size
+        has_grown_elsewhere = is_larger and event not in (Event.WROTE, Event.STAMPED)
         file.attrs = attrs or file.attrs
         entry = file.copy.live if attrs else None
         if effects & Effect.DROP_COPY or (entry and entry.attrs.size != file.attrs.size):
@@ -190,10 +192,10 @@ class Lifecycle:
             entry.set_attrs(file.attrs)
         if effects & Effect.OUTDATE_COPY:
             file.copy.outdate()
-        if effects & Effect.DROP_PAGES:
-            if reader := file.source.reader:
-                reader.descriptor.doubt_pages()
-            file.pages.mark_stale()
+        if effects & Effect.DROP_PAGES and (reader := file.source.reader):
+            reader.descriptor.doubt_pages()
+        if effects & Effect.DROP_PAGES or has_grown_elsewhere:
+            file.pages.mark_stale(has_grown_elsewhere)
         self._apply_to_names(file.node, effects)
 
     def _apply_to_names(self, node: Node, effects: Effect) -> None:

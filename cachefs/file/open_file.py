@@ -48,7 +48,7 @@ class OpenFile:
         self.source = Descriptors(self, files.table.opener_of(node), files.source, inodes.paths)
         self.copy = CachedCopy(self, cache, inodes.paths)
         self.memory = Memory(self, log)
-        self.pages = PageCache(self, inodes.kernel, files.attr_replies, spawn)
+        self.pages = PageCache(self, inodes, files.attr_replies, spawn)
         self.comparer = Comparer(self, cache)
         self.check = Check(self, files.revalidator, files.attr_replies, cache, files.locks, spawn)
         self.writes = OwnWrites(self, inodes.paths, spawn)

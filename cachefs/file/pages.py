@@ -3,6 +3,11 @@
 The kernel copies a write into its page, unlocks the page, and only then sends us the write. If the
 page is dropped and read again meanwhile, it holds the old bytes for good. So around a drop we see
 every read, and a write that follows a read of its range drops that range again before its reply.
+
+The kernel also pads a file's last page with zeros. When a reply shows it a larger size, it takes
+the size first and drops the pages afterwards, so that other readers can get the padding as data.
+So when a file grows elsewhere, no reply shows its size until we have dropped the pages. The kernel
+then ignores the replies that it was waiting for, so we also tell it the size unasked.
 """
 
 import math
@@ -11,7 +16,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from cachefs.file.attr_replies import AttrReplies
-from cachefs.inodes.kernel import Kernel
+from cachefs.inodes.inodes import Inodes
 from cachefs.inodes.node import PageState
 from cachefs.inodes.states import FOLLOWS_SOURCE
 from cachefs.model import NEVER, Spawn
@@ -25,17 +30,20 @@ _INLINE_BYTES = 8 << 20
 _WATCH_SECONDS = 1.0
 # A page that the write covers in part may stay locked until the reply.
 _BEFORE_REPLY_SECONDS = 0.05
+# During a truncation the kernel writes no dirty page back, and so cannot drop one.
+_BEFORE_TRUNCATION_SECONDS = 1.0
 
 
 class PageCache:
     """Owns the drops of one file's pages that are under way, and the watch on its reads."""
 
     def __init__(
-        self, file: "OpenFile", kernel: Kernel, attr_replies: AttrReplies, spawn: Spawn
+        self, file: "OpenFile", inodes: Inodes, attr_replies: AttrReplies, spawn: Spawn
     ) -> None:
-        self._file, self._kernel = file, kernel
+        self._file, self._kernel, self._expiry = file, inodes.kernel, inodes.expiry
         self._attr_replies, self._spawn = attr_replies, spawn
         self._drops: set[trio.Event] = set()
+        self._growths: set[trio.Event] = set()  # that the kernel is being told of
         self._watch_until = NEVER
         self._watched_reads: tuple[int, int] | None = None  # their span, since the last write
 
@@ -52,13 +60,25 @@ class PageCache:
     def are_quiet(self) -> bool:
         return not (self._drops or self.are_watched)
 
-    def mark_stale(self) -> None:
+    @property
+    def hide_size(self) -> bool:
+        """Whether a reply must not show the file's size yet."""
+        return bool(self._growths)
+
+    def mark_stale(self, has_grown: bool = False) -> None:
         """They go now if a handle can read them, and otherwise before the next open returns."""
         file = self._file
         file.node.note_pages_stale()
-        if file.node.pages is PageState.STALE and file.handles.any():
-            if file.handles.readers or file.handles.native():
+        if file.handles.any() and (file.handles.readers or file.handles.native()):
+            if has_grown:
+                self._start_growth()
+            elif file.node.pages is PageState.STALE:
                 self._start_drop()
+
+    async def until_size_shows(self) -> None:
+        """Not for a request that has locked a page."""
+        while self._growths:
+            await next(iter(self._growths)).wait()
 
     async def make_current(self) -> None:
         file = self._file
@@ -79,10 +99,10 @@ class PageCache:
                 self.mark_stale()
             await self.make_current()
 
-    def expect_drop(self) -> None:
-        """The kernel drops pages by itself when it learns a size that it did not expect."""
-        if self._file.handles.writers > self._file.handles.opening and not self._drops:
-            self._watch(trio.current_time() + _WATCH_SECONDS)
+    async def before_truncation_reply(self) -> None:
+        """A size that we are telling the kernel must not arrive after this one."""
+        with trio.move_on_after(_BEFORE_TRUNCATION_SECONDS):
+            await self.until_size_shows()
 
     def note_read(self, offset: int, size: int) -> None:
         if self._file.handles.writers and (self.are_watched or self._file.state in FOLLOWS_SOURCE):
@@ -108,13 +128,33 @@ class PageCache:
         self._watch_until = until
         self._file.changed()
 
+    def _start_growth(self) -> None:
+        file, node, size = self._file.hold(), self._file.node, self._file.attrs.size
+
+        async def grow() -> None:
+            try:
+                await dropped.wait()
+                if file.attrs.size >= size:
+                    await self._kernel.extend(node.id, size)
+            finally:
+                self._growths.remove(done)
+                self._expiry.release(node)
+                file.changed()
+                done.set()
+                file.release()
+
+        self._growths.add(done := trio.Event())
+        self._expiry.withhold(node)
+        dropped = self._start_drop()
+        self._spawn(grow)
+
     def _start_drop(self, offset: int = 0, length: int = 0) -> trio.Event:
         file, is_whole = self._file, not offset and not length
         self._drops.add(done := trio.Event())
         if is_whole:
             file.node.note_pages_dropped()
         self._watch(math.inf if file.handles.writers else self._watch_until)
-        waits = is_whole and self._attr_replies.is_under_way(file.node)
+        waits = is_whole and not self._growths and self._attr_replies.is_under_way(file.node)
         self._spawn(self._drop, file.hold(), done, offset, length, waits)
         return done
 

@@ -31,6 +31,12 @@ class Entries:
         self._table.lend(node, entry.entry_timeout)
         return entry
 
+    async def claim_file(self, node: Node) -> EntryAttributes:
+        """The same for a file that may be open, whose size may have to wait."""
+        with self._table.holding(node):
+            await self._files.until_size_shows(node)
+            return self.claim(node)
+
     def entry(self, node: Node) -> EntryAttributes:
         """pyfuse3 takes `st_ino` for the node's id. The fast path moves the generation there."""
         entry = self.describe(node)

@@ -68,6 +68,9 @@ class KernelLookups:
                 with self._guard.question(thread), self._table.holding(node):
                     await self._vfs.access.permissions.check_endpoint(node, thread, caller)
                     return self._entries.claim(node)
+        if self._vfs.files.hides_size(node):
+            with self._guard.question(thread):
+                return await self._entries.claim_file(node)
         return self._entries.claim(node)
 
     def _note_allowed(self, at: Name, node: Node, who: Identity, thread: int) -> None:

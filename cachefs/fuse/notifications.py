@@ -14,7 +14,7 @@ ANSWER = struct.Struct(f"={TOKEN_BYTES}si")  # the order's token, and an errno o
 # A name has at most PATH_MAX bytes, and an order has to fit a socket's default buffer.
 MOST_IN_AN_ORDER, MAX_ORDER = 32, 160 << 10
 
-_INVAL_INODE, _INVAL_ENTRY, _EXPIRE_ONLY = 2, 3, 1
+_INVAL_INODE, _INVAL_ENTRY, STORE, _EXPIRE_ONLY = 2, 3, 4, 1
 
 
 def expire_attrs(node: int) -> bytes:
@@ -23,6 +23,14 @@ def expire_attrs(node: int) -> bytes:
 
 def drop_pages(node: int, offset: int, length: int) -> bytes:
     return to_kernel(_INVAL_INODE, 0, struct.pack("=Qqq", node, offset, length))
+
+
+def extend(node: int, size: int) -> bytes:
+    """The kernel takes a size from a store of the last byte, before it reads that byte.
+
+    The notifier lets that read fail. A real byte could overwrite what a mapping has just written.
+    """
+    return to_kernel(STORE, 0, struct.pack("=QQI4xx", node, size - 1, 1))
 
 
 def expire_name(folder: int, name: bytes) -> bytes:

@@ -21,7 +21,7 @@ from cachefs.system import processes, ticks
 from cachefs.system.threads import in_thread
 
 _MODULE = "cachefs.fuse.notifier_process"
-_LINK = "notifier 1"
+_LINK = "notifier 2"
 _RETRY_SECONDS = _LOOK_SECONDS = 1.0
 # Silence is counted in looks, so that a daemon that was suspended with it finds none.
 _LOOKS_TO_HANG = 4
@@ -43,6 +43,10 @@ class Notifier:
         inherited = fd_store.inherit(_LINK)
         self._link = None if inherited is None else trio.socket.socket(fileno=inherited)
         self.process = Process(*journal.load(Kind.NOTE, Note.NOTIFIER) or (0, 0))
+        if not self._link and not self.process.has_died():
+            # It is another release's. Once its link closed, it would take the mount for dead.
+            with tolerate({errno.ESRCH}):
+                os.kill(self.process.pid, signal.SIGKILL)
         # An earlier daemon's answers may still come.
         self._tokens = itertools.count(journal.generation << 40)
         self._unanswered: dict[bytes, _Order] = {}

@@ -5,21 +5,24 @@ wait. In the daemon, such a thread would keep /dev/fuse open after a kill. The r
 never fail, and neither the daemon nor the job could ever exit. This process has only a clone of the
 device, so the kernel fails what the daemon had read once the daemon and its keepers are gone.
 
-It serves all daemons of a mount, so its messages cannot change. It imports little, to stay small.
+It serves all daemons of a mount, so new messages need a new name for its link. It imports little,
+to stay small.
 """
 
 import contextlib
 import errno
+import mmap
 import os
 import sys
 import time
 
 from cachefs.background import Background
 from cachefs.errors import tolerate
-from cachefs.fuse.notifications import ANSWER, MAX_ORDER, NOT_WANTED, TOKEN_BYTES
+from cachefs.fuse.notifications import ANSWER, MAX_ORDER, NOT_WANTED, STORE, TOKEN_BYTES
 from cachefs.native.wire import IN_HEADER, MAX_REQUEST, OUT_HEADER, to_kernel
 
 _LOOK_SECONDS = 0.002
+_UNREADABLE_BYTE = mmap.mmap(-1, 1, prot=0)
 
 
 class _Orders:
@@ -42,14 +45,22 @@ class _Orders:
         at, code = TOKEN_BYTES, 0
         try:
             while at < len(order):
-                start, at = at, at + OUT_HEADER.unpack_from(order, at)[0]
+                length, kind, _ = OUT_HEADER.unpack_from(order, at)
                 with tolerate(NOT_WANTED):
-                    os.write(self._device, order[start:at])
+                    self._send(kind, order[at : at + length])
+                at += length
         except OSError as error:
             code = error.errno or errno.EIO
         with contextlib.suppress(ConnectionError):
             os.write(self._link, ANSWER.pack(order[:TOKEN_BYTES], code))
         self.under_way.discard(order)
+
+    def _send(self, kind: int, notification: bytes) -> None:
+        if kind == STORE:  # see `notifications.extend`
+            with tolerate({errno.EFAULT}):
+                os.writev(self._device, [notification[:-1], _UNREADABLE_BYTE])
+        else:
+            os.write(self._device, notification)
 
 
 def _refuse_a_request(device: int) -> None:

@@ -76,6 +76,7 @@ class Operations(pyfuse3.Operations):
                 self._vfs.files.lifecycle.revive(node)
                 await self._namespace.refresher.revalidate(node, caller.who)
                 await self._vfs.open_watch.before_attrs(node)
+                await self._vfs.files.until_size_shows(node)
             entry = self._entries.describe(node)
             if self._namespace.links.may_rewrite(entry.st_mode):
                 entry.st_size = await self._namespace.links.size(node, caller)
@@ -105,6 +106,8 @@ class Operations(pyfuse3.Operations):
             )
             if change != Change():
                 await self._vfs.attributes.change(node, change, caller)
+            if not fields.update_size:
+                await self._vfs.files.until_size_shows(node)
             return self._entries.describe(node)
 
     async def access(self, inode: int, mode: int, ctx: RequestContext) -> bool:
@@ -141,7 +144,7 @@ class Operations(pyfuse3.Operations):
                 node, opened = await self._vfs.creator.create_new(at, *how)
             else:
                 node, opened = await self._replay.create(intent, at, *how)
-            entry = self._entries.claim(node)
+            entry = await self._entries.claim_file(node)
             self._vfs.bulk.delegate(opened.fh, shown_ino=entry.generation)
             return self._info(opened, ctx), entry
 
@@ -202,6 +205,8 @@ class Operations(pyfuse3.Operations):
                 name, folder = dots[offset]
                 pyfuse3.readdir_reply(token, name, self._entries.entry(folder), offset + 1)
             for offset, name, node in entries:
+                if isinstance(node, Node) and self._vfs.files.hides_size(node):
+                    node = node.attrs
                 entry = self._entries.entry(node) if isinstance(node, Node) else bare_entry(node)
                 if not pyfuse3.readdir_reply(token, name, entry, offset + _DOTS):
                     break
@@ -241,7 +246,7 @@ class Operations(pyfuse3.Operations):
         request = Request(Call.CHANGE_NAME, (new_parent_inode, inode), (new_name,))
         async with self._once(ctx, request) as (intent, caller):
             node, at = self._table.get(inode), (self._table.directory(new_parent_inode), new_name)
-            return self._entries.claim(await self._replay.link(intent, node, at, caller))
+            return await self._entries.claim_file(await self._replay.link(intent, node, at, caller))
 
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
         await self._remove(parent_inode, name, ctx, is_folder=False)

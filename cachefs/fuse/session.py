@@ -189,6 +189,9 @@ class Session:
     async def drop_pages(self, node: int, offset: int = 0, length: int = 0) -> None:
         await self._notify(notifications.drop_pages(node, offset, length))
 
+    async def extend(self, node: int, size: int) -> None:
+        await self._notify(notifications.extend(node, size))
+
     async def expire_names(self, names: list[tuple[int, bytes]]) -> None:
         """The kernel locks the folder for this, so it can wait behind any request."""
 

@@ -45,7 +45,7 @@ class Expiry:
         self.has_immutable = immutable.is_used
         self._flushed = self._rights_voided = NEVER
         self._locks: list[float] = []  # when each was taken
-        self._misnamed: list[Node] = []  # once for each change that the kernel is being told of
+        self._withheld: list[Node] = []  # once for each `withhold`
         self._job_began = self._doubted_before = trio.current_time()
         self._announce_doubt()
 
@@ -128,20 +128,17 @@ class Expiry:
 
     def publish(self, node: Node, with_name: bool = False) -> None:
         """Let the fast path rely on a node's attributes and times, which are now in step."""
-        if node not in self._misnamed:
+        if node not in self._withheld:
             lasts = self.has_immutable and not self._shared and self.is_immutable(node)
             self._index.offer(node, CURRENT | NAMED * with_name | LASTING * lasts)
 
-    def begin_misnaming(self, node: Node) -> None:
-        """The kernel holds a name that we have taken from it, so Python must see each call."""
-        self._misnamed.append(node)
-        self.expire(node)
+    def withhold(self, node: Node) -> None:
+        """Until a `release`, only Python answers for a node, and the kernel keeps no answer."""
+        self._withheld.append(node)
+        node.offer(0, CURRENT)
 
-    def end_misnaming(self, node: Node) -> None:
-        self._misnamed.remove(node)
-
-    def is_misnamed(self, node: Node) -> bool:
-        return node in self._misnamed
+    def release(self, node: Node) -> None:
+        self._withheld.remove(node)
 
     def publish_terms(self) -> None:
         """By these the fast path judges as `holds` and `is_vouched` do."""
@@ -159,7 +156,7 @@ class Expiry:
 
     def kernel_timeouts(self, node: Node) -> tuple[float, float]:
         """How long the kernel may keep the node's name, and its attributes."""
-        if node in self._misnamed:
+        if node in self._withheld:
             return 0, 0
         state, left = node.state, self._time_left(node.checked)
         # A folder's name cannot be taken back from every kernel, so that is only ever lent.

@@ -25,6 +25,11 @@ class Invalidator:
     ) -> None:
         self._table, self._expiry, self._changes = table, expiry, changes
         self._kernel, self._spawn = kernel, spawn
+        self._misnamed: list[Node] = []  # once for each `take_spellings` under way
+
+    def is_misnamed(self, node: Node) -> bool:
+        """Whether the kernel may still reach it by a spelling that a change of ours has ended."""
+        return node in self._misnamed
 
     async def expire_in_kernel(self, names: list[Name]) -> None:
         """The kernel locks a folder to forget a name, so this gives up behind a call that hangs."""
@@ -81,9 +86,11 @@ class Invalidator:
 
         async def tell() -> None:
             await self._kernel.expire_names([(folder.id, name) for folder, name in names])
-            self._expiry.end_misnaming(node)
+            self._misnamed.remove(node)
+            self._expiry.release(node)
 
-        self._expiry.begin_misnaming(node)
+        self._misnamed.append(node)
+        self._expiry.withhold(node)
         self._spawn(tell)
 
     def expire_under(self, folder: Directory) -> None:

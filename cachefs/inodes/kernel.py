@@ -20,6 +20,9 @@ class Kernel(Protocol):
     async def drop_pages(self, node: int, offset: int = 0, length: int = 0) -> None:
         """It waits for each page that is being read or written. A length of 0 is to the end."""
 
+    async def extend(self, node: int, size: int) -> None:
+        """Make a file at least this long. It waits as a drop does."""
+
     async def look_up(self, path: bytes, who: Who = None) -> None:
         """Have it ask us for a path in the mount."""
 

@@ -44,6 +44,7 @@ class EstaleRetry:
     ) -> None:
         self._inodes, self._table, self._paths = inodes, inodes.table, inodes.paths
         self._files, self._dentries, self._index, self._source = files, dentries, index, source
+        self._is_misnamed = inodes.invalidator.is_misnamed
 
     def check(self, node: Node, writes: bool, caller: Caller) -> None:
         """Send back a first try whose path may lead elsewhere by now."""
@@ -51,7 +52,7 @@ class EstaleRetry:
             if file := self._files.get(node):
                 file.retries.note_arrival()
             return
-        if not node.parent or node.state in RETIRED or self._inodes.expiry.is_misnamed(node):
+        if not node.parent or node.state in RETIRED or self._is_misnamed(node):
             raise SourceChanged
         # The kernel does not say by which of a file's names the caller came.
         if writes and (self._paths.is_doubted(node) or len(self._table.names(node)) > 1):
@@ -59,7 +60,7 @@ class EstaleRetry:
 
     def check_spelling(self, node: Node, caller: Caller) -> None:
         """The same for a call that may also have come through a handle, and then has one try."""
-        if self._inodes.expiry.is_misnamed(node) and not caller.insists:
+        if self._is_misnamed(node) and not caller.insists:
             if not self._files.table.has_handles(node):
                 raise SourceChanged
 

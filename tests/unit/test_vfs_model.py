@@ -41,6 +41,9 @@ class NoKernel:
     async def drop_pages(self, node, offset=0, length=0):
         pass
 
+    async def extend(self, node, size):
+        pass
+
     async def expire_names(self, names):
         pass
 

@@ -1,0 +1,66 @@
+"""The kernel pads a file's last page with zeros. No reader may see them once the file has grown."""
+
+import os
+import time
+
+import pytest
+
+from reading.probes import opened
+from rig.jobs import Job
+from rig.mounts import MIB, settle
+
+TTL, LINE = 0.05, b"one more line\n"
+# Those whose replies tell the kernel a file's size.
+CALLS = {
+    "fstat": lambda path, fd: os.fstat(fd),
+    "stat": lambda path, fd: os.stat(path),
+    "listing": lambda path, fd: os.listdir(path.parent),
+    "chmod": lambda path, fd: os.fchmod(fd, 0o600),
+    "link": lambda path, fd: os.link(path, path.with_name(f"link{time.monotonic_ns()}")),
+}
+
+
+@pytest.fixture(params=["at rest", "still changing"])
+def log(request, source):
+    """The kernel drops its pages one by one, so with many the last one stays a while."""
+    (source / "log").write_bytes(b"x" * (12 * MIB + 100))
+    if request.param == "at rest":
+        settle(source)
+    return source / "log"
+
+
+def _append(log):
+    """Returns the old size, once the new one has to show."""
+    with log.open("ab", buffering=0) as outside:
+        size = outside.tell()
+        outside.write(LINE)
+    time.sleep(TTL)
+    return size
+
+
+def _first_bytes_from(fd, offset):
+    """Unlike a read, sendfile never asks for the size, so it only sees what other calls bring."""
+    reader, writer = os.pipe()
+    while not os.sendfile(writer, fd, offset, 100):
+        pass
+    return os.read(reader, 100)
+
+
+def test_a_reader_gets_an_append_whichever_call_brings_the_new_size(mount, log):
+    path = mount(f"--ttl={TTL}", "--no-passthrough") / "log"
+    with opened(path, os.O_RDWR) as fd:
+        for name, call in [*CALLS.items()] * 3:
+            size = len(os.pread(fd, 16 * MIB, 0))
+            with Job(_first_bytes_from, fd, size) as reader:
+                _append(log)
+                call(path, fd)
+                os.fstat(fd)
+                assert reader.result() == LINE, name
+
+
+def test_the_read_that_finds_an_append_gets_it(mount, log):
+    """The kernel ignores the reply to that read's question, because a drop has come between."""
+    with opened(mount(f"--ttl={TTL}", "--no-passthrough") / "log", os.O_RDWR) as fd:
+        os.pread(fd, 16 * MIB, 0)
+        for _ in range(5):
+            assert os.pread(fd, 100, _append(log) - 1)[1:] == LINE
