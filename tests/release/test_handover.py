@@ -14,7 +14,7 @@ from rig import survivors
 from rig.jobs import Job, apart
 from rig.mounts import wait_until
 
-FIRST_COMMITS = {2: "d664bd2", 3: "b224cd5", 4: "50cd055"}
+FIRST_COMMITS = {2: "d664bd2", 3: "b224cd5", 4: "50cd055", 5: "9d3df5d"}
 
 
 @pytest.mark.parametrize("ending", ["restart", "kill"])
