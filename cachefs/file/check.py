@@ -290,6 +290,8 @@ class Check:
         if not file.cached or not (is_small or file.handles.are_passed_through()):
             return await file.updater.extend_unfetched(size)
         await file.source.connect()
+        if reader := file.source.reader:
+            reader.descriptor.doubt_pages()  # the client may not have dropped its last one yet
         await file.updater.refetch(start, size)
 
     def _is_only_a_log(self) -> bool:

@@ -55,7 +55,7 @@ def test_a_reader_gets_an_append_whichever_call_brings_the_new_size(mount, log):
                 _append(log)
                 call(path, fd)
                 os.fstat(fd)
-                assert reader.result() == LINE, name
+                assert reader.result(30) == LINE, name
 
 
 def test_the_read_that_finds_an_append_gets_it(mount, log):
@@ -64,3 +64,26 @@ def test_the_read_that_finds_an_append_gets_it(mount, log):
         os.pread(fd, 16 * MIB, 0)
         for _ in range(5):
             assert os.pread(fd, 100, _append(log) - 1)[1:] == LINE
+
+
+PADDING_CLIENT = """
+from cachefs.source import source_file
+
+def read_fully(fd, offset, size, read=source_file.read_fully, known=[]):
+    data = read(fd, offset, size)
+    known.append(len(data))
+    return data[: known[-2:][0]].ljust(len(data), bytes(1))
+
+source_file.read_fully = read_fully
+"""
+
+
+def test_padding_from_the_sources_own_client_is_not_passed_on(mount, source, work):
+    """NFS can give it to the read during which it learns the new size. This client always does."""
+    (work / "sitecustomize.py").write_text(PADDING_CLIENT)
+    mounted = mount("--ttl=inf", env=os.environ | {"PYTHONPATH": str(work)})
+    (source / "log").write_bytes(LINE)
+    with opened(mounted / "log") as fd:
+        assert os.pread(fd, 100, 0) == LINE
+        _append(source / "log")
+        assert os.pread(fd, 100, 0) == LINE * 2
