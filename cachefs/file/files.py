@@ -95,13 +95,13 @@ class Files:
         return file.visible_attrs() if file and file.node is node else node.attrs
 
     def hides_size(self, node: Node) -> bool:
-        return (file := self.get(node)) is not None and file.pages.hide_size
+        return (file := self.get(node)) is not None and file.growth.hides_size
 
     async def until_size_shows(self, node: Node) -> None:
-        """Just before a reply with its attributes."""
+        """Just before a reply with its attributes: see growth.py."""
         if self.hides_size(node):
             with self.holding(node) as file:
-                await file.pages.until_size_shows()
+                await file.growth.until_size_shows()
 
     async def reach(self, node: Node, call: Callable[[Target], Awaitable[T]], insist: bool) -> T:
         """Make a call on a node by its name, or through a descriptor once it has none."""

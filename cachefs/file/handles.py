@@ -85,7 +85,7 @@ class Handle:
         writer = await self.writer()
         await self.file.overwrites.before_change(writer, size, empties=not size)
         await self.file.writer.truncate(writer, size)
-        await self.file.pages.before_truncation_reply()
+        await self.file.growth.before_truncation_reply()
 
     def note_write(self, from_mapping: bool = False) -> None:
         self.is_unflushed = True

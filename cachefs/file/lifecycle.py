@@ -194,8 +194,10 @@ class Lifecycle:
             file.copy.outdate()
         if effects & Effect.DROP_PAGES and (reader := file.source.reader):
             reader.descriptor.doubt_pages()
-        if effects & Effect.DROP_PAGES or has_grown_elsewhere:
-            file.pages.mark_stale(has_grown_elsewhere)
+        if has_grown_elsewhere:
+            file.growth.begin()
+        elif effects & Effect.DROP_PAGES:
+            file.pages.mark_stale()
         self._apply_to_names(file.node, effects)
 
     def _apply_to_names(self, node: Node, effects: Effect) -> None:

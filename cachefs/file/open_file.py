@@ -11,6 +11,7 @@ from cachefs.file.check import Check
 from cachefs.file.comparer import Comparer
 from cachefs.file.copy import CachedCopy
 from cachefs.file.descriptors import Descriptors
+from cachefs.file.growth import Growth
 from cachefs.file.handles import FileHandles
 from cachefs.file.memory import Memory
 from cachefs.file.overwrites import Overwrites
@@ -48,7 +49,8 @@ class OpenFile:
         self.source = Descriptors(self, files.table.opener_of(node), files.source, inodes.paths)
         self.copy = CachedCopy(self, cache, inodes.paths)
         self.memory = Memory(self, log)
-        self.pages = PageCache(self, inodes, files.attr_replies, spawn)
+        self.pages = PageCache(self, inodes.kernel, files.attr_replies, spawn)
+        self.growth = Growth(self, inodes, spawn)
         self.comparer = Comparer(self, cache)
         self.check = Check(self, files.revalidator, files.attr_replies, cache, files.locks, spawn)
         self.writes = OwnWrites(self, inodes.paths, spawn)

@@ -3,11 +3,6 @@
 The kernel copies a write into its page, unlocks the page, and only then sends us the write. If the
 page is dropped and read again meanwhile, it holds the old bytes for good. So around a drop we see
 every read, and a write that follows a read of its range drops that range again before its reply.
-
-The kernel also pads a file's last page with zeros. When a reply shows it a larger size, it takes
-the size first and drops the pages afterwards, so that other readers can get the padding as data.
-So when a file grows elsewhere, no reply shows its size until we have dropped the pages. The kernel
-then ignores the replies that it was waiting for, so we also tell it the size unasked.
 """
 
 import math
@@ -16,7 +11,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from cachefs.file.attr_replies import AttrReplies
-from cachefs.inodes.inodes import Inodes
+from cachefs.inodes.kernel import Kernel
 from cachefs.inodes.node import PageState
 from cachefs.inodes.states import FOLLOWS_SOURCE
 from cachefs.model import NEVER, Spawn
@@ -30,20 +25,17 @@ _INLINE_BYTES = 8 << 20
 _WATCH_SECONDS = 1.0
 # A page that the write covers in part may stay locked until the reply.
 _BEFORE_REPLY_SECONDS = 0.05
-# During a truncation the kernel writes no dirty page back, and so cannot drop one.
-_BEFORE_TRUNCATION_SECONDS = 1.0
 
 
 class PageCache:
     """Owns the drops of one file's pages that are under way, and the watch on its reads."""
 
     def __init__(
-        self, file: "OpenFile", inodes: Inodes, attr_replies: AttrReplies, spawn: Spawn
+        self, file: "OpenFile", kernel: Kernel, attr_replies: AttrReplies, spawn: Spawn
     ) -> None:
-        self._file, self._kernel, self._expiry = file, inodes.kernel, inodes.expiry
+        self._file, self._kernel = file, kernel
         self._attr_replies, self._spawn = attr_replies, spawn
         self._drops: set[trio.Event] = set()
-        self._growths: set[trio.Event] = set()  # that the kernel is being told of
         self._watch_until = NEVER
         self._watched_reads: tuple[int, int] | None = None  # their span, since the last write
 
@@ -61,24 +53,20 @@ class PageCache:
         return not (self._drops or self.are_watched)
 
     @property
-    def hide_size(self) -> bool:
-        """Whether a reply must not show the file's size yet."""
-        return bool(self._growths)
+    def have_readers(self) -> bool:
+        handles = self._file.handles
+        return handles.any() and bool(handles.readers or handles.native())
 
-    def mark_stale(self, has_grown: bool = False) -> None:
+    def mark_stale(self) -> None:
         """They go now if a handle can read them, and otherwise before the next open returns."""
-        file = self._file
-        file.node.note_pages_stale()
-        if file.handles.any() and (file.handles.readers or file.handles.native()):
-            if has_grown:
-                self._start_growth()
-            elif file.node.pages is PageState.STALE:
-                self._start_drop()
+        node = self._file.node
+        node.note_pages_stale()
+        if node.pages is PageState.STALE and self.have_readers:
+            self._start_drop()
 
-    async def until_size_shows(self) -> None:
-        """Not for a request that has locked a page."""
-        while self._growths:
-            await next(iter(self._growths)).wait()
+    def drop_at_once(self) -> trio.Event:
+        """Also if that voids a reply under way. The event is set when they are gone."""
+        return self._start_drop(spares_replies=False)
 
     async def make_current(self) -> None:
         file = self._file
@@ -98,11 +86,6 @@ class PageCache:
             if not self._drops:
                 self.mark_stale()
             await self.make_current()
-
-    async def before_truncation_reply(self) -> None:
-        """A size that we are telling the kernel must not arrive after this one."""
-        with trio.move_on_after(_BEFORE_TRUNCATION_SECONDS):
-            await self.until_size_shows()
 
     def note_read(self, offset: int, size: int) -> None:
         if self._file.handles.writers and (self.are_watched or self._file.state in FOLLOWS_SOURCE):
@@ -128,33 +111,15 @@ class PageCache:
         self._watch_until = until
         self._file.changed()
 
-    def _start_growth(self) -> None:
-        file, node, size = self._file.hold(), self._file.node, self._file.attrs.size
-
-        async def grow() -> None:
-            try:
-                await dropped.wait()
-                if file.attrs.size >= size:
-                    await self._kernel.extend(node.id, size)
-            finally:
-                self._growths.remove(done)
-                self._expiry.release(node)
-                file.changed()
-                done.set()
-                file.release()
-
-        self._growths.add(done := trio.Event())
-        self._expiry.withhold(node)
-        dropped = self._start_drop()
-        self._spawn(grow)
-
-    def _start_drop(self, offset: int = 0, length: int = 0) -> trio.Event:
+    def _start_drop(
+        self, offset: int = 0, length: int = 0, spares_replies: bool = True
+    ) -> trio.Event:
         file, is_whole = self._file, not offset and not length
         self._drops.add(done := trio.Event())
         if is_whole:
             file.node.note_pages_dropped()
         self._watch(math.inf if file.handles.writers else self._watch_until)
-        waits = is_whole and not self._growths and self._attr_replies.is_under_way(file.node)
+        waits = is_whole and spares_replies and self._attr_replies.is_under_way(file.node)
         self._spawn(self._drop, file.hold(), done, offset, length, waits)
         return done
 

@@ -82,7 +82,7 @@ class Notifier:
                 if link := self._link:
                     await self._converse(link)
                     logs.fault(b"notifier", "it has died or hung; starting another")
-                    self.problem = "unlocks and some opens wait until a new notifier can be started"
+                    self.problem = "unlocks, and some opens and stats, wait for a new notifier"
                     await in_thread(self._fd_store.let_go, _LINK)
                     self._link = None
                     link.close()

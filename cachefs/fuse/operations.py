@@ -206,7 +206,7 @@ class Operations(pyfuse3.Operations):
                 pyfuse3.readdir_reply(token, name, self._entries.entry(folder), offset + 1)
             for offset, name, node in entries:
                 if isinstance(node, Node) and self._vfs.files.hides_size(node):
-                    node = node.attrs
+                    node = node.attrs  # a bare entry has no size
                 entry = self._entries.entry(node) if isinstance(node, Node) else bare_entry(node)
                 if not pyfuse3.readdir_reply(token, name, entry, offset + _DOTS):
                     break
@@ -333,10 +333,11 @@ class Operations(pyfuse3.Operations):
                 yield intent, caller
 
     def _caller_of(self, request: Request, ctx: RequestContext, insists: bool) -> Caller:
-        """Unless the request is sent back. Only its last node can be a file."""
+        """Raises ESTALE if the request may have reached its file by a name that is gone."""
         caller = self._guard.caller(ctx, insists)
-        if node := self._table.nodes.get(request.nodes[-1]):
-            self._vfs.retry.check_spelling(node, caller)
+        if node := self._table.nodes.get(request.nodes[-1]):  # those before it are folders
+            may_be_by_handle = request.call in (Call.QUERY, Call.CHANGE_ATTRS)
+            self._vfs.retry.check_spelling(node, caller, may_be_by_handle)
         return caller
 
     def _caller_at(self, node: Node, ctx: RequestContext, caller: Caller) -> Caller:

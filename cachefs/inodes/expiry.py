@@ -5,6 +5,7 @@ client has a cache of its own, so a later answer may be just as old. It will do 
 NFS. But a cached copy is opened only once the server itself has *vouched* for the file.
 """
 
+import collections
 import contextlib
 import math
 from collections.abc import Iterator
@@ -45,7 +46,7 @@ class Expiry:
         self.has_immutable = immutable.is_used
         self._flushed = self._rights_voided = NEVER
         self._locks: list[float] = []  # when each was taken
-        self._withheld: list[Node] = []  # once for each `withhold`
+        self._withheld = collections.Counter[Node]()
         self._job_began = self._doubted_before = trio.current_time()
         self._announce_doubt()
 
@@ -134,11 +135,11 @@ class Expiry:
 
     def withhold(self, node: Node) -> None:
         """Until a `release`, only Python answers for a node, and the kernel keeps no answer."""
-        self._withheld.append(node)
+        self._withheld[node] += 1
         node.offer(0, CURRENT)
 
     def release(self, node: Node) -> None:
-        self._withheld.remove(node)
+        self._withheld -= collections.Counter([node])
 
     def publish_terms(self) -> None:
         """By these the fast path judges as `holds` and `is_vouched` do."""

@@ -1,5 +1,6 @@
 """Ending the life of names early, in the table and in the kernel's cache alike."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator
 
@@ -25,7 +26,7 @@ class Invalidator:
     ) -> None:
         self._table, self._expiry, self._changes = table, expiry, changes
         self._kernel, self._spawn = kernel, spawn
-        self._misnamed: list[Node] = []  # once for each `take_spellings` under way
+        self._misnamed = collections.Counter[Node]()
 
     def is_misnamed(self, node: Node) -> bool:
         """Whether the kernel may still reach it by a spelling that a change of ours has ended."""
@@ -86,10 +87,10 @@ class Invalidator:
 
         async def tell() -> None:
             await self._kernel.expire_names([(folder.id, name) for folder, name in names])
-            self._misnamed.remove(node)
+            self._misnamed -= collections.Counter([node])
             self._expiry.release(node)
 
-        self._misnamed.append(node)
+        self._misnamed[node] += 1
         self._expiry.withhold(node)
         self._spawn(tell)
 

@@ -58,10 +58,13 @@ class EstaleRetry:
         if writes and (self._paths.is_doubted(node) or len(self._table.names(node)) > 1):
             self.send_back(node)
 
-    def check_spelling(self, node: Node, caller: Caller) -> None:
-        """The same for a call that may also have come through a handle, and then has one try."""
+    def check_spelling(self, node: Node, caller: Caller, may_be_by_handle: bool) -> None:
+        """Send back a first try that may have come by a spelling which a change has just ended.
+
+        fstat and fchmod arrive as stat and chmod do, and would get no second try.
+        """
         if self._is_misnamed(node) and not caller.insists:
-            if not self._files.table.has_handles(node):
+            if not (may_be_by_handle and self._files.table.has_handles(node)):
                 raise SourceChanged
 
     def check_fresh(self, node: Node) -> None:

@@ -1,5 +1,6 @@
 """The kernel pads a file's last page with zeros. No reader may see them once the file has grown."""
 
+import mmap
 import os
 import time
 
@@ -7,7 +8,7 @@ import pytest
 
 from reading.probes import opened
 from rig.jobs import Job
-from rig.mounts import MIB, settle
+from rig.mounts import MIB, settle, stopped
 
 TTL, LINE = 0.05, b"one more line\n"
 # Those whose replies tell the kernel a file's size.
@@ -64,6 +65,18 @@ def test_the_read_that_finds_an_append_gets_it(mount, log):
         os.pread(fd, 16 * MIB, 0)
         for _ in range(5):
             assert os.pread(fd, 100, _append(log) - 1)[1:] == LINE
+
+
+def test_a_truncation_that_finds_an_append_keeps_its_size_and_a_mapped_write(mount, log):
+    mounted, size = mount("--ttl=inf", "--no-passthrough"), log.stat().st_size
+    with opened(mounted / "log", os.O_RDWR) as fd, mmap.mmap(fd, 1) as mapping:
+        mapping[0] = 1
+        _append(log)
+        with stopped(mounted.notifier()):
+            os.ftruncate(fd, size - 10)
+        assert os.fstat(fd).st_size == size - 10
+        assert os.pread(fd, 100, size - 20) == b"x" * 10
+    assert log.read_bytes()[:2] == b"\1x"
 
 
 PADDING_CLIENT = """

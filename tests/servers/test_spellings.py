@@ -95,4 +95,6 @@ def test_a_handle_outlives_a_move_through_another_spelling(share):
         (share.seen / "SMALL").rename(share.seen / "moved")
         os.fchmod(held.fileno(), 0o600)
         assert os.fstat(held.fileno()).st_size == len(before)
+        assert outcome(os.link, share.seen / "small", share.seen / "link") == "ENOENT"
+        assert outcome(os.truncate, share.seen / "small", 0) == "ENOENT"
         assert held.read() == before
