@@ -113,9 +113,11 @@ class Holding(Naming):
         self.cwd = folder
 
     def open(self) -> None:
+        self.open_name(self.some_folder(), self.random.choice(FILE_NAMES))
+
+    def open_name(self, folder: str, name: str) -> None:
         if len(self.handles) >= _MOST_HANDLES:
             self.close()
-        folder, name = self.some_folder(), self.random.choice(FILE_NAMES)
         mode = self.random.choice(["r", "r", "r", "r+", "r+", "a+"])
         route, file = self.route(folder, name), self.world.latest("name", folder, name)
         self.say(f"open {self.describe(route)} {file} {mode}")

@@ -32,6 +32,11 @@ def size_for(rng: random.Random, name: str) -> int:
     return rng.randint(*_SIZES[name])
 
 
+def log_at(seconds: float) -> tuple[str, str]:
+    """The file that all take for the log at this time of the run."""
+    return LEAVES[int(seconds / 2) % len(LEAVES)], "m2"
+
+
 def names_in(folder: str) -> tuple[str, ...]:
     if folder == ROOT:
         return BRANCH_NAMES

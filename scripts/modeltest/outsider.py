@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from modeltest.actor import Actor, Outcome, Skip
 from modeltest.content import LARGEST, Extent, Version
-from modeltest.layout import BRANCHES, LEAVES, MODES, size_for
+from modeltest.layout import BRANCHES, LEAVES, MODES, log_at, size_for
 from modeltest.naming import Naming, Place
 from modeltest.stage import birth
 from modeltest.verdicts import Violation
@@ -20,6 +20,7 @@ from rig.mounts import SETTLE_SECONDS, cachefs, report
 class Outsider(Naming):
     STEPS: ClassVar[dict[str, float]] = {
         "outside_append": 5,
+        "outside_append_often": 2,
         "outside_chmod": 4,
         "outside_chmod_folder": 1,
         "outside_link": 2,
@@ -45,7 +46,17 @@ class Outsider(Naming):
         return self.stage.folders[folder]
 
     def outside_append(self) -> None:
-        place, file, old = self._claim_file()
+        self._append(*self._claim_file())
+
+    def outside_append_often(self) -> None:
+        """As is done to a log, while the users follow it."""
+        place = log_at(self.moment().now - self.stage.clock.zero)
+        self.claim("data", file := self.claim_existing(*place))
+        for _ in range(15):
+            self._append(place, file, self.world.latest("data", file))
+            time.sleep(0.01)
+
+    def _append(self, place: Place, file: str, old: Version) -> None:
         extent = Extent.new(self.random, old.size, self.random.randint(1, 6000))
         if extent.end > LARGEST:
             raise Skip

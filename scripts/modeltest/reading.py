@@ -8,7 +8,7 @@ from modeltest.actor import Skip
 from modeltest.content import LARGEST
 from modeltest.handles import Mapping
 from modeltest.holding import FLAGS, Holding
-from modeltest.layout import BRANCHES, FILE_NAMES, LEAVES, ROOT, names_in
+from modeltest.layout import BRANCHES, FILE_NAMES, LEAVES, ROOT, log_at, names_in
 from modeltest.verdicts import View, Violation, error_name
 
 
@@ -77,6 +77,17 @@ class Reading(Holding):
             found = read_fully(handle.descriptor, start, length)
             handle.view.check_data(since, start, length, found)
         self.counts["bytes checked"] += len(found)
+
+    def follow(self) -> None:
+        """As `tail -f` does, on the file that another machine appends to."""
+        self.open_name(*log_at(self.moment().now - self.stage.clock.zero))
+        handle = self.handles[-1]
+        start = max(0, self.world.latest("data", handle.file).size - 8000)
+        with self.using(handle, f"follow from {start}"):
+            for _ in range(200):
+                since, found = self.moment(), read_fully(handle.descriptor, start, 100_000)
+                handle.view.check_data(since, start, 100_000, found)
+                self.counts["bytes checked"] += len(found)
 
     def fstat(self) -> None:
         handle = self.some_handle()

@@ -21,6 +21,7 @@ class User(Reading, Writing, Locking):
         "read_whole": 8,
         "read_often": 2,
         "read": 16,
+        "follow": 3,
         "stat": 3,
         "fstat": 3,
         "compare_inodes": 3,
