@@ -33,8 +33,9 @@ from cachefs.logs import chore
 from cachefs.model import CHUNK, chunk_count
 from cachefs.native.writes import NO_END, Spool
 
-# A file that has just been closed holds its room until it is hashed. A write outwaits that.
+# A file that has just been closed holds its room until it is hashed. A change outwaits that.
 _ROOM_SECONDS, _ROOM_PAUSE_SECONDS = 2.0, 0.1
+_NO_ROOM = "there is no room to show it to passed-through readers (see --no-passthrough)"
 _SHARE_AHEAD = 16  # of the cache, that a writer may reserve before it needs it
 _STATES = {ABSENT, RESERVED, STORED, READY, HOLE, WRITTEN}
 
@@ -120,7 +121,7 @@ class CopyUpdater:
         await self._verify_edges(entry, size, start, end)
         if insists and self._file.handles.are_passed_through():
             return await self.secure_room(size, start, end)
-        return await self._take_room(entry, size, _storable(entry, size, start, end))
+        return await self._wait_for_room(entry, size, start, end)
 
     async def reserve_ahead(self, offset: int, length: int) -> tuple[Room, Span] | None:
         """For writes near `offset`, which may add about `length` bytes. Also says how near."""
@@ -146,18 +147,14 @@ class CopyUpdater:
 
     async def secure_room(self, size: int, start: int, end: int) -> Room:
         """Passed-through readers cannot be told of a gap, so with them no room means ENOSPC."""
-        deadline = trio.current_time() + _ROOM_SECONDS
-        while (entry := self._file.cached) and self._file.handles.are_passed_through():
-            room = await self._take_room(entry, size, _storable(entry, size, start, end))
-            if room.was_found or self._catalog.problem:
-                return room
-            if trio.current_time() > deadline:
-                reason = "refused a write: no room to show it to passed-through readers"
-                logs.fault(entry.path, f"{reason} (see --no-passthrough)")
-                meters.errors.note_own(errno.ENOSPC, "its write found no room in the cache")
-                raise os_error(errno.ENOSPC)
-            await trio.sleep(_ROOM_PAUSE_SECONDS)
-        return Room(entry)
+        if not (entry := self._file.cached) or not self._file.handles.are_passed_through():
+            return Room(entry)
+        room = await self._wait_for_room(entry, size, start, end)
+        if not room.was_found and self._must_have_room(entry):
+            logs.fault(entry.path, f"refused a write: {_NO_ROOM}")
+            meters.errors.note_own(errno.ENOSPC, "its write found no room in the cache")
+            raise os_error(errno.ENOSPC)
+        return room
 
     async def follow(
         self, room: Room, size: int, spans: Sequence[tuple[int, int, bool]], head: bytes
@@ -206,6 +203,8 @@ class CopyUpdater:
             is_hole = stop <= entry.attrs.size and entry.states[start // CHUNK] == HOLE
             if not (is_hole and data == bytes(len(data))):
                 with await self.reserve(size := max(stop, entry.attrs.size), start, stop) as room:
+                    if not room.was_found and self._must_have_room(entry):
+                        logs.fault(entry.path, f"another machine has changed it, and {_NO_ROOM}")
                     spans = [(start, stop, room.spool is not None and room.spool.add(start, data))]
                     await self.follow(room, size, spans, b"" if start else data[:HEAD_BYTES])
             start = stop
@@ -254,6 +253,19 @@ class CopyUpdater:
         if not entry.exists:
             file.copy.note_mapping(False)
         return entry if await self._space.materialize(entry) else None
+
+    async def _wait_for_room(self, entry: Entry, size: int, start: int, end: int) -> Room:
+        """Only for passed-through readers is it tried more than once."""
+        deadline = trio.current_time() + _ROOM_SECONDS
+        while True:
+            room = await self._take_room(entry, size, _storable(entry, size, start, end))
+            if room.was_found or not self._must_have_room(entry) or trio.current_time() > deadline:
+                return room
+            await trio.sleep(_ROOM_PAUSE_SECONDS)
+
+    def _must_have_room(self, entry: Entry) -> bool:
+        is_read = entry is self._file.cached and self._file.handles.are_passed_through()
+        return is_read and not self._catalog.problem
 
     async def _take_room(self, entry: Entry, size: int, span: Span, held_to: int = 0) -> Room:
         """The chunks of the span that lie before `held_to` have their room."""

@@ -173,10 +173,20 @@ class Holding(Naming):
         if any(view.excuses(error) for view in views):
             self.counts["allowed: error after a change from outside"] += 1
             raise Skip from error
+        if error.errno == errno.EIO and any(map(self._may_have_missed_an_append, views)):
+            self.counts["allowed: EIO after an append from outside found the cache full"] += 1
+            raise Skip from error
         if error.errno in (errno.ESTALE, errno.EIO, errno.EFAULT):
             if any(view.breaks() for view in views):
                 kind = f"{error_name(error)} on a handle opened just after a change from outside"
                 raise Violation(kind, str(error)) from error
+
+    def _may_have_missed_an_append(self, view: View) -> bool:
+        """A limit of passthrough in docs/semantics.md."""
+        changes = self.world.pending(view.opened, "data", view.file)
+        if not any(change.lags for change in changes) or not self.cache_may_be_full(view.opened):
+            return False
+        return "changed it, and there is no room" in (self.stage.folder / "cache.log").read_text()
 
     def close(self) -> None:
         """Mostly the newest, so that some handles live for many seconds."""

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import threading
 import time
 
 import pytest
@@ -151,6 +152,25 @@ def test_a_write_beside_a_reader_gets_the_room_of_a_file_that_was_just_closed(mo
             with open(mounted / name, "ab") as writer:
                 writer.write(tail)
             assert read_all(reader) == head + tail
+
+
+def test_an_append_elsewhere_gets_the_room_of_a_file_that_is_about_to_be_closed(mount, source):
+    head, tail = noise("log", MIB), noise("tail", 2 * MIB)
+    (source / "log").write_bytes(head)
+    (source / "other").write_bytes(noise("other", 6 * MIB))
+    settle(source)
+    mounted = mount("--cache-size", "8M", *EXPIRING)
+    (mounted / "log").read_bytes()
+    time.sleep(0.1)
+    with opened(mounted / "log") as reader:
+        read_all(other := os.open(mounted / "other", os.O_RDONLY))
+        with open(source / "log", "ab") as outside:
+            outside.write(tail)
+        outwait_ttl()
+        (closing := threading.Timer(0.3, os.close, [other])).start()
+        assert os.fstat(reader).st_size == len(head + tail)
+        closing.join()
+        assert read_all(reader) == head + tail
 
 
 def test_a_writer_that_starts_a_file_anew_and_finds_no_room_does_not_leave_a_reader(mount, source):
