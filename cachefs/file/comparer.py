@@ -30,7 +30,7 @@ class Comparer:
 
     def __init__(self, file: "OpenFile", cache: Cache) -> None:
         self._file, self._cache = file, cache
-        self._witnesses: list[Witness] = []
+        self.witnesses: list[Witness] = []  # the next daemon gets these too
         self._was_read = False
 
     def note_read(self) -> None:
@@ -44,21 +44,24 @@ class Comparer:
 
     def note_witness(self, witness: Witness) -> None:
         """It keeps the first and the latest."""
-        self._witnesses[1:] = [witness]
+        self.witnesses[1:] = [witness]
+        self._file.changed()
 
     def forget_witnesses(self) -> None:
-        self._witnesses.clear()
+        if self.witnesses:
+            self.witnesses.clear()
+            self._file.changed()
 
     def has_no_evidence(self) -> bool:
         """Whether its handles may have read bytes, and none of them can be compared."""
         file = self._file
         was_read = self._was_read or file.handles.native() > 0
-        has_bytes = self._witnesses or (file.cached and file.cached.available())
+        has_bytes = self.witnesses or (file.cached and file.cached.available())
         return was_read and file.attrs.size > 0 and not has_bytes
 
     async def ends_match(self) -> bool:
         """Finds most rewrites before a handle has been given any of their bytes."""
-        witnesses = set(self._witnesses)
+        witnesses = set(self.witnesses)
         if entry := self._file.cached:
             held = [index for index, state in enumerate(entry.states) if STORED <= state != HOLE]
             for index in {*held[:1], *held[-1:]}:

@@ -61,6 +61,10 @@ class Revalidator:
             if self._start_settling(node, attrs):
                 self._lifecycle.apply(node, Event.LOOKED_RECENT, attrs)
 
+    def resume_settling(self, node: Node) -> None:
+        """An earlier daemon had seen it change."""
+        self._start_settling(node, node.attrs)
+
     def note_seen_again(self, node: Node, found: Attrs) -> None:
         """A write between two looks at a file shows what time it is on the server."""
         is_write = found.mtime == found.ctime != node.attrs.ctime

@@ -1,6 +1,7 @@
 """The journal's records of nodes, files, handles and locks. The restore_*.py modules read them."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cachefs.cache.entry import Entry
@@ -33,6 +34,7 @@ class FileRecord(NamedTuple):
     is_unconfirmed: bool
     is_mixed: bool
     is_provisional: bool
+    witnesses: Sequence[tuple[int, int, int]] = ()  # from hand-over 5 on
 
 
 class Checkpoint:
@@ -65,7 +67,8 @@ class Checkpoint:
             self._note_chunks(node.id, entry)
         else:
             self._journal.drop_chunks(node.id)
-        self._journal.save(Kind.FILE, node.id, record + copy)
+        witnesses = list(map(tuple, file.comparer.witnesses))
+        self._journal.save(Kind.FILE, node.id, (*record, *copy, witnesses))
 
     def note_memory(self, node: Node, data: bytearray) -> None:
         if node.state in IN_MEMORY and data:

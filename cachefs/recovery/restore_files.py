@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 from cachefs.cache.entry import HIDDEN, READY
+from cachefs.file.comparer import Witness
 from cachefs.file.open_file import OpenFile
 from cachefs.inodes.node import Node, PageState
 from cachefs.inodes.states import CACHING, RETIRED, Event, State
@@ -128,6 +129,8 @@ class FileRestorer:
             file.source.act_as(Identity(*record.who))
         if record and record.was_written:
             file.writes.note_now()
+        for witness in record.witnesses if record else ():
+            file.comparer.note_witness(Witness(*witness))
         if record and record.was_cut_off:
             file.check.note_cut_off()
         if aliases or (reader and node.id in self._left.opening):  # a second try needs both

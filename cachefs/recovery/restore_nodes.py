@@ -26,6 +26,8 @@ _AFTER_RESTART = {
 
 def restore_state(files: Files, node: Node, state: State, has_stale_pages: bool) -> None:
     files.lifecycle.restore(node, _AFTER_RESTART.get(state, state))
+    if state is State.SETTLING:
+        files.revalidator.resume_settling(node)
     node.note_pages_dropped()
     if has_stale_pages:
         node.note_pages_stale()
