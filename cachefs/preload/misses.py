@@ -105,13 +105,15 @@ class Misses:
         turns.release()
 
     async def _load(self, batch: list[Miss]) -> None:
-        small, devices, sole = [], self._source.devices, mounts.sole_nfs4_devices()
+        small, devices, sole = [], self._source.devices, functools.cache(mounts.sole_nfs4_devices)
         for miss in await self._records.call(functools.partial(self._offer_stored, batch)):
             if self._key_of(miss.path) in self._space.evictor.awaited:  # its order is fetching it
                 continue
             attrs = miss.attrs._replace(dev=devices.number(miss.attrs.dev))
             if attrs.size <= CHUNK and miss.needs_fetch and not self._revalidator.is_recent(attrs):
-                may_miss_writes = devices.keeps_old_pages(attrs.dev) and miss.attrs.dev not in sole
+                may_miss_writes = (
+                    devices.keeps_old_pages(attrs.dev) and miss.attrs.dev not in sole()
+                )
                 if may_miss_writes and self._source.clocks.may_postdate_boot(attrs):
                     miss = miss._replace(data=None, may_be_stale=True)
                 small.append(miss._replace(attrs=attrs))
@@ -160,10 +162,9 @@ class Misses:
         attrs = miss.attrs
         file = self._catalog.ids.take(1, attrs.size)[0]
         entry = self._catalog.draft(file, self._key_of(miss.path), attrs)
-        if miss.may_be_stale:
-            body = self._source.small.body(miss.path, attrs, attrs.size, file=file)
-        else:
-            body = self._source.small.body_behind_a_job(miss.path, attrs, file)
+        body = self._source.small.body(
+            miss.path, attrs, attrs.size, file=file, trusts_pages=not miss.may_be_stale
+        )
         claim = Claim.OPEN if miss.is_repeat else Claim.MODEST
         return Newcomer(entry, claim, body, was_opened=True, is_same_use=miss.is_same_use)
 

@@ -17,15 +17,21 @@ class SmallReader:
         self._paths, self._devices, self._link = paths, paths.devices, link
         self._uid, self._above = os.geteuid(), os.path.dirname(paths.path) + b"/."
 
-    def body(self, path: bytes, version: Attrs, length: int, node: int = 0, file: int = 0) -> Body:
-        """For a file's first `length` bytes. It serves a `node` that is delegated to `file`."""
-        traits = self.traits(version.dev)
-        return small_files.new_body(path, version.pack(), length, traits, node, file)
+    def body(
+        self,
+        path: bytes,
+        version: Attrs,
+        length: int,
+        node: int = 0,
+        file: int = 0,
+        trusts_pages: bool = False,
+    ) -> Body:
+        """For a file's first `length` bytes. It serves a `node` that is delegated to `file`.
 
-    def body_behind_a_job(self, path: bytes, version: Attrs, file: int) -> Body:
-        """The job has read it on the source, so its pages in the client spare the server."""
-        traits = self.traits(version.dev) & ~READS_DIRECTLY
-        return small_files.new_body(path, version.pack(), version.size, traits, 0, file)
+        If a job has just read it on the source, its pages in the client can spare the server.
+        """
+        traits = self.traits(version.dev) & ~(READS_DIRECTLY * trusts_pages)
+        return small_files.new_body(path, version.pack(), length, traits, node, file)
 
     def traits(self, device: int) -> int:
         """How an order reads and checks the files of a device."""
