@@ -218,9 +218,9 @@ class Lmdb(Quirk):
                     file.node, lambda place: self._source.open(who, place, os.O_RDONLY), True
                 )
                 with contextlib.closing(reader):
-                    content = await reader.read(0, len(_MAGIC), len(_MAGIC))
+                    content = await reader.read(0, len(_MAGIC), expected=0)
                     if not any(content):
-                        content = await reader.read(0, file.attrs.size, file.attrs.size)
+                        content = await reader.read(0, file.attrs.size, expected=0)
                 self._are_locks[version] = _holds_no_data(content)
 
         if 0 < file.attrs.size <= MOST_BYTES and version not in self._are_locks:

@@ -14,7 +14,7 @@ from cachefs.model import Attrs, Bytes, Who, chunk_count
 from cachefs.native import engine, runs, writes
 from cachefs.native.writes import Report, Requests, Spool, Terms, WriteDelegation
 from cachefs.source.chunks import Arrival, Changed
-from cachefs.source.descriptors import Descriptor, drop_pages
+from cachefs.source.descriptors import Descriptor
 from cachefs.source.link import Link
 from cachefs.source.paths import Paths
 from cachefs.source.source_lock import InheritedLocks, Step
@@ -149,19 +149,14 @@ class SourceFile:
     async def read(self, offset: int, size: int, expected: int, sync: bool = False) -> bytes:
         """Whatever is there. With `sync`, that is what the server holds, not what its client does.
 
-        `expected` is the length that a stat has shown, which counts against --bandwidth.
+        `expected` is the length to count against --bandwidth.
         """
 
         def read(fd: int) -> bytes:
             if sync:
                 self._paths.stat(fd, sync=True)
                 os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
-            data = read_fully(fd, offset, size)
-            # A client that learns of growth during a read can give the padding of its last page.
-            if data.find(0, expected) >= 0:
-                drop_pages(fd)
-                return read_fully(fd, offset, len(data))
-            return data
+            return read_fully(fd, offset, size)
 
         return await self._move(read, expected)
 
