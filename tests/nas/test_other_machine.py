@@ -234,3 +234,35 @@ def test_a_new_folder_with_a_deleted_ones_number_has_its_own_bytes(site):
         time.sleep(3)
         for name, size in sizes.items():
             assert same(read_afresh(site.seen / "v2" / name), noise(2, size))
+
+
+def _follow(path, start, end):
+    """The bytes between these offsets, each as it was first read."""
+    found = b""
+    with opened(path) as fd:
+        while start + len(found) < end:
+            found += os.pread(fd, 4096, start + len(found))
+    return found
+
+
+@pytest.mark.on(mounters=["alice"])
+def test_readers_that_follow_a_log_together_get_no_zeros(site):
+    """Each kernel on the way pads the last page, and learns of a new size before it drops that."""
+    lines = [b"line %d\n" % number for number in range(300)]
+    path = site.anew("--ttl=0", "--no-passthrough", options=["actimeo=0"]).seen / "big"
+    read_afresh(path)
+    span = len(BIG), len(BIG) + sum(map(len, lines))
+    with Job(_follow, path, *span) as one, Job(_follow, path, *span) as other:
+        for line in lines:
+            append(site.other / "big", line)
+            time.sleep(0.02)
+        assert one.result() == other.result() == b"".join(lines)
+
+
+@pytest.mark.on(mounters=["alice"])
+def test_the_read_that_finds_an_append_gets_it(site):
+    path = site.anew("--ttl=0", "--no-passthrough", options=["actimeo=0"]).seen / "big"
+    with opened(path) as fd:
+        read_all(fd)
+        append(site.other / "big", b"more")
+        assert os.pread(fd, 100, len(BIG)) == b"more"
