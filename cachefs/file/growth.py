@@ -7,6 +7,7 @@ that it had asked for before a drop, and a read that waits for one would end at 
 after the drop we tell it the size unasked.
 """
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 import trio
@@ -22,52 +23,56 @@ if TYPE_CHECKING:
 _BEFORE_TRUNCATION_SECONDS = 1.0
 
 
+@dataclasses.dataclass(eq=False)
+class _NewSize:
+    size: int
+    is_sent: bool = False
+    is_outdated: bool = False
+    done: trio.Event = dataclasses.field(default_factory=trio.Event)
+
+
 class Growth:
     """Owns the new sizes of one file that the kernel is being told of."""
 
     def __init__(self, file: "OpenFile", inodes: Inodes, spawn: Spawn) -> None:
         self._file, self._inodes, self._spawn = file, inodes, spawn
-        # Each with its size, or None if a truncation has outdated that.
-        self._under_way: dict[trio.Event, int | None] = {}
-        self._sent: set[trio.Event] = set()
+        self._under_way: list[_NewSize] = []
 
     @property
     def hides_size(self) -> bool:
         return bool(self._under_way)
 
     def begin(self) -> None:
-        """The file has just got larger attributes."""
-        file, done = self._file, trio.Event()
+        """The file may be larger than the kernel knows."""
+        file = self._file
         if not file.pages.have_readers:
             return file.pages.mark_stale()
-        self._under_way[done] = file.attrs.size
+        self._under_way.append(new := _NewSize(file.visible_attrs().size))
         self._inodes.expiry.withhold(file.node)
-        self._spawn(self._tell, file.hold(), file.node, file.pages.drop_at_once(), done)
+        self._spawn(self._tell, file.hold(), file.node, file.pages.drop_at_once(), new)
 
     async def until_size_shows(self) -> None:
-        """Not for a request that has locked a page, nor for a truncation."""
+        """A read, a write or a truncation must not call this, since the drop may wait for them."""
         while self._under_way:
-            await next(iter(self._under_way)).wait()
+            await self._under_way[0].done.wait()
 
     async def before_truncation_reply(self) -> None:
-        """That reply has a newer size, which none of ours may follow."""
-        self._under_way = dict.fromkeys(self._under_way)
+        """That reply has a newer size, so ours should come before it or not at all."""
+        for new in self._under_way:
+            new.is_outdated = True
         with trio.move_on_after(_BEFORE_TRUNCATION_SECONDS):
-            for done in list(self._sent):
-                await done.wait()
+            for new in [new for new in self._under_way if new.is_sent]:
+                await new.done.wait()
 
-    async def _tell(
-        self, file: "OpenFile", node: Node, dropped: trio.Event, done: trio.Event
-    ) -> None:
+    async def _tell(self, file: "OpenFile", node: Node, dropped: trio.Event, new: _NewSize) -> None:
         try:
             await dropped.wait()
-            if (size := self._under_way[done]) and size <= file.attrs.size:
-                self._sent.add(done)
-                await self._inodes.kernel.extend(node.id, size)
+            if not new.is_outdated and 0 < new.size <= file.visible_attrs().size:
+                new.is_sent = True
+                await self._inodes.kernel.extend(node.id, new.size)
         finally:
-            del self._under_way[done]
-            self._sent.discard(done)
+            self._under_way.remove(new)
             self._inodes.expiry.release(node)
             file.changed()
-            done.set()
+            new.done.set()
             file.release()

@@ -104,7 +104,7 @@ class FileRestorer:
         if not file.handles.any():
             file.offer(Event.CLOSED)
         if node.pages is PageState.STALE or (record and record.has_stale_pages):
-            file.pages.mark_stale()
+            file.growth.begin()  # that may be why they were to be dropped
         if was_writing or (record and record.is_provisional):
             file.provisional.note_unwatched_write()
         if file.state is State.STABLE and was_writing:

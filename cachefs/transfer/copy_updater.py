@@ -262,6 +262,8 @@ class CopyUpdater:
             if room.was_found or not self._must_have_room(entry) or trio.current_time() > deadline:
                 return room
             await trio.sleep(_ROOM_PAUSE_SECONDS)
+            if entry is not self._file.cached:
+                return Room()
 
     def _must_have_room(self, entry: Entry) -> bool:
         is_read = entry is self._file.cached and self._file.handles.are_passed_through()

@@ -157,9 +157,9 @@ class Fetcher:
         expected = max(0, min(size, file.attrs.size - offset))
         data = await reader.read(offset, size, expected, sync=file.state is State.BYPASSED)
         # A client that learns of growth during a read can give the padding of its last page.
-        if data.find(0, expected) >= 0 and (reader := file.source.reader):
-            reader.descriptor.doubt_pages()
-            data = await reader.read(offset, len(data), len(data))
+        if data.find(0, expected) >= 0:
+            await file.check.ask_source(sync=False)  # which has the client's old pages dropped
+            data = await (file.source.reader or reader).read(offset, len(data), len(data))
         file.comparer.note_read()
         if data and file.state in (State.SETTLING, State.STABLE):  # its handles may get a version
             file.comparer.note_witness(Witness.of(offset, data))

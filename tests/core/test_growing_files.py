@@ -1,7 +1,9 @@
 """The kernel pads a file's last page with zeros. No reader may see them once the file has grown."""
 
+import contextlib
 import mmap
 import os
+import signal
 import time
 
 import pytest
@@ -67,6 +69,21 @@ def test_the_read_that_finds_an_append_gets_it(mount, log):
             assert os.pread(fd, 100, _append(log) - 1)[1:] == LINE
 
 
+def test_the_next_daemon_shows_no_size_before_the_drop_either(mount, log):
+    mounted = mount(f"--ttl={TTL}", "--no-passthrough", expect="took over")
+    with opened(mounted / "log", os.O_RDWR) as fd:
+        size = len(os.pread(fd, 16 * MIB, 0))
+        with Job(_first_bytes_from, fd, size) as reader, contextlib.ExitStack() as stack:
+            _append(log)
+            with stopped(mounted.notifier()):
+                asker = stack.enter_context(Job(os.fstat, fd))
+                assert not asker.ends_within(0.3)
+                os.kill(mounted.pid, signal.SIGKILL)
+                assert not asker.ends_within(1.5)
+            assert asker.result().st_size == size + len(LINE)
+            assert reader.result(30) == LINE
+
+
 def test_a_truncation_that_finds_an_append_keeps_its_size_and_a_mapped_write(mount, log):
     mounted, size = mount("--ttl=inf", "--no-passthrough"), log.stat().st_size
     with opened(mounted / "log", os.O_RDWR) as fd, mmap.mmap(fd, 1) as mapping:
@@ -100,3 +117,15 @@ def test_padding_from_the_sources_own_client_is_not_passed_on(mount, source, wor
         assert os.pread(fd, 100, 0) == LINE
         _append(source / "log")
         assert os.pread(fd, 100, 0) == LINE * 2
+
+
+def test_an_append_with_zeros_of_its_own_is_fetched_about_once(mount, slow, source):
+    nas, tail = slow(), (b"y" * 4095 + bytes(1)) * 2048
+    mounted = mount("--ttl=inf", source=nas.path)
+    (source / "log").write_bytes(LINE)
+    with opened(mounted / "log") as fd:
+        assert os.read(fd, 100) == LINE
+        with open(source / "log", "ab") as outside:
+            outside.write(tail)
+        assert b"".join(iter(lambda: os.read(fd, MIB // 8), b"")) == tail
+    assert nas.counters().read_bytes < 1.2 * len(tail)
