@@ -13,7 +13,7 @@ Body = NewType("Body", object)
 
 MOST_COLD_FETCHES = 512
 WAITING, READING, ARRIVED, FAILED = range(4)
-HAS_REAL_INODE, ASKS_FOR_STAMPS, READS_DIRECTLY = 1, 2, 4
+HAS_REAL_INODE, ASKS_FOR_STAMPS, READS_DIRECTLY, CHECKS_AT_CLOSE = 1, 2, 4, 8
 
 new_body = _native.new_small_file
 end = _native.end_small_file

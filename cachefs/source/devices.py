@@ -139,6 +139,10 @@ class Devices:
         """NFSv3 asks its server at each open, and each reply to a read has the stamps after it."""
         return number in self._stamped_reads
 
+    def closes_bring_stamps(self, number: int) -> bool:
+        """NFSv4 has none in its reply to a read, but asks for them in its CLOSE."""
+        return self._types.get(number) == "nfs4"
+
     def keeps_old_pages(self, number: int) -> bool:
         """Whether its client may show a file's new stamps, and yet read the old bytes.
 

@@ -5,7 +5,13 @@ from collections.abc import Awaitable, Sequence
 
 from cachefs.model import Attrs, Who
 from cachefs.native import engine, small_files
-from cachefs.native.small_files import ASKS_FOR_STAMPS, HAS_REAL_INODE, READS_DIRECTLY, Body
+from cachefs.native.small_files import (
+    ASKS_FOR_STAMPS,
+    CHECKS_AT_CLOSE,
+    HAS_REAL_INODE,
+    READS_DIRECTLY,
+    Body,
+)
 from cachefs.source.link import Link
 from cachefs.source.paths import Paths
 
@@ -13,8 +19,10 @@ from cachefs.source.paths import Paths
 class SmallReader:
     """Gives those orders. A file that fails, or is another version by now, just does not arrive."""
 
-    def __init__(self, paths: Paths, link: Link) -> None:
+    def __init__(self, paths: Paths, link: Link, is_shared: bool) -> None:
         self._paths, self._devices, self._link = paths, paths.devices, link
+        # A shared mount opens each file again once a TTL, which only a delegation makes free.
+        self._needs_delegations = is_shared
         self._uid, self._above = os.geteuid(), os.path.dirname(paths.path) + b"/."
 
     def body(
@@ -30,13 +38,17 @@ class SmallReader:
 
         If a job has just read it on the source, its pages in the client can spare the server.
         """
-        traits = self.traits(version.dev) & ~(READS_DIRECTLY * trusts_pages)
+        traits = self.traits(version.dev)
+        if trusts_pages:
+            traits &= ~(READS_DIRECTLY | CHECKS_AT_CLOSE)
         return small_files.new_body(path, version.pack(), length, traits, node, file)
 
     def traits(self, device: int) -> int:
         """How an order reads and checks the files of a device."""
         traits = HAS_REAL_INODE * self._devices.has_real_inodes(device)
         traits |= ASKS_FOR_STAMPS * (not self._devices.reads_bring_stamps(device))
+        if not self._needs_delegations:
+            traits |= CHECKS_AT_CLOSE * self._devices.closes_bring_stamps(device)
         return traits | READS_DIRECTLY * self._devices.is_nfs(device)
 
     def start(self, who: Who, bodies: list[Body]) -> None:

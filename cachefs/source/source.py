@@ -47,7 +47,7 @@ class Source:
         self.path, self.devices, self.anchors = paths.path, paths.devices, paths.anchors
         self.first_attrs, self.first_statvfs = paths.first_attrs, paths.first_statvfs
         self.link = Link(paths, config, journal)
-        self.small = SmallReader(paths, self.link)
+        self.small = SmallReader(paths, self.link, config.shared)
         self.clocks, self.closer = Clocks(journal), Closer(start_closer, fd_store)
         self._lister = list_folder if config.fast_path else scans.list_unexamined
         descriptors = Descriptors(most_descriptors - anchors, journal, fd_store)

@@ -87,17 +87,21 @@ def counted(protocol):
         setattr(traffic, field.name, new - old)
 
 
+def bytes_sent(protocol):
+    return _totals(protocol)[1]
+
+
 def reconnect():
     sudo("nft", "flush", "ruleset")
 
 
 @contextlib.contextmanager
-def outage():
-    """The servers get no packet, as when a cable is pulled.
+def outage(packets="tcp dport { 445, 2049 }"):
+    """The servers get no packet, as when a cable is pulled. Or only these packets are lost.
 
     Hold no file of a mount in this process: the child that ends the outage would hang in close.
     """
-    rule = "type filter hook input priority 0; tcp dport { 445, 2049 } drop;"
+    rule = f"type filter hook input priority 0; {packets} drop;"
     sudo("nft", "-f", "-", input=f"table ip outage {{\n chain input {{\n {rule}\n }}\n}}\n")
     try:
         yield

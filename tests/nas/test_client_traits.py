@@ -3,14 +3,24 @@
 import os
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
-from exports import attach, counted, detach, make_clients_forget, new_folder, sudo
+from exports import (
+    attach,
+    bytes_sent,
+    counted,
+    detach,
+    make_clients_forget,
+    new_folder,
+    outage,
+    sudo,
+)
 from files import BIG, CONTENTS, INNER, MIB, SMALL, noise, opened, read_afresh, read_all, same
 from people import ROOT
 from stage import CACHED
 
-from rig.jobs import outcome
+from rig.jobs import Job, outcome
 from rig.mounts import wait_until
 
 
@@ -64,6 +74,27 @@ def test_a_delegation_hides_no_rewrite_through_another_mount_of_this_machine(sit
         file.write(new := noise("new", size))
     site.outlast_caches()
     assert same((site.seen / "data").read_bytes(), new)
+
+
+@pytest.mark.on(protocols=["nfs4"], mounters=["alice"])
+@pytest.mark.logs("source: not answering$")
+@pytest.mark.parametrize(
+    "size, case",
+    [(100_000, "alone"), (20_000, "alone"), (20_000, "held open"), (20_000, "held open, noatime")],
+)
+def test_a_rewrite_during_the_fetch_of_a_small_file_is_noticed(site, size, case):
+    """The stamps come with the CLOSE. The client sends none while another program has it open."""
+    site.put({"data": noise("old", size)})
+    site = site.anew("--ttl=inf", options=["noatime"] * case.endswith("noatime"))
+    if case != "alone":
+        site.stack.enter_context(opened(site.source / "data", os.O_RDONLY | os.O_DIRECT))
+    before = bytes_sent(site.protocol)
+    with outage("tcp sport 2049 meta length > 4000"):
+        reader = site.stack.enter_context(Job(Path.read_bytes, site.seen / "data"))
+        wait_until(lambda: bytes_sent(site.protocol) > before, "the reply to the read")
+        with open(site.real / "data", "r+b") as file:
+            file.write(new := noise("new", size + 1000))
+    assert same(reader.result(), new)
 
 
 @pytest.mark.on(mounters=CACHED)

@@ -56,8 +56,8 @@ def test_small_files_cost_little_more_when_cold_and_a_tenth_when_warm(site, call
     site.put(contents)
     bare, cached = on_a_new_client(site), site.anew().seen
     direct = calls("bare cold", epoch, bare)
-    # NFSv4 sends no stamps with a read, so it takes one more call to rule a change out.
-    checks = len(contents) * (site.protocol == "nfs4")
+    # NFSv4 sends no stamps with a read, nor with the close of a file that it has delegated.
+    checks = len(contents) * (site.protocol == "nfs4" and site.stage.mounter == "shared")
     assert calls("cachefs cold", epoch, cached) <= (1.1 if checks else 1.3) * direct + checks
     time.sleep(DEFAULT_TTL)
     direct = calls("bare warm", epoch, bare)

@@ -230,14 +230,34 @@ static int64_t nanos_of(struct statx_timestamp time) {
     return (uint64_t)time.tv_sec * NANOS + time.tv_nsec;
 }
 
-static bool is_its_version(int fd, const struct small_file *file) {
+static bool look_at(int folder, const char *path, int freshness, struct statx *found) {
+    int flags = AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | freshness;
+    return !statx(folder, path, flags, STATX_BASIC_STATS, found);
+}
+
+static bool is_its_version(const struct statx *found, const struct small_file *file) {
+    if (file->traits & HAS_REAL_INODE && found->stx_ino != file->version.ino) return false;
+    return S_ISREG(found->stx_mode) && found->stx_size == file->version.size &&
+           nanos_of(found->stx_mtime) == file->version.mtime &&
+           nanos_of(found->stx_ctime) == file->version.ctime;
+}
+
+static bool has_opened_its_version(int fd, const struct small_file *file) {
     struct statx found;
-    int freshness = file->traits & ASKS_FOR_STAMPS ? AT_STATX_FORCE_SYNC : AT_STATX_SYNC_AS_STAT;
-    if (statx(fd, "", AT_EMPTY_PATH | freshness, STATX_BASIC_STATS, &found)) return false;
-    if (file->traits & HAS_REAL_INODE && found.stx_ino != file->version.ino) return false;
-    return S_ISREG(found.stx_mode) && found.stx_size == file->version.size &&
-           nanos_of(found.stx_mtime) == file->version.mtime &&
-           nanos_of(found.stx_ctime) == file->version.ctime;
+    int freshness = file->traits & CHECKS_AT_CLOSE ? AT_STATX_DONT_SYNC
+                    : file->traits & ASKS_FOR_STAMPS   ? AT_STATX_FORCE_SYNC
+                                                       : AT_STATX_SYNC_AS_STAT;
+    return look_at(fd, "", freshness, &found) && is_its_version(&found, file);
+}
+
+/* The client sends no CLOSE while the file is open elsewhere here, and under a delegation one that
+ * brings no stamps. But a read voids its atime, so it reports one only with stamps from later. */
+static bool has_closed_its_version(int root, const struct small_file *file) {
+    struct statx found;
+    if (!look_at(root, file->path, AT_STATX_SYNC_AS_STAT, &found)) return false;
+    bool is_fresh = found.stx_mask & STATX_ATIME;
+    if (!is_fresh && !look_at(root, file->path, AT_STATX_FORCE_SYNC, &found)) return false;
+    return is_its_version(&found, file);
 }
 
 /* The daemon may fork during a direct read. A store to a page then moves that page, and the read's
@@ -250,22 +270,25 @@ static bool reads_directly(const struct small_file *file) {
  * comes before the reply: NFS cannot remove a file that is open. Python reports a failure, when an
  * ordinary open meets it again. */
 static char *fetch(struct small_order *self, const struct small_file *file) {
-    int fd = open_beneath(self->root, file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    bool checks_at_close = file->traits & CHECKS_AT_CLOSE;
+    int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
+    if (checks_at_close) flags |= O_DIRECT; /* which asks the server for no delegation */
+    int fd = open_beneath(self->root, file->path, flags);
     if (fd < 0) return NULL;
     char *data = take_memory(file->length);
     size_t got = 0;
     if (data && reads_directly(file) && !fcntl(fd, F_SETFL, O_DIRECT)) {
         got = read_fully(fd, data, file->length);
-    } else if (data && file->length) {
+    } else if (data && file->length && !(checks_at_close && fcntl(fd, F_SETFL, 0))) {
         if (file->traits & READS_DIRECTLY) posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
         posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
         got = read_fully(fd, data, file->length);
         posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
     }
     self->bytes += got;
-    bool is_right = data && got == file->length && is_its_version(fd, file);
+    bool is_right = data && got == file->length && has_opened_its_version(fd, file);
     close(fd);
-    if (is_right) return data;
+    if (is_right && (!checks_at_close || has_closed_its_version(self->root, file))) return data;
     give_memory(data, file->length);
     return NULL;
 }

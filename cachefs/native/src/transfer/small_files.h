@@ -11,6 +11,7 @@ enum small_state { SMALL_WAITING, SMALL_READING, SMALL_ARRIVED, SMALL_FAILED };
 #define HAS_REAL_INODE 1
 #define ASKS_FOR_STAMPS 2 /* the source's client does not learn them from the read itself */
 #define READS_DIRECTLY 4  /* past that client's pages, which may be old; any alignment will do */
+#define CHECKS_AT_CLOSE 8 /* whose reply has the stamps on NFSv4, unless the file is delegated */
 
 #define MOST_SMALL_BYTES (1 << 20)
 
