@@ -84,9 +84,8 @@ class Permissions:
 
     async def check_list(self, folder: Directory, caller: Caller) -> None:
         async def check() -> None:
-            flags = os.O_RDONLY | os.O_DIRECTORY
             await self._paths.reach(
-                folder, lambda at: self._source.check_open(caller.who, at, flags), caller.insists
+                folder, lambda at: self._source.check_list(caller.who, at), caller.insists
             )
 
         await self._cache.get(caller.who, ("list", self._table.path(folder), folder.id), check)

@@ -116,7 +116,8 @@ class Listings:
 
         was_just_scanned = folder.listed is not None and folder.listed >= began
         listing.is_current = was_just_scanned or (is_listed and self._expiry.covers(folder))
-        if not listing.is_current and is_listed and version is not None:
+        may_reuse = version is not None and (is_listed or self._scan_ahead.names_suffice(folder))
+        if not listing.is_current and may_reuse:
             if not await source.link.unless_away(compare):
                 listing.is_current = True  # as far as can be known
         elif not listing.is_current and not caller.insists and folder.id != ROOT:

@@ -2,7 +2,8 @@
 
 An epoch outlasts the TTL, so a busy folder is scanned again before its names expire. A job that
 comes back after the TTL, as each start of Python does, asks little in each of many small folders.
-So the first of them is scanned, and ahead of the job those below it that it used last time.
+So the first of them is scanned, and ahead of the job those below it that it used last time. A
+folder that jobs only list needs no scan while it is unchanged.
 
 Lookups pay for every scan. Each buys a few names, and more the longer it waits for the source, so
 the cost follows the job's opens and never the size of the tree. Elsewhere the fast path probes.
@@ -58,8 +59,10 @@ class _Usage:
     # In the visit before, if this one followed on it. A job may leave at any point of a visit.
     run_up: int = 0
     earlier_lookups: int = 0  # what `expected_lookups` was when this visit began
-    lists: bool = False  # the job has listed it in this visit, and so needs the scan anyway
+    lists: bool = False  # the job has listed it in this visit
     listed_earlier: bool = False
+    # Some visit had both a listing and lookups. That lasts, since a scan hides the later ones.
+    lists_for_lookups: bool = False
     visited: float = NEVER
     led: float = NEVER  # when a job last came back to this folder first
     scanned: float = NEVER
@@ -108,6 +111,7 @@ class ScanAhead:
     def note_lookups(self, folder: Directory, who: Who, count: int = 1) -> None:
         usage = self._note_visit(folder)
         usage.lookups += count
+        usage.lists_for_lookups |= usage.lists and usage.lookups > 0
         if self._shared or not self._expiry.covers(folder):
             self._keep_fresh(folder, who, count)
         if self._awaits_return(folder, usage):
@@ -138,8 +142,14 @@ class ScanAhead:
     async def before_listing(self, folder: Directory, who: Who) -> None:
         usage = self._note_visit(folder)
         usage.lists = True
+        usage.lists_for_lookups |= usage.lookups > 0
         folder.end_probes_by(self._end_of_visit(folder, usage))
         await self._come_back(folder, who, False)
+
+    def names_suffice(self, folder: Directory) -> bool:
+        """Whether a listing past the TTL can do without a scan, if the folder is unchanged."""
+        is_known = self._scanner.listed_version(folder) == folder.attrs.version
+        return is_known and not self._usage(folder).lists_for_lookups
 
     async def after_miss(self, folder: Directory, who: Who) -> None:
         """One scan of a small immutable folder answers for all the names that it lacks."""
@@ -158,6 +168,8 @@ class ScanAhead:
             usage.earlier_lookups, usage.listed_earlier = usage.expected_lookups, usage.lists
             usage.run_up = usage.lookups if visits < 2 else 0
             usage.began, usage.lookups, usage.lists = now, 0, False
+            if folder.parent and (above := self._usages.get(folder.parent)):
+                above.lists_for_lookups |= above.lists  # the way here was one
         return usage
 
     def _is_paid(self, folder: Directory, lookups: int, is_trial: bool = False) -> bool:
@@ -207,7 +219,8 @@ class ScanAhead:
         if visit := self._ahead.pop(folder, None):
             self._start(folder, who, visit)
         elif self._may_try(folder):
-            lookups, will_list = usage.earlier_lookups, will_list or usage.listed_earlier
+            lookups = usage.earlier_lookups
+            will_list |= usage.listed_earlier and not self.names_suffice(folder)
             if (will_list or lookups >= _LOOKUPS_A_SCAN) and self._is_worth(
                 folder, lookups, will_list
             ):
@@ -243,7 +256,7 @@ class ScanAhead:
         for child in folder.children.values():
             if isinstance(child, Directory) and (usage := self._usages.get(child)):
                 lookups = max(usage.expected_lookups, usage.earlier_lookups)
-                lists = usage.lists or usage.listed_earlier
+                lists = (usage.lists or usage.listed_earlier) and not self.names_suffice(child)
                 was_used = (lookups or lists) and usage.visited >= visit.since
                 if was_used and visit.folders_left and self._is_worth(child, lookups, lists):
                     visit.folders_left -= 1

@@ -1,5 +1,6 @@
 """The calls that change nothing on the source and leave nothing open. All block."""
 
+import contextlib
 import errno
 import os
 
@@ -90,6 +91,14 @@ def check_open(paths: Paths, target: Target, flags: int) -> Attrs:
     with closing(open_target(paths, target, flags & ~os.O_DSYNC)) as fd:
         found = paths.stat(fd)
     return paths.check(target, found) if isinstance(target, Place) else found
+
+
+def check_list(paths: Paths, place: Place) -> None:
+    """NFS has no open for a folder. Its client would only ask for stamps, as the listing will."""
+    if paths.devices.is_nfs(place.attrs.dev):
+        with contextlib.suppress(PermissionError):  # which may be older than those stamps
+            return check_access(paths, place, os.R_OK)
+    check_open(paths, place, LISTING)
 
 
 def statvfs(paths: Paths) -> os.statvfs_result:

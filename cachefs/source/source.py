@@ -65,6 +65,7 @@ class Source:
         self.list_xattrs = self._query(queries.list_xattrs)
         self.check_access = self._query(queries.check_access)
         self.check_open = self._query(queries.check_open)
+        self.check_list = self._query(queries.check_list)
         self.statvfs = self._query(queries.statvfs)
         self.names_if_changed = self._query(queries.names_if_changed)
         self.path_of_anchor = self._query(queries.path_of_anchor)

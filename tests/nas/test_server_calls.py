@@ -94,6 +94,19 @@ def test_a_cold_listing_costs_about_as_much(site, calls, count):
     assert calls("cachefs", names, cached / "many") <= 1.1 * direct + 5
 
 
+def test_a_walk_costs_at_most_1_3_times_as_much_cold_and_after_the_ttl(site, calls):
+    def walk(folder):
+        assert sum(len(files) for _, _, files in os.walk(folder / "tree")) == len(contents)
+
+    contents = {"tree/index": b""} | {f"tree/{number % 30}/{number}": b"" for number in range(300)}
+    site.put(contents)
+    bare, cached = on_a_new_client(site), site.anew().seen
+    for turn in "cold", "warm":
+        direct = calls(f"bare {turn}", walk, bare)
+        assert calls(f"cachefs {turn}", walk, cached) <= 1.3 * direct
+        time.sleep(DEFAULT_TTL)
+
+
 def test_a_warm_hdf5_open_costs_nothing(site, calls):
     def read(times):
         for _ in range(times):

@@ -57,6 +57,29 @@ def test_a_listing_costs_about_as_much(dataset, slow, mount, kind, attr_timeout)
     assert cost(nas, listing, made.path) <= cost(bare, listing, bare.path) + len(CLIPS) / 10
 
 
+@pytest.mark.parametrize("flags", [(), ("--shared",)], ids=["own", "shared"])
+def test_past_the_ttl_a_folder_that_is_only_listed_is_not_read_again(dataset, slow, mount, flags):
+    nas = slow(dataset, attr_timeout=60, kind="nfs")
+    made = mount("--ttl=1", *flags, source=nas.path)
+    listing(made.path)
+    for _ in range(2):
+        time.sleep(1.1)
+        cost(nas, listing, made.path)
+        assert nas.counters().readdirs == 0
+
+
+def test_a_listing_that_a_stat_of_each_name_follows_keeps_its_one_scan(dataset, slow, mount):
+    def long_listing(folder):
+        assert {entry.stat().st_size for entry in os.scandir(folder / "clips0")} == {5000}
+
+    nas = slow(dataset, attr_timeout=1, kind="nfs")
+    made = mount("--ttl=2", source=nas.path)
+    long_listing(made.path)
+    for _ in range(3):
+        time.sleep(2.1)
+        assert cost(nas, long_listing, made.path) <= len(CLIPS) / 20
+
+
 def test_a_warm_epoch_past_the_ttl_costs_at_most_a_tenth(dataset, slow, mount):
     """On a NAS that is far enough for a scan to be worth its processor time."""
     bare, nas = slow(dataset, attr_timeout=60), slow(dataset, attr_timeout=60, latency=0.002)

@@ -113,6 +113,21 @@ def test_a_miss_and_an_unchanged_listing_cost_one_call(tree, slow, mount):
     assert (nas.counters().calls, nas.counters().readdirs) == (20, 0)
 
 
+def test_a_listing_past_the_ttl_hides_no_change(tree, slow, mount):
+    """A rewrite leaves the folder's stamps as they are, and a new name can leave its mtime."""
+    seen = mount("--ttl=1", source=slow(tree, kind="nfs").path) / "data"
+    os.listdir(seen)
+    (tree / "data/f0").write_text("longer")
+    time.sleep(1.1)
+    assert {entry.name: entry.stat().st_size for entry in os.scandir(seen)}["f0"] == 6
+    assert os.listdir(seen / "sub") == []
+    before = (tree / "data/sub").stat()
+    (tree / "data/sub/new").touch()
+    os.utime(tree / "data/sub", ns=(before.st_atime_ns, before.st_mtime_ns))
+    time.sleep(1.1)
+    assert os.listdir(seen / "sub") == ["new"]
+
+
 MAKERS = {
     "mkdir": os.mkdir,
     "create": lambda path: path.touch(exist_ok=False),
