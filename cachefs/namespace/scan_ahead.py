@@ -252,11 +252,16 @@ class ScanAhead:
     def _end_of_visit(self, folder: Directory, usage: _Usage) -> float:
         return max(usage.began + self._visit_seconds, (folder.listed or NEVER) + self._ttl)
 
+    def _serves_a_listing(self, folder: Directory) -> bool:
+        """Whether a scan ahead of it would. Only a folder's stamps show that one still holds."""
+        is_reusable = self._source.devices.stamps_folders(folder.attrs.dev)
+        return (is_reusable or self._expiry.covers(folder)) and not self.names_suffice(folder)
+
     def _look_below(self, folder: Directory, visit: _Return) -> None:
         for child in folder.children.values():
             if isinstance(child, Directory) and (usage := self._usages.get(child)):
                 lookups = max(usage.expected_lookups, usage.earlier_lookups)
-                lists = (usage.lists or usage.listed_earlier) and not self.names_suffice(child)
+                lists = (usage.lists or usage.listed_earlier) and self._serves_a_listing(child)
                 was_used = (lookups or lists) and usage.visited >= visit.since
                 if was_used and visit.folders_left and self._is_worth(child, lookups, lists):
                     visit.folders_left -= 1

@@ -94,17 +94,20 @@ def test_a_cold_listing_costs_about_as_much(site, calls, count):
     assert calls("cachefs", names, cached / "many") <= 1.1 * direct + 5
 
 
-def test_a_walk_costs_at_most_1_3_times_as_much_cold_and_after_the_ttl(site, calls):
+def test_a_walk_costs_little_more_when_cold_and_after_the_ttl(site, calls):
     def walk(folder):
         assert sum(len(files) for _, _, files in os.walk(folder / "tree")) == len(contents)
 
     contents = {"tree/index": b""} | {f"tree/{number % 30}/{number}": b"" for number in range(300)}
     site.put(contents)
     bare, cached = on_a_new_client(site), site.anew().seen
-    for turn in "cold", "warm":
-        direct = calls(f"bare {turn}", walk, bare)
-        assert calls(f"cachefs {turn}", walk, cached) <= 1.3 * direct
-        time.sleep(DEFAULT_TTL)
+    direct = calls("bare cold", walk, bare)
+    assert calls("cachefs cold", walk, cached) <= 1.3 * direct
+    time.sleep(DEFAULT_TTL)
+    # A shared mount probes each folder for its user, and the first probe in a job asks the server.
+    probes = 30 * (site.stage.mounter == "shared")
+    direct = calls("bare warm", walk, bare)
+    assert calls("cachefs warm", walk, cached) <= 1.3 * direct + probes
 
 
 def test_a_warm_hdf5_open_costs_nothing(site, calls):

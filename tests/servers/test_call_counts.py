@@ -68,6 +68,20 @@ def test_past_the_ttl_a_folder_that_is_only_listed_is_not_read_again(dataset, sl
         assert nas.counters().readdirs == 0
 
 
+@pytest.mark.parametrize("kind", ["nfs", "cifs"])
+def test_a_second_walk_reads_no_folder_twice(dataset, slow, mount, kind):
+    def folders_read(folder):
+        nas.reset()
+        assert sum(len(files) for _, _, files in os.walk(folder)) == len(CLIPS) + 1
+        return nas.counters().readdirs
+
+    nas = slow(dataset, attr_timeout=60, kind=kind, latency=0.01)
+    made = mount("--ttl=2", source=nas.path)
+    first = folders_read(made.path)
+    time.sleep(2.1)
+    assert folders_read(made.path) <= first
+
+
 def test_a_listing_that_a_stat_of_each_name_follows_keeps_its_one_scan(dataset, slow, mount):
     def long_listing(folder):
         assert {entry.stat().st_size for entry in os.scandir(folder / "clips0")} == {5000}
