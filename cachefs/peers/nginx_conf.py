@@ -76,8 +76,8 @@ http {{
         proxy_http_version 1.1;
         proxy_set_header Connection "";
         proxy_buffering off;
-        proxy_buffer_size 256k;
-        proxy_buffers 4 256k;
+        proxy_buffer_size 1m;
+        proxy_buffers 4 1m;
         proxy_connect_timeout {silence};
         proxy_send_timeout {silence};
         proxy_read_timeout {silence};
@@ -113,7 +113,7 @@ http {{
             alias {PREFIX}../data/;
             sendfile on;
             {"aio threads;" * threads}
-            output_buffers 2 256k;
+            output_buffers 1 1m;
             etag off;
             add_header X-Answer $upstream_http_x_answer;
         }}

@@ -15,6 +15,8 @@ HOW_TO_INSTALL = (
     "`sudo apt install nginx-light`, or with no root `conda install -c conda-forge nginx`"
 )
 _ANSWER_SECONDS = 30
+# nginx frees its buffers after each reply. glibc would give them back, and fault them in anew.
+_KEEP_BUFFERS = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(16 << 20))
 
 
 class Features(NamedTuple):
@@ -65,7 +67,7 @@ def run(nginx: Path, *arguments: str, folder: Path | None = None) -> str:
 
 def environment() -> dict[str, str]:
     """nginx would take a variable of its own name for a list of sockets."""
-    return {name: value for name, value in os.environ.items() if name != "NGINX"}
+    return _KEEP_BUFFERS | {name: value for name, value in os.environ.items() if name != "NGINX"}
 
 
 def last_words(lines: Iterable[bytes]) -> str:

@@ -45,7 +45,7 @@ http {{
 """
 # As a node's own nginx passes on what a peer sends.
 _RELAY = """
-listen unix:relay.sock; proxy_buffering off; proxy_buffer_size 256k; proxy_buffers 4 256k;
+listen unix:relay.sock; proxy_buffering off; proxy_buffer_size 1m; proxy_buffers 4 1m;
 location / {{ proxy_pass {url}; }}
 """
 
