@@ -205,6 +205,7 @@ class Check:
         has_moved, has_grown = found.stamps != file.attrs.stamps, found.size > file.attrs.size
         self._may_have_grown = has_grown
         if has_moved and not await self._may_go_on(found, is_mapped):
+            await file.source.prepare_for_loss()  # a newer node may take its names
             return self._end_version(found)
         entry = file.cached
         is_mixing = has_grown or file.handles.writers > 0 or not (entry and entry.is_complete)

@@ -9,6 +9,7 @@ from core import states
 from core.jobs import outcome
 from core.states import EXPIRING, KEEP_THE_BYTES, STATES, apply, outwait_ttl, prepare, warm_up
 from reading.probes import opened, read_all
+from rig.mounts import wait_until
 
 LOCKS = {"flock": fcntl.flock, "fcntl": fcntl.lockf}
 
@@ -99,3 +100,25 @@ def test_a_lock_on_an_old_version_keeps_out_the_new_one_where_no_server_has_lock
         states.truncate(kit / "job/warm")
         outwait_ttl()
         assert open_and_take("flock", path, os.O_RDONLY) == "busy"
+
+
+LOSSES = {
+    "unlink": os.unlink,
+    "replace": lambda path: os.replace(path.with_name("next"), path),
+    "rename": lambda path: path.rename(path.with_name("moved")),
+}
+
+
+@pytest.mark.parametrize("lose_name", LOSSES.values(), ids=LOSSES)
+def test_an_old_version_can_be_locked_after_the_new_one_has_lost_its_name(mount, kit, lose_name):
+    """A warm open takes no descriptor on the source."""
+    made = mount("--ttl=1h", source=kit)
+    made.run("warm", path := made / "job/warm")
+    made.remount()
+    with opened(path) as old:
+        states.truncate(kit / "job/warm")
+        (kit / "job/next").touch()
+        assert "next" in os.listdir(path.parent)
+        wait_until(lambda: path.stat().st_size == 0, "the new version", 5)
+        lose_name(path)
+        assert outcome(take, "flock", old) == "taken"
