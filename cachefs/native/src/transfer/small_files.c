@@ -230,11 +230,6 @@ static int64_t nanos_of(struct statx_timestamp time) {
     return (uint64_t)time.tv_sec * NANOS + time.tv_nsec;
 }
 
-static bool look_at(int folder, const char *path, int freshness, struct statx *found) {
-    int flags = AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | freshness;
-    return !statx(folder, path, flags, STATX_BASIC_STATS, found);
-}
-
 static bool is_its_version(const struct statx *found, const struct small_file *file) {
     if (file->traits & HAS_REAL_INODE && found->stx_ino != file->version.ino) return false;
     return S_ISREG(found->stx_mode) && found->stx_size == file->version.size &&
@@ -242,21 +237,31 @@ static bool is_its_version(const struct statx *found, const struct small_file *f
            nanos_of(found->stx_ctime) == file->version.ctime;
 }
 
-static bool has_opened_its_version(int fd, const struct small_file *file) {
+static bool has_its_version_open(int fd, const struct small_file *file) {
     struct statx found;
-    int freshness = file->traits & CHECKS_AT_CLOSE ? AT_STATX_DONT_SYNC
-                    : file->traits & ASKS_FOR_STAMPS   ? AT_STATX_FORCE_SYNC
-                                                       : AT_STATX_SYNC_AS_STAT;
-    return look_at(fd, "", freshness, &found) && is_its_version(&found, file);
+    int freshness = file->traits & ASKS_FOR_STAMPS ? AT_STATX_FORCE_SYNC : AT_STATX_SYNC_AS_STAT;
+    return !statx(fd, "", AT_EMPTY_PATH | freshness, STATX_BASIC_STATS, &found) &&
+           is_its_version(&found, file);
 }
 
-/* The client sends no CLOSE while the file is open elsewhere here, and under a delegation one that
- * brings no stamps. But a read voids its atime, so it reports one only with stamps from later. */
+/* CLOSE may bring no stamps: the file may be delegated, or open elsewhere on this machine. But a
+ * read makes the client forget the atime, unless the server has delegated the times too. So once
+ * the atime is gone, any statx that reports it again has stamps from after the read. */
+static bool can_check_at_close(int fd, const struct small_file *file) {
+    struct statx found;
+    unsigned wanted = STATX_BASIC_STATS & ~STATX_ATIME; /* the client adds it if it knows it */
+    return file->traits & CHECKS_AT_CLOSE &&
+           !statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, wanted, &found) &&
+           !(found.stx_mask & STATX_ATIME) && is_its_version(&found, file);
+}
+
 static bool has_closed_its_version(int root, const struct small_file *file) {
     struct statx found;
-    if (!look_at(root, file->path, AT_STATX_SYNC_AS_STAT, &found)) return false;
-    bool is_fresh = found.stx_mask & STATX_ATIME;
-    if (!is_fresh && !look_at(root, file->path, AT_STATX_FORCE_SYNC, &found)) return false;
+    int flags = AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT;
+    if (statx(root, file->path, flags, STATX_BASIC_STATS, &found)) return false;
+    if (!(found.stx_mask & STATX_ATIME) && /* as on a mount with noatime */
+        statx(root, file->path, flags | AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &found))
+        return false;
     return is_its_version(&found, file);
 }
 
@@ -266,29 +271,38 @@ static bool reads_directly(const struct small_file *file) {
     return file->traits & READS_DIRECTLY && file->length >= POOLED_FROM;
 }
 
+/* An open with O_DIRECT asks an NFSv4 server for no delegation. The read may need that flag off. */
+static int open_small(int root, const struct small_file *file) {
+    int direct = file->traits & CHECKS_AT_CLOSE ? O_DIRECT : 0;
+    int fd = open_beneath(root, file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY | direct);
+    if (fd < 0 || !direct || !fcntl(fd, F_SETFL, 0)) return fd;
+    close(fd);
+    return -1;
+}
+
 /* The stamps come after the bytes, so they show any change that the read may have met. The close
  * comes before the reply: NFS cannot remove a file that is open. Python reports a failure, when an
  * ordinary open meets it again. */
 static char *fetch(struct small_order *self, const struct small_file *file) {
-    bool checks_at_close = file->traits & CHECKS_AT_CLOSE;
-    int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
-    if (checks_at_close) flags |= O_DIRECT; /* which asks the server for no delegation */
-    int fd = open_beneath(self->root, file->path, flags);
+    int fd = open_small(self->root, file);
     if (fd < 0) return NULL;
     char *data = take_memory(file->length);
     size_t got = 0;
     if (data && reads_directly(file) && !fcntl(fd, F_SETFL, O_DIRECT)) {
         got = read_fully(fd, data, file->length);
-    } else if (data && file->length && !(checks_at_close && fcntl(fd, F_SETFL, 0))) {
+    } else if (data && file->length) {
         if (file->traits & READS_DIRECTLY) posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
         posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
         got = read_fully(fd, data, file->length);
         posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
     }
     self->bytes += got;
-    bool is_right = data && got == file->length && has_opened_its_version(fd, file);
+    bool is_right = data && got == file->length;
+    bool checks_at_close = is_right && can_check_at_close(fd, file);
+    if (is_right && !checks_at_close) is_right = has_its_version_open(fd, file);
     close(fd);
-    if (is_right && (!checks_at_close || has_closed_its_version(self->root, file))) return data;
+    if (checks_at_close) is_right = has_closed_its_version(self->root, file);
+    if (is_right) return data;
     give_memory(data, file->length);
     return NULL;
 }
