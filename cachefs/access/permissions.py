@@ -84,8 +84,9 @@ class Permissions:
 
     async def check_list(self, folder: Directory, caller: Caller) -> None:
         async def check() -> None:
+            will_ask = not self._expiry.covers(folder)
             await self._paths.reach(
-                folder, lambda at: self._source.check_list(caller.who, at), caller.insists
+                folder, lambda at: self._source.check_list(caller.who, at, will_ask), caller.insists
             )
 
         await self._cache.get(caller.who, ("list", self._table.path(folder), folder.id), check)

@@ -61,8 +61,9 @@ class _Usage:
     earlier_lookups: int = 0  # what `expected_lookups` was when this visit began
     lists: bool = False  # the job has listed it in this visit
     listed_earlier: bool = False
-    # Some visit had both a listing and lookups. That lasts, since a scan hides the later ones.
-    lists_for_lookups: bool = False
+    last_listing: float = NEVER
+    # Jobs use the entries that they list. It stays set: after a scan the kernel answers for those.
+    wants_attrs: bool = False
     visited: float = NEVER
     led: float = NEVER  # when a job last came back to this folder first
     scanned: float = NEVER
@@ -111,7 +112,8 @@ class ScanAhead:
     def note_lookups(self, folder: Directory, who: Who, count: int = 1) -> None:
         usage = self._note_visit(folder)
         usage.lookups += count
-        usage.lists_for_lookups |= usage.lists and usage.lookups > 0
+        if count:
+            self._note_entry_used(usage)
         if self._shared or not self._expiry.covers(folder):
             self._keep_fresh(folder, who, count)
         if self._awaits_return(folder, usage):
@@ -141,15 +143,15 @@ class ScanAhead:
 
     async def before_listing(self, folder: Directory, who: Who) -> None:
         usage = self._note_visit(folder)
-        usage.lists = True
-        usage.lists_for_lookups |= usage.lookups > 0
+        usage.lists, usage.last_listing = True, trio.current_time()
+        usage.wants_attrs |= usage.lookups > 0
         folder.end_probes_by(self._end_of_visit(folder, usage))
         await self._come_back(folder, who, False)
 
     def names_suffice(self, folder: Directory) -> bool:
         """Whether a listing past the TTL can do without a scan, if the folder is unchanged."""
         is_known = self._scanner.listed_version(folder) == folder.attrs.version
-        return is_known and not self._usage(folder).lists_for_lookups
+        return is_known and not self._usage(folder).wants_attrs
 
     async def after_miss(self, folder: Directory, who: Who) -> None:
         """One scan of a small immutable folder answers for all the names that it lacks."""
@@ -169,8 +171,11 @@ class ScanAhead:
             usage.run_up = usage.lookups if visits < 2 else 0
             usage.began, usage.lookups, usage.lists = now, 0, False
             if folder.parent and (above := self._usages.get(folder.parent)):
-                above.lists_for_lookups |= above.lists  # the way here was one
+                self._note_entry_used(above)  # this folder is one of its entries
         return usage
+
+    def _note_entry_used(self, usage: _Usage) -> None:
+        usage.wants_attrs |= trio.current_time() - usage.last_listing < self._round
 
     def _is_paid(self, folder: Directory, lookups: int, is_trial: bool = False) -> bool:
         """Whether so many lookups are worth a scan's time, and unless it `is_trial` its calls."""
@@ -253,7 +258,7 @@ class ScanAhead:
         return max(usage.began + self._visit_seconds, (folder.listed or NEVER) + self._ttl)
 
     def _serves_a_listing(self, folder: Directory) -> bool:
-        """Whether a scan ahead of it would. Only a folder's stamps show that one still holds."""
+        """Whether a scan now would spare its listing one, which takes stamps to compare."""
         is_reusable = self._source.devices.stamps_folders(folder.attrs.dev)
         return (is_reusable or self._expiry.covers(folder)) and not self.names_suffice(folder)
 

@@ -93,10 +93,12 @@ def check_open(paths: Paths, target: Target, flags: int) -> Attrs:
     return paths.check(target, found) if isinstance(target, Place) else found
 
 
-def check_list(paths: Paths, place: Place) -> None:
-    """NFS has no open for a folder. Its client would only ask for stamps, as the listing will."""
-    if paths.devices.is_nfs(place.attrs.dev):
-        with contextlib.suppress(PermissionError):  # which may be older than those stamps
+def check_list(paths: Paths, place: Place, will_ask: bool) -> None:
+    """NFS has no open for a folder. Its client judges the right after a call for the stamps,
+    which is wasted if the listing `will_ask` for them too.
+    """
+    if will_ask and paths.devices.is_nfs(place.attrs.dev):
+        with contextlib.suppress(PermissionError):  # it may be out of date, so the open decides
             return check_access(paths, place, os.R_OK)
     check_open(paths, place, LISTING)
 

@@ -96,6 +96,16 @@ def test_one_users_warm_file_stays_closed_to_others_and_to_squashed_root(site):
         assert user.call(outcome, read_afresh, site.seen / "secret") == "EACCES"
 
 
+@pytest.mark.on(protocols=NFS, mounters=["shared"])
+@pytest.mark.parametrize("flags", [(), ("--immutable=*",)], ids=["mutable", "immutable"])
+def test_a_right_to_list_follows_a_chmod_long_before_the_client_would_ask(site, flags):
+    site = site.anew("--ttl=1", *flags)
+    for mode, expected in (0o755, ["inner"]), (0o711, "EACCES"), (0o755, ["inner"]):
+        ROOT.call((site.real / "sub").chmod, mode)
+        site.outlast_caches()
+        assert BOB.call(outcome, os.listdir, site.seen / "sub") == expected
+
+
 @pytest.mark.on(protocols=NFS, mounters=("bare", "shared"))
 def test_a_private_folder_works_for_its_owner_alone(site):
     (site.seen / "private").mkdir(0o700)

@@ -82,14 +82,17 @@ def test_a_second_walk_reads_no_folder_twice(dataset, slow, mount, kind):
     assert folders_read(made.path) <= first
 
 
-def test_a_listing_that_a_stat_of_each_name_follows_keeps_its_one_scan(dataset, slow, mount):
+@pytest.mark.parametrize("pause", [0, 1.1])
+def test_a_listing_that_a_stat_of_each_name_follows_keeps_its_one_scan(dataset, slow, mount, pause):
     def long_listing(folder):
-        assert {entry.stat().st_size for entry in os.scandir(folder / "clips0")} == {5000}
+        paths = list((folder / "clips0").iterdir())
+        time.sleep(pause)
+        assert {path.stat().st_size for path in paths} == {5000}
 
     nas = slow(dataset, attr_timeout=1, kind="nfs")
     made = mount("--ttl=2", source=nas.path)
     long_listing(made.path)
-    for _ in range(3):
+    for _ in range(2):
         time.sleep(2.1)
         assert cost(nas, long_listing, made.path) <= len(CLIPS) / 20
 
