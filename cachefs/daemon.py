@@ -181,7 +181,7 @@ class _Daemon:
             logs.log.info("started cachefs %s: %s", version.VERSION, places)
             return
         spawn(self._parts.recovery.takeover.finish, state["died_at"])
-        spawn(in_thread, self._keepers.drop_unclaimed)
+        self._parts.source.close_unclaimed()
         if state["cause"]:
             logs.log.warning("took over from the last daemon: %s", state["cause"])
         else:

@@ -108,3 +108,6 @@ class FdStore:
     def inherit(self, name: str) -> int | None:
         """The descriptor that an earlier daemon had under this name. It stays held."""
         return None
+
+    def drop_unclaimed(self) -> None:
+        """Close those that nobody has inherited. Blocks."""

@@ -34,6 +34,16 @@ class Descriptors:
         self.lock_holder: SourceFile | None = None
         self._connecting: trio.Event | None = None
 
+    @property
+    def hinders_other_machines(self) -> bool:
+        """Whether they cannot replace the file while we have it open."""
+        return self._source.devices.is_smb(self._file.attrs.dev)
+
+    def is_unused(self, callers: int = 0) -> bool:
+        """Whether nothing needs a descriptor. So many of the file's users do not count."""
+        file = self._file
+        return file.users == callers and not (file.handles.any() or file.retries.awaited)
+
     def any(self) -> SourceFile | None:
         """The reader, or else a writer's own."""
         writers = (each for handle in self._file.handles.writing for each in handle.descriptors)
@@ -108,7 +118,7 @@ class Descriptors:
         """The file is about to lose a name, or may lose a right."""
         file = self._file
         if not file.handles.any():
-            if file.users == 1 and not file.retries.awaited:
+            if self.is_unused(callers=1):
                 self.close_reader()
             return
         self.keep_reader()

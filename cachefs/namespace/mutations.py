@@ -87,6 +87,7 @@ class Mutations:
                 at, lambda name: self._source.add_link(caller.who, file, name), caller.insists
             )
 
+        await self._let_go(node)
         async with changing_status(self._files, node) as change:
             with self._changing(at):
                 file = None if change.node.parent else self._files.get(change.node)
@@ -108,7 +109,7 @@ class Mutations:
             await self._permissions.check_access(at[0], os.W_OK, caller)
             return self._table.remove_name(*at)
         if is_folder:
-            self._files.closer.close_idle()  # NFS keeps an unlinked file's name while it is open
+            await self._let_go(node or at[0])
         async with self._losing_name(at) as (loss, stamps):
 
             def remove(name: NameIn) -> Awaitable[Stamps | None]:
@@ -128,6 +129,8 @@ class Mutations:
                 node = await self._node_to_move(start, caller)
                 stack.enter_context(self._table.holding(node))
                 moves.append((node, start, end))
+                if isinstance(node, Directory):
+                    await self._let_go(node)
             if is_exchange and moves[0][0] is moves[1][0]:
                 return
             changes = {
@@ -178,6 +181,9 @@ class Mutations:
         if node.state is State.VIRTUAL:
             raise os_error(errno.EXDEV)  # on this error `mv` copies it instead
         return node
+
+    async def _let_go(self, node: Node) -> None:
+        await self._source.link.unless_away(lambda: self._files.closer.let_go(node))
 
     def _adopt(self, at: Name, attrs: Attrs) -> Node:
         self._paths.lose_name(at)

@@ -76,6 +76,10 @@ class Descriptors:
                 self._held[fd] = serial
                 yield serial, fd, record
 
+    def close_unclaimed(self) -> None:
+        """Those that an earlier daemon was about to close, once all others are inherited."""
+        self._submit(self._fd_store.drop_unclaimed)
+
     def close_soon(self, fd: int) -> None:
         self._submit(lambda: self._close([fd]))
 
@@ -91,7 +95,7 @@ class Descriptors:
         self._abandoned.put(fd)
 
     def await_closes(self) -> None:
-        """NFS renames an open file rather than unlink it, which then blocks rmdir."""
+        """A server refuses some changes while a file is open: see `let_go` in file/closer.py."""
         with self._gathering:
             self._gathering.notify()
         concurrent.futures.wait(list(self._closing), timeout=2)

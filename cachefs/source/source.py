@@ -52,6 +52,7 @@ class Source:
         self._lister = list_folder if config.fast_path else scans.list_unexamined
         descriptors = Descriptors(most_descriptors - anchors, journal, fd_store)
         self.has_spare_descriptors = descriptors.has_spare
+        self.close_unclaimed = descriptors.close_unclaimed
         protector = Protector(paths, config.protect_count, config.protect_age)
 
         self.look_up = self._query(queries.look_up)

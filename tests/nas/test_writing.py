@@ -144,6 +144,25 @@ def test_a_tree_that_was_just_used_can_be_removed(site):
     assert not (site.real / "sub").exists()
 
 
+@pytest.mark.parametrize("times", [1, 3])
+@pytest.mark.parametrize("then", ["move its folder", "write a new link", "remove its folder"])
+def test_a_file_that_was_read_in_part_is_not_in_the_way(site, then, times):
+    site.put({"set/shard": BIG * 6})
+    for turn in range(times):
+        with opened(site.seen / "set/shard") as fd:
+            assert same(os.pread(fd, 100, turn * len(BIG)), BIG[:100])
+    if then == "move its folder":
+        (site.seen / "set").rename(site.seen / "moved")
+    elif then == "write a new link":
+        os.link(site.seen / "set/shard", site.seen / "link")
+        (site.seen / "link").write_bytes(SMALL)
+    else:
+        (site.seen / "set/shard").unlink()
+        (site.seen / "set").rmdir()
+    left = [path.stat().st_size for path in site.real.glob("set/*")]
+    assert left == [len(SMALL)] * (then == "write a new link")
+
+
 def test_a_name_can_be_used_again_at_once(site):
     for number in range(15):
         (site.seen / "again").write_bytes(b"%d" % number)

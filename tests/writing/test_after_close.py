@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from reading.probes import opened
-from rig.jobs import outcome
+from rig.jobs import Job, outcome
+from rig.mounts import settle, wait_until
 
 PROGRAM = Path(shutil.which("true")).read_bytes()
 
@@ -40,10 +41,59 @@ def test_on_smb_the_server_has_no_open_file_once_close_returns(mount, slow):
         assert writers_of(mounted.processes(), nas.path / f"f{number}") == []
 
 
-def writers_of(pids, path):
+def descriptors_of(pids, path):
     links = [link for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir()]
-    ours = [link for link in links if outcome(os.readlink, link) == str(path)]
+    return [link for link in links if outcome(os.readlink, link) == str(path)]
+
+
+def writers_of(pids, path):
+    ours = descriptors_of(pids, path)
     return [link for link in ours if getattr(outcome(os.lstat, link), "st_mode", 0) & 0o200]
+
+
+@pytest.fixture
+def shards(source):
+    (source / "set").mkdir()
+    for number in range(5):
+        (source / f"set/{number}").write_bytes(bytes([number]) * (24 << 20))
+    settle(source)
+
+
+def peek(path, times=1):
+    """Of a large file, which the daemon then keeps for the next open."""
+    for turn in range(times):
+        with opened(path) as fd:
+            assert os.pread(fd, 1, turn << 21) == bytes([int(path.name)])
+
+
+@pytest.mark.parametrize("times", [1, 3])
+@pytest.mark.parametrize("change", ["rename", "link"])
+def test_a_closed_file_is_not_in_the_way_of_a_change(mount, slow, shards, change, times):
+    """SMB moves no folder with an open file in it, and opens a file by one name at a time."""
+    nas = slow(kind="cifs", bandwidth=20e6)
+    mounted = mount(source=nas.path)
+    nas.hang(change)
+    peek(mounted / "set/0", times)
+    old = mounted / {"rename": "set", "link": "set/0"}[change]
+    with Job(getattr(os, change), old, mounted / "new") as job:
+        wait_until(lambda: nas.counters().faults, "the change to reach the server")
+        held = nas.counters().open_files
+        nas.heal()
+        job.result()
+    assert not held
+
+
+def test_on_smb_a_file_that_was_opened_once_is_not_kept_from_other_machines(mount, slow, shards):
+    """Kept for its next open, each would be held for two seconds."""
+    nas = slow(kind="cifs")
+    mounted = mount(source=nas.path)
+
+    def is_let_go(name):
+        peek(mounted / name)
+        time.sleep(1)
+        return not descriptors_of(mounted.processes(), nas.path / name)
+
+    assert any(is_let_go(f"set/{number}") for number in range(5))
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "a pause", "a crash", "an unlink"])

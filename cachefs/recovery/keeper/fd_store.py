@@ -97,7 +97,6 @@ class Keepers(FdStore):
         return self._held[name]
 
     def drop_unclaimed(self) -> None:
-        """What the last daemon was about to close. Blocks."""
         while self._unclaimed:
             fd = self._held[name := self._unclaimed.pop()]
             self.let_go(name)
