@@ -60,16 +60,16 @@ def make_clients_forget():
 
 @dataclasses.dataclass
 class Traffic:
-    calls: int = 0
+    calls: int = 0  # round trips: a compound request of NFSv4 or SMB is one
     read_bytes: int = 0
-    # SMB looks a name up with an open, a query and a close, which travel as one request.
-    opens_and_closes: int = 0
+    smb_commands: int = 0  # a lookup is three: an open, a query and a close
 
 
 def _totals(protocol):
     if protocol == "smb":
-        text = ROOT.call(Path("/proc/fs/cifs/Stats").read_text)
-        patterns = r"^SMBs: (\d+)", r"^Bytes read: (\d+)", r"^(?:Creates|Closes): (\d+)"
+        counters = "/sys/kernel/tracing/kprobe_profile", "/proc/fs/cifs/Stats"
+        text = "".join(ROOT.call(Path(path).read_text) for path in counters)
+        patterns = r"smb_request +(\d+)", r"^Bytes read: (\d+)", r"^SMBs: (\d+)"
     else:
         text = Path("/proc/net/rpc/nfsd").read_text()  # what nfsstat shows
         patterns = r"^rpc (\d+)", r"^io (\d+)"
@@ -87,7 +87,7 @@ def counted(protocol):
         setattr(traffic, field.name, new - old)
 
 
-def bytes_sent(protocol):
+def read_bytes(protocol):
     return _totals(protocol)[1]
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from exports import (
     attach,
-    bytes_sent,
     counted,
     detach,
     make_clients_forget,
     new_folder,
     outage,
+    read_bytes,
     sudo,
 )
 from files import BIG, CONTENTS, INNER, MIB, SMALL, noise, opened, read_afresh, read_all, same
@@ -88,10 +88,10 @@ def test_a_rewrite_during_the_fetch_of_a_small_file_is_noticed(site, size, case)
     site = site.anew("--ttl=inf", options=["noatime"] * case.endswith("noatime"))
     if case != "alone":
         site.stack.enter_context(opened(site.source / "data", os.O_RDONLY | os.O_DIRECT))
-    before = bytes_sent(site.protocol)
+    before = read_bytes(site.protocol)
     with outage("tcp sport 2049 meta length > 4000"):
         reader = site.stack.enter_context(Job(Path.read_bytes, site.seen / "data"))
-        wait_until(lambda: bytes_sent(site.protocol) > before, "the reply to the read")
+        wait_until(lambda: read_bytes(site.protocol) > before, "the reply to the read")
         with open(site.real / "data", "r+b") as file:
             file.write(new := noise("new", size + 1000))
     assert same(reader.result(), new)

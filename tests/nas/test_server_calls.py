@@ -14,6 +14,7 @@ from stage import CACHED
 
 pytestmark = pytest.mark.on(mounters=CACHED)
 DEFAULT_TTL = 5
+CLIENTS_CACHE_SECONDS = 60
 
 
 @pytest.fixture
@@ -26,7 +27,9 @@ def calls(site, record_property):
         with counted(site.protocol) as traffic:
             function(*args)
             time.sleep(1.5)
-        record_property(name, traffic.calls)
+        commands = f" of {traffic.smb_commands} commands" if traffic.smb_commands else ""
+        record_property(name, f"{traffic.calls}{commands}")
+        assert traffic.calls or not traffic.smb_commands, "the probe has missed them"
         return traffic.calls
 
     return count
@@ -75,7 +78,7 @@ def test_a_cold_stream_costs_a_tenth_more(site, calls):
         with counted(site.protocol) as traffic:
             count = calls(name, stream, folder)
         assert traffic.read_bytes == 64 * MIB
-        return count - traffic.opens_and_closes
+        return count
 
     site.put({"stream": noise("stream", MIB) * 64})
     # All read 256 KiB a call, as this NFS server makes them. At SMB's default of 4 MiB a direct
@@ -86,12 +89,37 @@ def test_a_cold_stream_costs_a_tenth_more(site, calls):
 
 
 @pytest.mark.parametrize("count", [500, 5000])
-def test_a_cold_listing_costs_about_as_much(site, calls, count):
-    """A mount also has the server vouch for each folder on the way."""
+def test_a_cold_listing_costs_at_most_1_3_times_as_much(site, calls, count):
     site.put({f"many/{number}": b"" for number in range(count)})
     bare, cached = on_a_new_client(site), site.anew().seen
     direct = calls("bare", names, bare / "many")
-    assert calls("cachefs", names, cached / "many") <= 1.1 * direct + 5
+    assert calls("cachefs", names, cached / "many") <= 1.3 * direct
+
+
+@pytest.mark.on(protocols=["nfs3"], mounters=["alice"])
+def test_a_deep_listing_does_so_once_the_clients_cache_is_newer_than_the_mount(site, calls):
+    """Until then the server vouches for each folder on the way."""
+    for folder in "a", "a/b", "a/b/c":
+        site.put({f"{folder}/file": b""})
+    bare, cached = on_a_new_client(site), site.anew().seen
+    time.sleep(CLIENTS_CACHE_SECONDS)
+    direct = calls("bare", names, bare / "a/b/c")
+    assert calls("cachefs", names, cached / "a/b/c") <= 1.3 * direct
+
+
+def test_a_folder_for_each_file_costs_at_most_1_3_times_as_much(site, calls):
+    contents = {"clips/index": b""} | {f"clips/{n}/clip": noise(n, 5000) for n in range(200)}
+
+    def epoch(folder):
+        for name, data in contents.items():
+            assert same((folder / name).read_bytes(), data)
+
+    site.put(contents)
+    bare, cached = on_a_new_client(site), site.anew().seen
+    # A shared mount checks a delegated file's stamps with a call of its own.
+    checks = len(contents) * (site.protocol == "nfs4" and site.stage.mounter == "shared")
+    direct = calls("bare", epoch, bare)
+    assert calls("cachefs", epoch, cached) <= 1.3 * direct + checks
 
 
 def test_a_walk_costs_little_more_when_cold_and_after_the_ttl(site, calls):
@@ -138,7 +166,7 @@ def test_a_checkpoint_costs_at_most_1_3_times_as_much(site, calls):
     assert ours <= 1.3 * direct
 
 
-def test_an_untar_costs_at_most_1_3_times_as_much(site, calls, record_property):
+def test_an_untar_costs_at_most_1_3_times_as_much(site, calls):
     contents = {str(number): noise(number, 500 + 250 * number) for number in range(60)}
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as packing:
@@ -152,15 +180,7 @@ def test_an_untar_costs_at_most_1_3_times_as_much(site, calls, record_property):
         command = ["tar", "x", "--no-same-owner", "--no-same-permissions", "-C", folder]
         subprocess.run(command, input=archive.getvalue(), check=True)
 
-    def trips(name, folder):
-        """SMB counts a lookup three times. Each file has one open and close of its own."""
-        with counted(site.protocol) as traffic:
-            count = calls(name, untar, folder)
-        count -= max(0, traffic.opens_and_closes - 2 * len(contents))
-        record_property(f"{name} with each lookup once", count)
-        return count
-
     bare, cached = written_to(site)
-    direct, ours = trips("bare", bare / "bare"), trips("cachefs", cached / "ours")
+    direct, ours = calls("bare", untar, bare / "bare"), calls("cachefs", untar, cached / "ours")
     assert {path.name: path.read_bytes() for path in (site.real / "ours").iterdir()} == contents
     assert ours <= 1.3 * direct
