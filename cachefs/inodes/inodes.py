@@ -1,5 +1,7 @@
 """The package, put together."""
 
+import trio
+
 from cachefs.cache.cache import Cache
 from cachefs.config import Config
 from cachefs.inodes.expiry import Expiry
@@ -33,4 +35,6 @@ class Inodes:
         self.table = table = InodeTable(source.first_attrs, cache, immutable, self.own_changes, log)
         self.paths = PathResolver(config, table, self.own_changes, source, cache, kernel, spawn)
         self.expiry = Expiry(config, table, immutable, cache.index, source)
+        if not log.generation:  # the server has just shown the root
+            table.root.vouch(now := trio.current_time(), now)
         self.invalidator = Invalidator(table, self.expiry, self.own_changes, kernel, spawn)

@@ -55,7 +55,8 @@ class Paths:
             self.root, self.mount = os.open(path, ONLY_FOLDER), mounts.visible(path)
             device = os.fstat(self.root).st_dev
             self.devices = Devices(path, device, self.mount, journal)
-            self.first_attrs, self.first_statvfs = self.stat(self.root), os.statvfs(self.root)
+            self.first_attrs = self.stat(self.root, sync=True)
+            self.first_statvfs = os.statvfs(self.root)
             self._note_root(device)
             return
         mount, device, packed, statvfs = journal.load(Kind.NOTE, Note.SOURCE)

@@ -17,7 +17,7 @@ CACHING_CLIENT = {"attr_timeout": 3600, "no_readdirplus": True}
 
 @pytest.fixture(scope="module")
 def trees(stock):
-    made = [stock.folder() for _ in range(20)]
+    made = [stock.folder() for _ in range(21)]
     for root in made:
         (root / "data/sub").mkdir(parents=True)
         for name in ("lock", *NAMES):
@@ -84,6 +84,13 @@ def test_a_new_mount_gets_past_the_clients_cache(tree, slow, mount):
     rewrite(tree / "data")
     os.listdir(made.start() / "data")
     assert texts(made / "data") == {"new"}
+
+
+def test_a_new_mount_shows_the_root_as_the_server_has_it(tree, slow, mount):
+    nas = slow(tree, **CACHING_CLIENT)
+    nas.path.stat()
+    os.utime(tree, (1e9, 1e9))
+    assert mount(source=nas.path).path.stat().st_mtime == 1e9
 
 
 @pytest.mark.parametrize("kind", ["nfs", "unknown"])
