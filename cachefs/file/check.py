@@ -205,8 +205,7 @@ class Check:
         has_moved, has_grown = found.stamps != file.attrs.stamps, found.size > file.attrs.size
         self._may_have_grown = has_grown
         if has_moved and not await self._may_go_on(found, is_mapped):
-            await file.source.prepare_for_loss()  # a newer node may take its names
-            return self._end_version(found)
+            return await self._give_way_to(found)
         entry = file.cached
         is_mixing = has_grown or file.handles.writers > 0 or not (entry and entry.is_complete)
         if has_moved and is_mixing and entry:
@@ -275,7 +274,11 @@ class Check:
     async def _end_mixture(self) -> None:
         if entry := self._file.cached:
             self._catalog.mark_unconfirmed(entry)
-        self._end_version(await self._file.source.stat(sync=True))
+        await self._give_way_to(await self._file.source.stat(sync=True))
+
+    async def _give_way_to(self, found: Attrs) -> None:
+        await self._file.source.prepare_for_loss()  # a newer node may take its names
+        self._end_version(found)
 
     async def _was_moved_or_chmoded(self, found: Attrs) -> bool:
         """These move the ctime alone."""

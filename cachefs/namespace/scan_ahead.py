@@ -59,7 +59,6 @@ class _Usage:
     # In the visit before, if this one followed on it. A job may leave at any point of a visit.
     run_up: int = 0
     earlier_lookups: int = 0  # what `expected_lookups` was when this visit began
-    lists: bool = False  # the job has listed it in this visit
     listed_earlier: bool = False
     last_listing: float = NEVER
     # Jobs use the entries that they list. It stays set: after a scan the kernel answers for those.
@@ -71,6 +70,11 @@ class _Usage:
     is_kept_fresh: bool = False  # the scan that is running is such a one
     scan_seconds: float = 0.0
     running: trio.Event | None = None
+
+    @property
+    def lists(self) -> bool:
+        """Whether the job has listed it in this visit."""
+        return self.last_listing >= self.began > NEVER
 
     @property
     def expected_lookups(self) -> int:
@@ -143,7 +147,7 @@ class ScanAhead:
 
     async def before_listing(self, folder: Directory, who: Who) -> None:
         usage = self._note_visit(folder)
-        usage.lists, usage.last_listing = True, trio.current_time()
+        usage.last_listing = trio.current_time()
         usage.wants_attrs |= usage.lookups > 0
         folder.end_probes_by(self._end_of_visit(folder, usage))
         await self._come_back(folder, who, False)
@@ -169,7 +173,7 @@ class ScanAhead:
         if (visits := (now - usage.began) / self._visit_seconds) > 1:
             usage.earlier_lookups, usage.listed_earlier = usage.expected_lookups, usage.lists
             usage.run_up = usage.lookups if visits < 2 else 0
-            usage.began, usage.lookups, usage.lists = now, 0, False
+            usage.began, usage.lookups = now, 0
             if folder.parent and (above := self._usages.get(folder.parent)):
                 self._note_entry_used(above)  # this folder is one of its entries
         return usage

@@ -226,15 +226,12 @@ static size_t read_fully(int fd, char *data, size_t size) {
     return done;
 }
 
-static int64_t nanos_of(struct statx_timestamp time) {
-    return (uint64_t)time.tv_sec * NANOS + time.tv_nsec;
-}
-
-static bool is_its_version(const struct statx *found, const struct small_file *file) {
-    if (file->traits & HAS_REAL_INODE && found->stx_ino != file->version.ino) return false;
-    return S_ISREG(found->stx_mode) && found->stx_size == file->version.size &&
-           nanos_of(found->stx_mtime) == file->version.mtime &&
-           nanos_of(found->stx_ctime) == file->version.ctime;
+static bool is_its_version(const struct statx *shown, const struct small_file *file) {
+    struct attributes found;
+    take_attributes(shown, 0, &found);
+    if (file->traits & HAS_REAL_INODE && found.ino != file->version.ino) return false;
+    return S_ISREG(found.mode) && found.size == file->version.size &&
+           found.mtime == file->version.mtime && found.ctime == file->version.ctime;
 }
 
 static bool has_its_version_open(int fd, const struct small_file *file) {
@@ -275,7 +272,7 @@ static bool reads_directly(const struct small_file *file) {
 static int open_small(int root, const struct small_file *file) {
     int direct = file->traits & CHECKS_AT_CLOSE ? O_DIRECT : 0;
     int fd = open_beneath(root, file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY | direct);
-    if (fd < 0 || !direct || !fcntl(fd, F_SETFL, 0)) return fd;
+    if (fd < 0 || !direct || reads_directly(file) || !fcntl(fd, F_SETFL, 0)) return fd;
     close(fd);
     return -1;
 }
