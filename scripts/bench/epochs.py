@@ -96,12 +96,14 @@ def costs(
         yield Figure(f"{title}: CPU", spent / opens * 1e6, "µs an open", at_most=120)
 
 
-def _against_bare(stage: Stage, bare: Path, mount: Mount, tree: SmallFiles) -> Iterator[Result]:
+def against_bare(
+    stage: Stage, bare: Path, mount: Mount, tree: SmallFiles, reader: int = NOBODY, seed: int = 0
+) -> Iterator[Result]:
     """The CPU for an open at that pace, in turns with a server that only looks the name up."""
 
     def lap(root: Path, server: Mount | psutil.Process) -> Lap:
-        before, job = cpu_seconds(server), Contender(root)
-        opens = epoch(job, tree, stage.pick(5, 0.5), OPENS_A_SECOND).amount
+        before, job = cpu_seconds(server), Contender(root, reader=reader)
+        opens = epoch(job, tree, stage.pick(5, 0.5), OPENS_A_SECOND, seed).amount
         return Lap(opens, before, max(before + 0.01, cpu_seconds(server)))
 
     (server,) = (p for p in psutil.Process().children() if p.name() == "bare-server")
@@ -109,7 +111,7 @@ def _against_bare(stage: Stage, bare: Path, mount: Mount, tree: SmallFiles) -> I
         "bare FUSE": functools.partial(lap, bare, server),
         "cachefs": functools.partial(lap, mount.path, mount),
     }
-    title = f"{OPENS_A_SECOND:,} opens a second"
+    title = f"{tree.count:,} files, {OPENS_A_SECOND:,} opens a second"
     yield (race := stage.race(title, "opens a CPU second", laps, _RUNS))
     yield race.time("cachefs", "bare FUSE")
 
@@ -160,25 +162,25 @@ def measure(stage: Stage) -> Iterator[Result]:
             mount = stack.enter_context(stage.cachefs(source=nas.path, cache=cache, plain=True))
             fill(stage, nas, mount, tree)
             yield from costs(label, nas, mount, tree, seconds)
-            roots = {"source": Contender(nas.path), "cachefs": Contender(mount.path)}
-            if not lists_attributes:
-                bare = stack.enter_context(bare_server(stage, "bare_probe.c", nas.path))
-                roots["bare FUSE"] = Contender(bare)
-                nas.set_link(0)
-                for name in "bare FUSE", "cachefs":  # the kernel may have dropped pages since
-                    epoch(roots[name], tree, math.inf)
-                nas.set_link(LATENCY)
-                yield from _against_bare(stage, bare, mount, tree)
+            bare = stack.enter_context(bare_server(stage, "bare_probe.c", nas.path))
+            # The source keeps one pace, so a sample will do. A cache's pace changes in an epoch.
             laps: dict[str, Callable[[], Lap]] = {
-                name: functools.partial(epoch, root, tree, seconds) for name, root in roots.items()
+                "source": functools.partial(epoch, Contender(nas.path), tree, seconds),
+                "cachefs": functools.partial(epoch, Contender(mount.path), tree, math.inf),
+                "bare FUSE": functools.partial(epoch, Contender(bare), tree, math.inf),
             }
             if lists_attributes and (rclone := stack.enter_context(stage.rclone(nas.path))):
                 laps["rclone"] = _rclone_lap(stage, rclone, tree, seconds / 3)
-            race = stage.race(f"warm, {label}", "files/s", laps, _RUNS)
+            nas.set_link(0)
+            for name in "bare FUSE", "cachefs":  # the kernel may have dropped pages since
+                laps[name]()
+            nas.set_link(LATENCY)
+            if not lists_attributes:
+                yield from against_bare(stage, bare, mount, tree)
+            race = stage.race(f"warm, {label}", "files/s", laps)
         yield race
         yield race.speed("cachefs", "source", 1.5)
-        if not lists_attributes:
-            yield race.speed("bare FUSE", "source")
+        yield race.speed("bare FUSE", "source")
     yield from _measure_remounted(stage, tree, seconds)
     yield from _measure_shared(stage, tree, seconds)
     yield (

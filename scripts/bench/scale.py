@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from bench import epochs
+from bench.contenders import bare_server
 from bench.results import Figure, Result
 from bench.stage import Stage, expect, finish_writeback, memory
 from bench.timing import Lap, Work, read_files, timed
@@ -173,6 +174,9 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
         yield Figure(f"{files}: memory once read", each, "bytes a file", at_most=400)
         stage.nas.set_link(epochs.LATENCY)
         yield from epochs.costs(files, stage.nas, mount, tree, stage.pick(10, 0.5), reader=0)
+        with bare_server(stage, "bare_probe.c", stage.nas.path / str(tree.count)) as bare:
+            # Each run reads the same files, so only the first can find that the kernel has none.
+            yield from epochs.against_bare(stage, bare, mount, tree, reader=0, seed=1)
         stage.nas.set_link(0)
         if fetched := mount.status()["source_bytes"]:
             raise AssertionError(f"the warm mount fetched {fetched} bytes")
