@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 
 from bench.contenders import Contender, bare_server
-from bench.results import Figure, Result
+from bench.results import Figure, Race, Result
 from bench.stage import ATTR_TIMEOUT, Stage, finish_writeback
 from bench.timing import Lap, Work, read_files, timed_together
 from rig.datasets import SmallFiles, shuffled
-from rig.mounts import Mount
+from rig.mounts import Mount, make_kernel_forget
 from rig.plain_user import NOBODY
 from rig.slow import SlowSource
 
@@ -97,13 +97,16 @@ def costs(
 
 
 def against_bare(
-    stage: Stage, bare: Path, mount: Mount, tree: SmallFiles, reader: int = NOBODY, seed: int = 0
+    stage: Stage, bare: Path, mount: Mount, tree: SmallFiles, reader: int = NOBODY
 ) -> Iterator[Result]:
-    """The CPU for an open at that pace, in turns with a server that only looks the name up."""
+    """The CPU for an open at that pace, in turns with a server that only looks the name up.
+
+    Each run reads the same files, so only the first can find that the kernel has reclaimed them.
+    """
 
     def lap(root: Path, server: Mount | psutil.Process) -> Lap:
         before, job = cpu_seconds(server), Contender(root, reader=reader)
-        opens = epoch(job, tree, stage.pick(5, 0.5), OPENS_A_SECOND, seed).amount
+        opens = epoch(job, tree, stage.pick(5, 0.5), OPENS_A_SECOND, seed=1).amount
         return Lap(opens, before, max(before + 0.01, cpu_seconds(server)))
 
     (server,) = (p for p in psutil.Process().children() if p.name() == "bare-server")
@@ -114,6 +117,25 @@ def against_bare(
     title = f"{tree.count:,} files, {OPENS_A_SECOND:,} opens a second"
     yield (race := stage.race(title, "opens a CPU second", laps, _RUNS))
     yield race.time("cachefs", "bare FUSE")
+
+
+def _race_epochs(
+    stage: Stage, work: str, nas: SlowSource, sample: Callable[[], Lap], name: str, job: Contender
+) -> Race:
+    """Whole epochs that follow each other closely, as a job's do. A third contender would leave
+    the kernel time to reclaim the files.
+    """
+    whole = functools.partial(epoch, job, _tree(stage), math.inf)
+    nas.set_link(0)
+    whole()
+    nas.set_link(LATENCY)
+    return stage.race(work, "files/s", {"source": sample, name: whole})
+
+
+def _anew(job: Contender, tree: SmallFiles, seconds: float) -> Lap:
+    """As for a dataset that is larger than the memory."""
+    make_kernel_forget(job.root)
+    return epoch(job, tree, seconds)
 
 
 def _rclone_lap(stage: Stage, root: Path, tree: SmallFiles, seconds: float) -> Callable[[], Lap]:
@@ -162,25 +184,22 @@ def measure(stage: Stage) -> Iterator[Result]:
             mount = stack.enter_context(stage.cachefs(source=nas.path, cache=cache, plain=True))
             fill(stage, nas, mount, tree)
             yield from costs(label, nas, mount, tree, seconds)
-            bare = stack.enter_context(bare_server(stage, "bare_probe.c", nas.path))
-            # The source keeps one pace, so a sample will do. A cache's pace changes in an epoch.
-            laps: dict[str, Callable[[], Lap]] = {
-                "source": functools.partial(epoch, Contender(nas.path), tree, seconds),
-                "cachefs": functools.partial(epoch, Contender(mount.path), tree, math.inf),
-                "bare FUSE": functools.partial(epoch, Contender(bare), tree, math.inf),
-            }
-            if lists_attributes and (rclone := stack.enter_context(stage.rclone(nas.path))):
-                laps["rclone"] = _rclone_lap(stage, rclone, tree, seconds / 3)
-            nas.set_link(0)
-            for name in "bare FUSE", "cachefs":  # the kernel may have dropped pages since
-                laps[name]()
-            nas.set_link(LATENCY)
-            if not lists_attributes:
+            job, direct = Contender(mount.path), Contender(nas.path)
+            sample = functools.partial(epoch, direct, tree, seconds / 2)  # it keeps one pace
+
+            race = _race_epochs(stage, f"warm, {label}", nas, sample, "cachefs", job)
+            yield from (race, race.speed("cachefs", "source", 1.5))
+            if lists_attributes:
+                laps = {"source": sample, "cachefs": functools.partial(_anew, job, tree, seconds)}
+                if rclone := stack.enter_context(stage.rclone(nas.path)):
+                    laps["rclone"] = _rclone_lap(stage, rclone, tree, seconds / 3)
+                race = stage.race("warm, once the kernel has forgotten the files", "files/s", laps)
+                yield from (race, race.speed("cachefs", "source"))
+            else:
+                bare = stack.enter_context(bare_server(stage, "bare_probe.c", nas.path))
+                race = _race_epochs(stage, "the control", nas, sample, "bare FUSE", Contender(bare))
+                yield from (race, race.speed("bare FUSE", "source"))
                 yield from against_bare(stage, bare, mount, tree)
-            race = stage.race(f"warm, {label}", "files/s", laps)
-        yield race
-        yield race.speed("cachefs", "source", 1.5)
-        yield race.speed("bare FUSE", "source")
     yield from _measure_remounted(stage, tree, seconds)
     yield from _measure_shared(stage, tree, seconds)
     yield (

@@ -175,8 +175,7 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
         stage.nas.set_link(epochs.LATENCY)
         yield from epochs.costs(files, stage.nas, mount, tree, stage.pick(10, 0.5), reader=0)
         with bare_server(stage, "bare_probe.c", stage.nas.path / str(tree.count)) as bare:
-            # Each run reads the same files, so only the first can find that the kernel has none.
-            yield from epochs.against_bare(stage, bare, mount, tree, reader=0, seed=1)
+            yield from epochs.against_bare(stage, bare, mount, tree, reader=0)
         stage.nas.set_link(0)
         if fetched := mount.status()["source_bytes"]:
             raise AssertionError(f"the warm mount fetched {fetched} bytes")
