@@ -6,10 +6,10 @@ import trio
 
 from cachefs.cache.cache import Cache
 from cachefs.cache.rounds import Rounds
+from cachefs.file.letting_go import disconnect
 from cachefs.file.lifecycle import Lifecycle
 from cachefs.file.ports import FileLog
 from cachefs.file.table import FileTable
-from cachefs.inodes.node import Directory, Node
 from cachefs.inodes.states import Event, State
 from cachefs.model import CHUNK, USE_GAP_SECONDS, Spawn
 
@@ -73,25 +73,12 @@ class Closer:
             else:
                 self.close(file)
         elif opens < 2 and file.source.hinders_other_machines:
-            self._spawn(_disconnect, [file])
+            self._spawn(disconnect, file)
 
     def close_idle(self) -> None:
         """Close now what only waits for another open, or for the next tick."""
         for file in list(self._idle):
             self.close(file)
-
-    async def let_go(self, node: Node) -> None:
-        """Have no idle file open on the source that could be in the way of a change to this node.
-
-        NFS keeps an unlinked file in its folder while it is open. SMB moves no folder that has an
-        open file in it, and opens a file by only one of its names at a time.
-        """
-        if isinstance(node, Directory):
-            connected = (file for file in self._idle if file.source.reader or file.fetcher.loading)
-            files = [f for f in connected if not f.node.parent or node in f.node.lineage()]
-        else:
-            files = [file] if (file := self._files.get(node)) else []
-        await _disconnect(files)
 
     def close(self, file: "OpenFile") -> None:
         """Forget a file that has no users. If it is too early for that, `tick` tries again."""
@@ -172,17 +159,6 @@ class Closer:
         await file.fetcher.until_loaded(file.fetcher.loading)
         if _use_is_over(file):
             self.close(file)
-
-
-async def _disconnect(files: list["OpenFile"]) -> None:
-    """Their loads are left to finish: one that is cancelled keeps the descriptor just as long."""
-    unused = [file for file in files if file.source.is_unused()]
-    for file in unused:
-        file.fetcher.pause()
-    for file in unused:
-        await file.fetcher.until_loaded(file.fetcher.loading)
-        if file.source.is_unused():
-            file.source.close_reader()
 
 
 def _awaits_deadline(file: "OpenFile", now: float) -> bool:

@@ -36,11 +36,11 @@ class Descriptors:
 
     @property
     def hinders_other_machines(self) -> bool:
-        """Whether they cannot replace the file while we have it open."""
+        """Whether the server lets nobody else replace the file while we have it open."""
         return self._source.devices.is_smb(self._file.attrs.dev)
 
     def is_unused(self, callers: int = 0) -> bool:
-        """Whether nothing needs a descriptor. So many of the file's users do not count."""
+        """Whether nothing needs a descriptor. `callers` is how many holds the caller has itself."""
         file = self._file
         return file.users == callers and not (file.handles.any() or file.retries.awaited)
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterator
 
 from cachefs.access.access import Access
 from cachefs.errors import os_error
+from cachefs.file import letting_go
 from cachefs.file.files import Files
 from cachefs.file.status_changes import changing_status
 from cachefs.inodes.inodes import Inodes
@@ -87,7 +88,8 @@ class Mutations:
                 at, lambda name: self._source.add_link(caller.who, file, name), caller.insists
             )
 
-        await self._let_go(node)
+        if self._source.devices.is_smb(node.attrs.dev) and (used := self._files.get(node)):
+            await letting_go.let_go([used])
         async with changing_status(self._files, node) as change:
             with self._changing(at):
                 file = None if change.node.parent else self._files.get(change.node)
@@ -109,7 +111,7 @@ class Mutations:
             await self._permissions.check_access(at[0], os.W_OK, caller)
             return self._table.remove_name(*at)
         if is_folder:
-            await self._let_go(node or at[0])
+            await self._let_go_under(node or at[0])
         async with self._losing_name(at) as (loss, stamps):
 
             def remove(name: NameIn) -> Awaitable[Stamps | None]:
@@ -129,10 +131,12 @@ class Mutations:
                 node = await self._node_to_move(start, caller)
                 stack.enter_context(self._table.holding(node))
                 moves.append((node, start, end))
-                if isinstance(node, Directory):
-                    await self._let_go(node)
+                if isinstance(node, Directory) and self._source.devices.is_smb(node.attrs.dev):
+                    await self._let_go_under(node)
             if is_exchange and moves[0][0] is moves[1][0]:
                 return
+            if not flags and isinstance(replaced := new[0].children.get(new[1]), Directory):
+                await self._let_go_under(replaced)
             changes = {
                 node: await stack.enter_async_context(changing_status(self._files, node))
                 for node in sorted((move[0] for move in moves), key=lambda node: node.id)
@@ -182,8 +186,8 @@ class Mutations:
             raise os_error(errno.EXDEV)  # on this error `mv` copies it instead
         return node
 
-    async def _let_go(self, node: Node) -> None:
-        await self._source.link.unless_away(lambda: self._files.closer.let_go(node))
+    async def _let_go_under(self, folder: Node) -> None:
+        await letting_go.let_go(letting_go.read_under(folder, self._files.table, self._table))
 
     def _adopt(self, at: Name, attrs: Attrs) -> Node:
         self._paths.lose_name(at)

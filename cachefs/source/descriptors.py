@@ -34,6 +34,7 @@ class Descriptors:
         self._held: dict[int, int] = {}  # the serial of each that the keepers hold
         self._open: set[int] = set()
         self._closing: set[concurrent.futures.Future[None]] = set()
+        self._expected: dict[int, concurrent.futures.Future[None]] = {}  # among those
         self._pool = concurrent.futures.ThreadPoolExecutor(16, "cachefs-close")
         self._pool.submit(int)  # one thread stays, for a time when no more can be started
         # Those that the next batch of closes takes. `_gathering` guards the list.
@@ -80,6 +81,11 @@ class Descriptors:
         """Those that an earlier daemon was about to close, once all others are inherited."""
         self._submit(self._fd_store.drop_unclaimed)
 
+    def expect_close(self, fd: int) -> None:
+        """It has no owner left, only a call under way. `await_closes` waits for that too."""
+        self._expected[fd] = done = concurrent.futures.Future[None]()
+        self._closing.add(done)
+
     def close_soon(self, fd: int) -> None:
         self._submit(lambda: self._close([fd]))
 
@@ -95,7 +101,7 @@ class Descriptors:
         self._abandoned.put(fd)
 
     def await_closes(self) -> None:
-        """A server refuses some changes while a file is open: see `let_go` in file/closer.py."""
+        """A server refuses some changes while a file is open: see file/letting_go.py."""
         with self._gathering:
             self._gathering.notify()
         concurrent.futures.wait(list(self._closing), timeout=2)
@@ -109,8 +115,7 @@ class Descriptors:
             try:
                 close()
             finally:
-                self._closing.discard(done)
-                done.set_result(None)
+                self._finish(done)
 
         # The pool returns no future for a call that it queues for lack of a thread.
         self._closing.add(done := concurrent.futures.Future[None]())
@@ -130,8 +135,15 @@ class Descriptors:
                 self._journal.drop(Kind.DESCRIPTOR, serial)
             self._fd_store.let_go(*map(_name, serials))
         for fd in fds:
+            done = self._expected.pop(fd, None)
             with tolerate(SOURCE_FAULTS):  # a writer has had its errors at its own close
                 os.close(fd)
+            if done:
+                self._finish(done)
+
+    def _finish(self, close: concurrent.futures.Future[None]) -> None:
+        self._closing.discard(close)
+        close.set_result(None)
 
 
 class Descriptor:
@@ -182,6 +194,8 @@ class Descriptor:
         if self._owners:
             self._owners -= 1
             if not self._owners:
+                if self._transfers:
+                    self._descriptors.expect_close(self.number)
                 self._leave(is_urgent)
 
     def hold(self, record: object) -> None:

@@ -72,7 +72,7 @@ class SourceFile:
     def __init__(
         self, link: Link, paths: Paths, descriptor: Descriptor, who: Who, name: bytes
     ) -> None:
-        """`name` is for the log."""
+        """`name` is the path by which it was opened."""
         self.link, self._paths, self.descriptor = link, paths, descriptor
         self.who, self.name, self.flags = who, name, descriptor.flags
         self.inherited_locks: InheritedLocks | None = None

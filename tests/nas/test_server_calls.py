@@ -93,7 +93,7 @@ def test_a_cold_listing_costs_at_most_1_3_times_as_much(site, calls, count):
     site.put({f"many/{number}": b"" for number in range(count)})
     bare, cached = on_a_new_client(site), site.anew().seen
     direct = calls("bare", names, bare / "many")
-    assert calls("cachefs", names, cached / "many") <= 1.3 * direct
+    assert calls("cachefs", names, cached / "many") <= min(1.3 * direct, 1.1 * direct + 5)
 
 
 @pytest.mark.on(protocols=["nfs3"], mounters=["alice"])

@@ -144,13 +144,13 @@ def test_a_tree_that_was_just_used_can_be_removed(site):
     assert not (site.real / "sub").exists()
 
 
-@pytest.mark.parametrize("times", [1, 3])
+@pytest.mark.parametrize(("times", "size"), [(1, 100), (3, 100), (1, 2 * MIB)])
 @pytest.mark.parametrize("then", ["move its folder", "write a new link", "remove its folder"])
-def test_a_file_that_was_read_in_part_is_not_in_the_way(site, then, times):
+def test_a_file_that_was_read_in_part_is_not_in_the_way(site, then, times, size):
     site.put({"set/shard": BIG * 6})
     for turn in range(times):
         with opened(site.seen / "set/shard") as fd:
-            assert same(os.pread(fd, 100, turn * len(BIG)), BIG[:100])
+            assert same(os.pread(fd, size, turn * len(BIG)), BIG[:size])
     if then == "move its folder":
         (site.seen / "set").rename(site.seen / "moved")
     elif then == "write a new link":

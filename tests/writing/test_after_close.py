@@ -53,10 +53,13 @@ def writers_of(pids, path):
 
 @pytest.fixture
 def shards(source):
-    (source / "set").mkdir()
-    for number in range(5):
-        (source / f"set/{number}").write_bytes(bytes([number]) * (24 << 20))
+    names = [f"set{number}/{number}" for number in range(5)]
+    for number, name in enumerate(names):
+        (source / name).parent.mkdir()
+        (source / name).write_bytes(bytes([number]) * (24 << 20))
+        os.link(source / name, source / f"link{number}")
     settle(source)
+    return names
 
 
 def peek(path, times=1):
@@ -66,21 +69,64 @@ def peek(path, times=1):
             assert os.pread(fd, 1, turn << 21) == bytes([int(path.name)])
 
 
-@pytest.mark.parametrize("times", [1, 3])
-@pytest.mark.parametrize("change", ["rename", "link"])
-def test_a_closed_file_is_not_in_the_way_of_a_change(mount, slow, shards, change, times):
-    """SMB moves no folder with an open file in it, and opens a file by one name at a time."""
-    nas = slow(kind="cifs", bandwidth=20e6)
-    mounted = mount(source=nas.path)
+def stream_a_part(path):
+    """The kernel may report this close only once its own read-ahead has been answered."""
+    with opened(path) as fd:
+        for _ in range(2 + 2 * int(path.name)):
+            assert len(os.read(fd, 1 << 20)) == 1 << 20
+
+
+def peek_and_meet_another_name(path):
+    peek(path, 3)
+    (path.parent.parent / f"link{path.name}").stat()
+
+
+def open_files_at(nas, change, work, path):
+    """How many the server has when the work's change reaches it."""
+    nas.reset()
     nas.hang(change)
-    peek(mounted / "set/0", times)
-    old = mounted / {"rename": "set", "link": "set/0"}[change]
-    with Job(getattr(os, change), old, mounted / "new") as job:
+    with Job(work, path) as job:
         wait_until(lambda: nas.counters().faults, "the change to reach the server")
         held = nas.counters().open_files
         nas.heal()
         job.result()
-    assert not held
+    return held
+
+
+@pytest.mark.parametrize("use", [peek, stream_a_part, peek_and_meet_another_name])
+@pytest.mark.parametrize("change", ["rename", "link", "rmdir"])
+def test_a_closed_file_is_not_in_the_way_of_a_change(mount, slow, shards, change, use):
+    """SMB moves no folder with an open file in it, and opens a file by one name at a time. NFS
+    keeps an unlinked file in its folder while it is open.
+    """
+    nas = slow(kind="nfs" if change == "rmdir" else "cifs", bandwidth=100e6, latency=0.001)
+    mounted = mount(source=nas.path)
+
+    def work(path):
+        use(path)
+        if change == "rmdir":
+            shutil.rmtree(path.parent)
+        else:
+            getattr(os, change)(path.parent if change == "rename" else path, f"{path.parent}.new")
+
+    for name in shards:
+        assert not open_files_at(nas, change, work, mounted / name)
+
+
+def test_a_file_that_was_read_after_its_unlink_is_not_in_the_way_of_rmdir(mount, slow, shards):
+    """Its close cancels what is being read ahead, but a call on the server runs to its end."""
+    nas = slow(kind="nfs", bandwidth=10e6)
+    mounted = mount(source=nas.path)
+
+    def work(path):
+        with opened(path) as fd:
+            path.unlink()
+            for _ in range(3 + 8 * int(path.name)):
+                assert len(os.read(fd, 128 << 10)) == 128 << 10
+        path.parent.rmdir()
+
+    for name in shards:
+        assert not open_files_at(nas, "rmdir", work, mounted / name)
 
 
 def test_on_smb_a_file_that_was_opened_once_is_not_kept_from_other_machines(mount, slow, shards):
@@ -93,7 +139,7 @@ def test_on_smb_a_file_that_was_opened_once_is_not_kept_from_other_machines(moun
         time.sleep(1)
         return not descriptors_of(mounted.processes(), nas.path / name)
 
-    assert any(is_let_go(f"set/{number}") for number in range(5))
+    assert any(map(is_let_go, shards))
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "a pause", "a crash", "an unlink"])
