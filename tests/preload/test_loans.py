@@ -113,6 +113,17 @@ def test_the_source_sends_a_small_file_once_whether_it_fits_or_not(start):
     assert status["source_bytes"] == 0
 
 
+def test_telling_a_large_file_from_a_program_starts_no_read_ahead(at):
+    """On SMB every file is executable. The client's read-ahead could fetch a chunk twice."""
+    data = content(3 << 20)
+    at.put({"shard": data})
+    (at.real / "shard").chmod(0o755)
+    settle(at.real)
+    before = at.nas.counters().read_bytes
+    assert at("md5(open('shard', 'rb').read())") == hashlib.md5(data).hexdigest()
+    assert at.nas.counters().read_bytes - before <= len(data) + os.sysconf("SC_PAGESIZE")
+
+
 def test_a_small_miss_costs_its_reader_no_call_more(grounds, start):
     nas = SlowSource(grounds.backing, grounds.path.with_name("with-attributes"), attr_timeout=60)
     at = start(nas=nas)

@@ -264,6 +264,16 @@ static bool is_changing(const struct opening *opening) {
     return age < SETTLE_SECONDS * 1000000000ll && age > -SETTLE_SECONDS * 1000000000ll;
 }
 
+/* On SMB every file is executable. A read-ahead that began here would go on under the daemon's
+ * reads, and fetch again what that has just dropped from the client's pages. */
+static bool is_program_on_source(const struct opening *opening) {
+    if (!(opening->found.st_mode & 0111)) return false;
+    SYS(fadvise64, opening->fd, 0, 0, POSIX_FADV_RANDOM);
+    bool is_one = is_program(opening->fd, opening->found.st_mode);
+    SYS(fadvise64, opening->fd, 0, 0, POSIX_FADV_NORMAL);
+    return is_one;
+}
+
 static void place_miss(const struct opening *opening, enum outcome outcome) {
     struct view *view = opening->view;
     enum route route = route_of(view, opening->found.st_ino);
@@ -272,7 +282,7 @@ static void place_miss(const struct opening *opening, enum outcome outcome) {
     bool uses_mount = outcome == UNUSABLE || route == WRITES_MOUNT ||
                       opening->found.st_size > TABLE_CHUNK ||
                       view->header->terms & MISSES_USE_MOUNT;
-    if (outcome == MUST_STAY || (uses_mount && is_program(opening->fd, opening->found.st_mode)))
+    if (outcome == MUST_STAY || (uses_mount && is_program_on_source(opening)))
         return count_left(opening, LEFT_OTHER);
     if (uses_mount && read_on_mount(opening, route)) return;
     int spooled = opening->flags & O_DIRECT ? -1 : opening->fd;

@@ -30,6 +30,9 @@
 #define SYS_newfstatat SYS_fstatat64
 #define SYS_mmap SYS_mmap2
 #endif
+#ifndef SYS_fadvise64 /* 32-bit ARM */
+#define SYS_fadvise64 SYS_arm_fadvise64_64
+#endif
 
 /* Returns the result, or a negative errno. */
 static inline long system_call(long number, long a, long b, long c, long d, long e, long f) {
