@@ -49,24 +49,32 @@ def written_to(site):
     return folders
 
 
+def epoch(folder, contents):
+    for name, data in contents.items():
+        assert same((folder / name).read_bytes(), data)
+
+
+def stamp_checks(site, contents):
+    """NFSv4 sends no stamps with a read, nor with the close of a file that it has delegated."""
+    return len(contents) * (site.protocol == "nfs4" and site.stage.mounter == "shared")
+
+
 def test_small_files_cost_little_more_when_cold_and_a_tenth_when_warm(site, calls):
     contents = {f"clips{number % 2}/{number}": noise(number, 5000) for number in range(600)}
-
-    def epoch(folder):
-        for name, data in contents.items():
-            assert same((folder / name).read_bytes(), data)
-
     site.put(contents)
     bare, cached = on_a_new_client(site), site.anew().seen
-    direct = calls("bare cold", epoch, bare)
-    # NFSv4 sends no stamps with a read, nor with the close of a file that it has delegated.
-    checks = len(contents) * (site.protocol == "nfs4" and site.stage.mounter == "shared")
-    assert calls("cachefs cold", epoch, cached) <= (1.1 if checks else 1.3) * direct + checks
+    direct = calls("bare cold", epoch, bare, contents)
+    checks = stamp_checks(site, contents)
+    assert (
+        calls("cachefs cold", epoch, cached, contents) <= (1.1 if checks else 1.3) * direct + checks
+    )
     time.sleep(DEFAULT_TTL)
-    direct = calls("bare warm", epoch, bare)
+    direct = calls("bare warm", epoch, bare, contents)
     # Where the server judges each open, a shared mount must ask it for each file once a TTL.
     asks_for_each = site.stage.mounter == "shared" and site.protocol != "nfs3"
-    assert calls("cachefs warm", epoch, cached) <= (1.1 * direct if asks_for_each else direct / 10)
+    assert calls("cachefs warm", epoch, cached, contents) <= (
+        1.1 * direct if asks_for_each else direct / 10
+    )
 
 
 def test_a_cold_stream_costs_a_tenth_more(site, calls):
@@ -109,17 +117,11 @@ def test_a_deep_listing_does_so_once_the_clients_cache_is_newer_than_the_mount(s
 
 def test_a_folder_for_each_file_costs_at_most_1_3_times_as_much(site, calls):
     contents = {"clips/index": b""} | {f"clips/{n}/clip": noise(n, 5000) for n in range(200)}
-
-    def epoch(folder):
-        for name, data in contents.items():
-            assert same((folder / name).read_bytes(), data)
-
     site.put(contents)
     bare, cached = on_a_new_client(site), site.anew().seen
-    # A shared mount checks a delegated file's stamps with a call of its own.
-    checks = len(contents) * (site.protocol == "nfs4" and site.stage.mounter == "shared")
-    direct = calls("bare", epoch, bare)
-    assert calls("cachefs", epoch, cached) <= 1.3 * direct + checks
+    checks = stamp_checks(site, contents)
+    direct = calls("bare", epoch, bare, contents)
+    assert calls("cachefs", epoch, cached, contents) <= 1.3 * direct + checks
 
 
 def test_a_walk_costs_little_more_when_cold_and_after_the_ttl(site, calls):
