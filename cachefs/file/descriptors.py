@@ -37,7 +37,7 @@ class Descriptors:
     @property
     def hinders_other_machines(self) -> bool:
         """Whether the server lets nobody else replace the file while we have it open."""
-        return self._source.devices.is_smb(self._file.attrs.dev)
+        return self._source.devices.opens_hold_names(self._file.attrs.dev)
 
     def is_unused(self, callers: int = 0) -> bool:
         """Whether nothing needs a descriptor. `callers` is how many holds the caller has itself."""

@@ -88,7 +88,8 @@ class Mutations:
                 at, lambda name: self._source.add_link(caller.who, file, name), caller.insists
             )
 
-        if self._source.devices.is_smb(node.attrs.dev) and (used := self._files.get(node)):
+        used = self._files.get(node)
+        if used and self._source.devices.opens_hold_names(node.attrs.dev):
             await letting_go.let_go([used])
         async with changing_status(self._files, node) as change:
             with self._changing(at):
@@ -131,7 +132,8 @@ class Mutations:
                 node = await self._node_to_move(start, caller)
                 stack.enter_context(self._table.holding(node))
                 moves.append((node, start, end))
-                if isinstance(node, Directory) and self._source.devices.is_smb(node.attrs.dev):
+                is_folder = isinstance(node, Directory)
+                if is_folder and self._source.devices.opens_hold_names(node.attrs.dev):
                     await self._let_go_under(node)
             if is_exchange and moves[0][0] is moves[1][0]:
                 return

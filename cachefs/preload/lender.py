@@ -143,7 +143,7 @@ class Lender:
         terms = OPENS_BY_PATH * bool(config.immutable)
         terms |= MISSES_USE_MOUNT * bool(config.peers or not self._loaded.is_set())
         terms |= TAKES_BYTES * (self._may_spool and self._misses.expects_room)
-        terms |= OPENS_HOLD_NAMES * self._vfs.source.devices.is_smb(0)
+        terms |= OPENS_HOLD_NAMES * self._vfs.source.devices.opens_hold_names(0)
         seconds = 0 if self._cache.disk.hangs else _DEADLINE_SECONDS
         ahead = round(self._vfs.source.clocks.ahead(0))
         self._table.renew(seconds, config.delegation_seconds, terms, ahead)

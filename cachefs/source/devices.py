@@ -127,6 +127,10 @@ class Devices:
     def is_nfs(self, number: int) -> bool:
         return self._types.get(number, "").removeprefix("fuse.") in ("nfs", "nfs4")
 
+    def opens_hold_names(self, number: int) -> bool:
+        """Nobody can replace a file that is open, move its folder, or open it by another name."""
+        return self.is_smb(number)
+
     def mixes_lock_kinds(self, number: int) -> bool:
         """An NFS server knows only range locks, so its client sends a flock as one."""
         return self.is_nfs(number) and number not in self._local_locks

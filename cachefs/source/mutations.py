@@ -64,7 +64,8 @@ class Mutations:
             return self._paths.stat(folder, at.name)
 
     def add_link(self, file: Target, at: NameIn) -> Stamps:
-        self._descriptors.await_closes()
+        if self._paths.devices.opens_hold_names(at.folder.attrs.dev):
+            self._descriptors.await_closes()
         with reach(self._paths, file) as fd, self._paths.folder(at.folder) as folder:
             before = self._paths.stat(fd)
             os.link(descriptor_path(fd), at.name, dst_dir_fd=folder, follow_symlinks=True)

@@ -80,7 +80,7 @@ class BulkFiles:
         files.source.hold(new.writer, attrs)
         files.log.note_deferred_handle(fh, new.flags, new.writer)
         # The others are set aside at each close: see early_close.py.
-        closes = not (attrs.mode & 0o111 or files.source.devices.is_smb(attrs.dev))
+        closes = not (attrs.mode & 0o111 or files.source.devices.opens_hold_names(attrs.dev))
         requests = Requests(node.id, fh, 0, NO_END, shown_ino, new.who is None, closes, _PROGRAMS)
         on_end = functools.partial(self._end, new)
         delegation = new.writer.delegate(None, Terms(node.packed, True), requests, on_end)

@@ -19,7 +19,7 @@ _TAKE_UP_SECONDS = 1.0
 async def after_flush(handle: Handle, devices: Devices, spawn: Spawn) -> None:
     attrs = handle.file.attrs
     is_program = attrs.size > 0 and (handle.wrote_a_program or attrs.mode & 0o111)
-    if (is_program or devices.is_smb(attrs.dev)) and handle.file.node.parent:
+    if (is_program or devices.opens_hold_names(attrs.dev)) and handle.file.node.parent:
         try:
             for descriptor in handle.descriptors:
                 await descriptor.set_aside()

@@ -42,10 +42,21 @@ static bool suits_a_cache_file(int flags) {
     return !(flags & ~HARMLESS_FLAGS) && !is_for_a_shells_child(flags);
 }
 
-/* It may be run through its descriptor. */
-static bool is_program(int fd, mode_t mode) {
-    return mode & 0111 && (starts_as(fd, "\177ELF") || starts_as(fd, "#!"));
+static bool starts_as_program(int fd) { return starts_as(fd, "\177ELF") || starts_as(fd, "#!"); }
+
+static bool starts_as_sqlite(int fd) { return starts_as(fd, "SQLite format 3"); }
+
+/* A read-ahead that began here would go on under the daemon's reads, and fetch again what that has
+ * just dropped from the client's pages. */
+static bool peek_on_source(int fd, bool (*has_head)(int fd)) {
+    SYS(fadvise64, fd, 0, 0, POSIX_FADV_RANDOM);
+    bool has_it = has_head(fd);
+    SYS(fadvise64, fd, 0, 0, POSIX_FADV_NORMAL);
+    return has_it;
 }
+
+/* It may be run through its descriptor. */
+static bool is_program(int fd, mode_t mode) { return mode & 0111 && starts_as_program(fd); }
 
 static OWN_FRAME bool has_digest(int fd, const struct facts *facts) {
     SCRATCH(buffer);
@@ -264,14 +275,9 @@ static bool is_changing(const struct opening *opening) {
     return age < SETTLE_SECONDS * 1000000000ll && age > -SETTLE_SECONDS * 1000000000ll;
 }
 
-/* On SMB every file is executable. A read-ahead that began here would go on under the daemon's
- * reads, and fetch again what that has just dropped from the client's pages. */
+/* On SMB every file is executable. */
 static bool is_program_on_source(const struct opening *opening) {
-    if (!(opening->found.st_mode & 0111)) return false;
-    SYS(fadvise64, opening->fd, 0, 0, POSIX_FADV_RANDOM);
-    bool is_one = is_program(opening->fd, opening->found.st_mode);
-    SYS(fadvise64, opening->fd, 0, 0, POSIX_FADV_NORMAL);
-    return is_one;
+    return opening->found.st_mode & 0111 && peek_on_source(opening->fd, starts_as_program);
 }
 
 static void place_miss(const struct opening *opening, enum outcome outcome) {
@@ -348,7 +354,7 @@ static bool needs_mirroring(struct opening *opening, uint64_t ino, enum route ro
         !find_by_inode(opening->view, ino, is_held_as_it_is, &opening->found, &found))
         return false;
     /* Its readers have locks, which have put them back. In WAL mode those are on another file. */
-    return !starts_as(opening->fd, "SQLite format 3");
+    return !peek_on_source(opening->fd, starts_as_sqlite);
 }
 
 /* Returns whether the descriptor is the mount's now. */
