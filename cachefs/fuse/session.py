@@ -21,7 +21,7 @@ from cachefs.model import Spawn, Who
 from cachefs.native.fast_path import FastPath
 from cachefs.native.index import Index
 from cachefs.native.wire import IN_HEADER, MAX_REQUEST, MAX_WRITE, OUT_HEADER, to_kernel
-from cachefs.system import cpus, fuse_device, mounts, request_timeout
+from cachefs.system import allotment, fuse_device, mounts, request_timeout
 from cachefs.system.mounts import MountInfo
 from cachefs.system.threads import retrying
 
@@ -141,7 +141,7 @@ class Session:
 
     def start(self) -> None:
         self.fast_path.start(
-            self._device, self._ours.fileno(), self._to_extras.fileno(), cpus.count()
+            self._device, self._ours.fileno(), self._to_extras.fileno(), allotment.processors()
         )
 
     def is_awaited(self, unique: int) -> bool:

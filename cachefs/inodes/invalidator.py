@@ -54,7 +54,7 @@ class Invalidator:
             if self._expiry.is_immutable(node):
                 table.drop_other_names(node)  # or a check of one name would vouch for all
                 if node.parent:
-                    table.note_unclaimed(node.parent)
+                    table.unclaimed.add(node.parent)
             if count % _NAMES_A_BATCH == 0:
                 await trio.lowlevel.checkpoint()
         await self.expire_in_kernel(names + _without_folders(take_negatives()))

@@ -20,14 +20,16 @@ from cachefs.inodes.node import ROOT, Directory, Name, Node
 from cachefs.inodes.numbers import InodeNumbers, Numbers, natural_number
 from cachefs.inodes.own_changes import OwnChanges
 from cachefs.inodes.states import RETIRED
+from cachefs.inodes.unclaimed import Unclaimed
 from cachefs.model import NEVER, Attrs, join, relative_to
 from cachefs.native._native import NodeSet
 from cachefs.native.index import NAMED
+from cachefs.system import allotment
 
 _HISTORY_SECONDS = 10.0
-_UNCLAIMED_SECONDS = 20.0
-# While the table has more nodes than this, immutable ones are forgotten like any other.
-_MOST_NODES = 2_000_000
+# A table that is larger than either keeps no more nodes for a later use.
+_MOST_NODES, _SHARE_OF_MEMORY = 2_000_000, 0.05
+_BYTES_A_NODE = 400
 
 
 class NodeLog(Protocol):
@@ -61,8 +63,8 @@ class InodeTable:
         self._peak = 0
         self._other_names: dict[int, list[Name]] = {}
         self._last_seen: dict[int, bytes] = {}  # the paths of nodes that have no name
-        # Folders that may hold nodes which the kernel never asked for, and when they were used.
-        self._unclaimed: dict[Directory, float] = {}
+        self.unclaimed = Unclaimed()
+        self._most_nodes = min(_MOST_NODES, allotment.memory() * _SHARE_OF_MEMORY / _BYTES_A_NODE)
         # Names that have left the table unbeknown to the kernel, and until when it may hold them.
         self._lost_names: dict[Name, float] = {}
         self._restore: Callable[[int], Node | None] | None = None
@@ -272,25 +274,15 @@ class InodeTable:
         """Like `forget`, but the node stays a while for the kernel to claim."""
         if node.lookups <= count and node.parent:
             node.count(-count)
-            self.note_unclaimed(node.parent)
+            self.unclaimed.add(node.parent)
         else:
             self.forget(node, count)
 
-    def note_unclaimed(self, folder: Directory) -> None:
-        """It holds nodes with no references. They go once it has been idle for a while."""
-        self._unclaimed[folder] = trio.current_time()
-
-    def note_busy(self, folder: Directory) -> None:
-        if folder in self._unclaimed:
-            self.note_unclaimed(folder)
-
     async def prune(self) -> None:
         """Drop the unclaimed nodes of idle folders. There may be a million, so it takes pauses."""
-        now = trio.current_time()
-        self._changes.drop_older_than(cutoff := now - _HISTORY_SECONDS)
+        self._changes.drop_older_than(cutoff := trio.current_time() - _HISTORY_SECONDS)
         self._lost_names = {at: end for at, end in self._lost_names.items() if end > cutoff}
-        for folder in [f for f, used in self._unclaimed.items() if used < now - _UNCLAIMED_SECONDS]:
-            self._unclaimed.pop(folder, None)
+        for folder in self.unclaimed.take_due(self._has_room()):
             for count, node in enumerate(folder.children.values(), 1):
                 self._drop_if_unused(node)
                 if count % 4096 == 0:
@@ -339,9 +331,12 @@ class InodeTable:
         for folder, name in self._other_names.pop(node.id, ()):
             folder.children.remove_link(name)
 
+    def _has_room(self) -> bool:
+        return len(self.nodes) <= self._most_nodes
+
     def _saves_a_lookup(self, node: Node) -> bool:
         """An immutable node stays though nobody uses it."""
-        if not self._immutable.is_used or node.checked == NEVER or len(self.nodes) > _MOST_NODES:
+        if not self._immutable.is_used or node.checked == NEVER or not self._has_room():
             return False
         return node.parent is not None and self._immutable.covers(
             node if isinstance(node, Directory) else node.parent
@@ -356,7 +351,7 @@ class InodeTable:
             if self._saves_a_lookup(node):
                 continue
             if isinstance(node, Directory) and node.children:
-                self._unclaimed.setdefault(node, NEVER)
+                self.unclaimed.add_idle(node)
                 continue
             self.take_back(node)
             if node.lookups > 0:
@@ -367,6 +362,8 @@ class InodeTable:
     def _drop(self, node: Node) -> None:
         self._unlist(node)
         self.nodes.discard(node)
+        if isinstance(node, Directory):
+            self.unclaimed.discard(node)
         if (file := self._index.delegation(node.id).file) and (when := self._index.take_use(file)):
             self._catalog.note_past_use(file, when)
         self._index.recall(node.id)

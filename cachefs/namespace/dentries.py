@@ -106,9 +106,10 @@ class DentryCache:
     def forget(self, node: Node, count: int) -> None:
         """The kernel drops references to a node, usually because it is short of memory.
 
-        The next epoch will ask for a cached file again, so it stays while its folder is in use.
+        The next epoch will ask for a cached file again, so it stays: see inodes/unclaimed.py.
         """
         if node.parent and node.state is State.STABLE and self._index.delegation(node.id).file:
+            self._table.unclaimed.note_cached(node.parent)
             self._table.forget_later(node, count)
         else:
             self._table.forget(node, count)
@@ -157,7 +158,7 @@ class DentryCache:
 
     def _name(self, at: Name, node: Node) -> None:
         self._table.add_name(*at, node)
-        self._table.note_unclaimed(at[0])
+        self._table.unclaimed.add(at[0])
         if isinstance(node, Directory):
             node.note_attrs_checked(trio.current_time())
         self._files.match_bypass(node)

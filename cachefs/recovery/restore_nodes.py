@@ -94,6 +94,6 @@ class NodeRestorer:
             folder.forget_listing()  # the name may be gone by now
             table.add_name(folder, name, node)
             if not node.lookups:
-                table.note_unclaimed(folder)
+                table.unclaimed.add(folder)
         elif name and (folder or not above):
             table.note_last_seen(node, table.path(folder, name) if folder else name)

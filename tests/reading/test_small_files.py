@@ -128,12 +128,15 @@ def test_cached_files_that_the_kernel_forgets_open_again_without_the_source(
     assert (mounted / "file0").read_bytes() == b"from elsewhere"
 
 
-def test_the_daemon_drops_forgotten_files_once_their_folder_is_idle(files, mount):
+def test_the_daemon_keeps_forgotten_files_over_a_pause_and_drops_them_after_the_job(files, mount):
     mounted = mount("--ttl", "inf")
     for _ in range(2):
         assert read_all(mounted, files) == files
         assert mounted.status()["nodes"] > COUNT
         make_kernel_forget(mounted.path)
+    for _ in range(25):  # longer than a folder takes to be idle
+        time.sleep(1)
+        assert mounted.status()["nodes"] > COUNT
     wait_until(lambda: mounted.status()["nodes"] == 1, "the daemon to drop its nodes", 90)
 
 

@@ -1,4 +1,4 @@
-"""A job that may use only some of the host's processors."""
+"""A job that may use only some of the host's processors and memory."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cachefs.system import cpus
+from cachefs.system import allotment
 from rig.mounts import settle
 
 # It notes each look for a request that does not wait.
@@ -62,8 +62,23 @@ def test_a_job_on_one_core_polls_only_while_that_is_free(
     assert (tally.stat().st_size > 100) == polls
 
 
+@pytest.fixture
+def join_cgroup(pretend, monkeypatch, work):
+    """Call with a hierarchy's type and options, our line in /proc, and its files."""
+
+    def join(kind, options, line, files):
+        (work / "job/step").mkdir(parents=True)
+        for name, text in files.items():
+            (work / name).write_text(text + "\n")
+        pretend(f"/proc/{os.getpid()}/cgroup", line + "\n")
+        cgroups = allotment.mounts.MountInfo(1, "0:1", b"/", bytes(work), kind, b"cgroup", options)
+        monkeypatch.setattr(allotment.mounts, "table", lambda: [cgroups])
+
+    return join
+
+
 @pytest.mark.parametrize(
-    ("kind", "options", "line", "files"),
+    "cgroup",
     [
         ("cgroup2", "rw", "0::/job/step", {"job/cpu.max": "250000 100000", "cpu.max": "max 1"}),
         (
@@ -72,12 +87,22 @@ def test_a_job_on_one_core_polls_only_while_that_is_free(
         ),
     ],
 )
-def test_a_cgroups_quota_counts(pretend, monkeypatch, work, kind, options, line, files):
-    (work / "job/step").mkdir(parents=True)
-    for name, text in files.items():
-        (work / name).write_text(text + "\n")
-    pretend(f"/proc/{os.getpid()}/cgroup", line + "\n")
-    cgroups = cpus.mounts.MountInfo(1, "0:1", b"/", bytes(work), kind, b"cgroup", options)
-    monkeypatch.setattr(cpus.mounts, "table", lambda: [cgroups])
+def test_a_cgroups_quota_counts(join_cgroup, monkeypatch, cgroup):
+    join_cgroup(*cgroup)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(128)))
-    assert cpus.count() == 2
+    assert allotment.processors() == 2
+
+
+@pytest.mark.parametrize(
+    "cgroup",
+    [
+        ("cgroup2", "rw", "0::/job/step", {"job/memory.max": "4096000", "memory.max": "max"}),
+        (
+            *("cgroup", "rw,memory", "4:memory:/job/step"),
+            {"job/memory.limit_in_bytes": "4096000", "memory.limit_in_bytes": str(2**63 - 4096)},
+        ),
+    ],
+)
+def test_a_cgroups_memory_limit_counts(join_cgroup, cgroup):
+    join_cgroup(*cgroup)
+    assert allotment.memory() == 4096000
