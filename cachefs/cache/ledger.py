@@ -18,13 +18,15 @@ from cachefs.errors import CACHE_DISK_FAULTS, tolerate
 
 PINNED = 9  # the priority of a file that `cachefs pin` keeps
 
-# The column `standing` holds a row's priority.
+# The column `standing` holds a row's priority. Without `temp_store`, each statement that fires a
+# trigger would copy its pages to a file in /var/tmp.
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = TRUNCATE;
 PRAGMA synchronous = OFF;
 PRAGMA cache_size = -2000;
+PRAGMA temp_store = MEMORY;
 CREATE TABLE IF NOT EXISTS files (
     id INTEGER PRIMARY KEY, path BLOB NOT NULL UNIQUE, charge INTEGER NOT NULL,
     held INTEGER NOT NULL, size INTEGER NOT NULL, standing INTEGER NOT NULL,

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import time
 from collections.abc import Callable
 
 import trio
@@ -16,6 +15,7 @@ from cachefs.cache.records import Records
 from cachefs.cache.sharing import Demand
 from cachefs.cache.space import Space
 from cachefs.cache.sweep import Sweep
+from cachefs.cache.uses import UseCollector
 from cachefs.errors import CACHE_DISK_FAULTS, UserError, tolerate
 from cachefs.native import engine
 from cachefs.system import ticks
@@ -31,10 +31,6 @@ _HISTORY_FACTOR = 4
 _HISTORY_MINIMUM = 256
 _PROBE_BYTES = 1 << 16
 _BACK_UP_TICKS = 600
-# The uses that the fast path saw reach the ledger in these shares of the time: while a job opens
-# files, and after that. Eviction does not wait for them: it asks for its candidates' own.
-_USES_SHARE_BESIDE_A_JOB, _USES_SHARE = 0.005, 0.04
-_FEW_USES = 64
 _CLOSING_SECONDS = 3.0
 
 
@@ -47,7 +43,7 @@ class Upkeep:
         self._sweep, self._spread = sweep, space.spread
         self._notes: list[tuple[bytes, str]] = []  # for the log, which is the loop's
         self._rows_are_lost = self._has_had_work = False
-        self._uses_due, self._opens = 0.0, 0
+        self._uses = UseCollector(records)
         self._running, self._turn = trio.CancelScope(), trio.Lock()
 
     def start(self) -> None:
@@ -81,7 +77,7 @@ class Upkeep:
 
     async def close(self) -> None:
         def close() -> None:
-            self._collect_uses(_CLOSING_SECONDS)
+            self._uses.collect(_CLOSING_SECONDS)
             for file in self._records.unlisted:
                 with tolerate(CACHE_DISK_FAULTS):
                     self._store.unlink(file)
@@ -106,6 +102,8 @@ class Upkeep:
         await records.call(functools.partial(self._keep_up, tick, was_failing))
         if was_failing:
             catalog.note_failure(None)
+        if await self._uses.take_turn(TICK_SECONDS):
+            self._has_had_work = True
         await self._meet_demands()
         await self._evict_while(self._space.quota.is_over, self._space.evictor.shrink)
         for room in self._spread.placement.short_rooms() if self._spread else ():
@@ -178,7 +176,6 @@ class Upkeep:
             self._sweep.start_over()
         if pins.paths and not pins.file.exists():
             pins.replace(pins.paths)
-        self._collect_uses_in_their_share()
         if tick % _HISTORY_TICKS == 0:
             ledger.trim_history(_HISTORY_FACTOR * ledger.totals().files + _HISTORY_MINIMUM)
         ledger.commit()
@@ -189,23 +186,3 @@ class Upkeep:
 
     def _shrink(self, seconds: float) -> bool:
         return self._space.evictor.shrink(seconds, self._space.quota.is_over)
-
-    def _collect_uses_in_their_share(self) -> None:
-        """Their commit can cost far more than they do: each may lie on other pages."""
-        if time.monotonic() >= self._uses_due:
-            index, began, before = self._records.index, time.thread_time(), self._opens
-            self._opens = index.counters().cached_opens + index.shared.counts().lent_opens
-            share = _USES_SHARE if self._opens == before else _USES_SHARE_BESIDE_A_JOB
-            if self._collect_uses(share * TICK_SECONDS) > _FEW_USES:
-                self._has_had_work = True
-                self._ledger.commit()
-                self._uses_due = time.monotonic() + (time.thread_time() - began) / share
-
-    def _collect_uses(self, seconds: float) -> int:
-        deadline, count = time.monotonic() + seconds, 0
-        while (uses := self._records.index.take_uses()) is not None:
-            self._records.note_uses(dict(uses))
-            count += len(uses)
-            if time.monotonic() > deadline:
-                break
-        return count
