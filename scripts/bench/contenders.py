@@ -47,14 +47,14 @@ class Contender:
 
 
 @contextlib.contextmanager
-def bare_server(stage: Stage, code: str, folder: Path) -> Iterator[Path]:
+def bare_server(stage: Stage, code: str, *folders: Path) -> Iterator[Path]:
     """A mirror of a folder by one of the C programs here."""
     program, path = stage.folder / "bare-server", stage.folder / "bare"
     flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", "fuse3"], text=True)
     source = Path(__file__).with_name(code)
     subprocess.run(["cc", "-O2", source, "-o", program, *flags.split()], check=True)
     path.mkdir(exist_ok=True)
-    with served([program, folder, path], path, "the bare server"):
+    with served([program, *folders, path], path, "the bare server"):
         yield path
 
 

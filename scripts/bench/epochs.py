@@ -5,27 +5,29 @@ import dataclasses
 import functools
 import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
-from bench.contenders import Contender, bare_server
+from bench.contenders import BARE, Contender, bare_server
 from bench.results import Figure, Race, Result
 from bench.stage import ATTR_TIMEOUT, Stage, finish_writeback
 from bench.timing import Lap, Work, read_files, timed_together
 from rig.datasets import SmallFiles, shuffled
 from rig.mounts import Mount, make_kernel_forget
-from rig.plain_user import NOBODY
 from rig.slow import SlowSource
 
 LATENCY = 0.0002
 READERS = 8
 OPENS_A_SECOND = 2000
 _RUNS = 5
+_LAP_SECONDS = 6  # the TTL has run out when a run reads the same files again
+_QUIET_SHARE = 0.05  # of a core
 
-_seeds = itertools.count(1)
+_SAME_FILES, _seeds = 1, itertools.count(2)
 
 
 def _tree(stage: Stage) -> SmallFiles:
@@ -33,13 +35,18 @@ def _tree(stage: Stage) -> SmallFiles:
 
 
 def prepare(stage: Stage) -> None:
-    _tree(stage).write(stage.data)
+    for folder in stage.data, stage.folder / "copy":
+        _tree(stage).write(folder)
 
 
 def fast_nas(backing: Path, path: Path, lists_attributes: bool = True) -> SlowSource:
     """Without attributes in its listings, it charges a call for each name."""
     options = {"attr_timeout": ATTR_TIMEOUT, "no_readdirplus": not lists_attributes}
     return SlowSource(backing, path, latency=LATENCY, kind="nfs", **options)
+
+
+def bare_cache(stage: Stage, source: Path) -> contextlib.AbstractContextManager[Path]:
+    return bare_server(stage, "bare_probe.c", source, stage.folder / "copy")
 
 
 def fill(stage: Stage, nas: SlowSource, mount: Mount, tree: SmallFiles) -> None:
@@ -71,52 +78,53 @@ def epoch(
     return reader.run(lambda _: timed_together(shares, seconds))
 
 
-def cpu_seconds(server: Mount | psutil.Process) -> float:
-    return sum(psutil.Process(server.pid).cpu_times()[:2])
+def cpu_seconds(*pids: int) -> float:
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # see clock_getcpuclockid(3)
+
+
+def until_quiet(server: int, look_seconds: float) -> None:
+    before = -math.inf
+    while (now := cpu_seconds(server)) - before > _QUIET_SHARE * look_seconds:
+        before = now
+        time.sleep(look_seconds)
+
+
+def _drop_caches(stage: Stage, server: int) -> None:
+    """As a dataset does that is larger than the memory. Returns once the server has heard of it."""
+    if not stage.quick:  # which runs beside other tests
+        Path("/proc/sys/vm/drop_caches").write_text("3")
+    until_quiet(server, 0.2)
 
 
 def costs(
-    label: str,
-    nas: SlowSource,
-    mount: Mount,
-    tree: SmallFiles,
-    seconds: float,
-    reader: int = NOBODY,
-) -> Iterator[Figure]:
-    """Of each open of a job that keeps its pace. What `warm` has set off passes first."""
-    epoch(job := Contender(mount.path, reader=reader), tree, seconds / 2, OPENS_A_SECOND)
-    seed, label = next(_seeds), f"{label}, {OPENS_A_SECOND:,} opens a second"
-    # A kernel may reclaim the inodes and pages of files that were last read minutes ago.
-    for title in label, f"{label}, the same files again":
-        nas.reset()
-        before = cpu_seconds(mount)
-        opens = epoch(job, tree, seconds, OPENS_A_SECOND, seed).amount
-        spent = cpu_seconds(mount) - before
-        yield Figure(f"{title}: calls", nas.counters().calls / opens, "an open", at_most=1.5)
-        yield Figure(f"{title}: CPU", spent / opens * 1e6, "µs an open", at_most=120)
-
-
-def against_bare(
-    stage: Stage, bare: Path, mount: Mount, tree: SmallFiles, reader: int = NOBODY
+    stage: Stage, label: str, nas: SlowSource, mount: Mount, bare: Path, tree: SmallFiles
 ) -> Iterator[Result]:
-    """The CPU for an open at that pace, in turns with a server that only looks the name up.
+    """Of each open of a job that keeps its pace, in turns with a server that only looks it up."""
+    (bare_pid,) = (p.pid for p in psutil.Process().children() if p.name() == "bare-server")
+    servers = {BARE: (bare, bare_pid), "cachefs": (mount.path, mount.pid)}
+    calls: dict[str, list[float]] = {}
 
-    Each run reads the same files, so only the first can find that the kernel has reclaimed them.
-    """
+    def lap(name: str, is_in_memory: bool) -> Lap:
+        root, pid = servers[name]
+        nas.reset()
+        before, seed = cpu_seconds(pid), _SAME_FILES if is_in_memory else 0
+        opens = epoch(Contender(root), tree, stage.pick(_LAP_SECONDS, 0.5), OPENS_A_SECOND, seed)
+        calls.setdefault(name, []).append(nas.counters().calls / opens.amount)
+        if not is_in_memory:
+            _drop_caches(stage, pid)
+        return Lap(opens.amount, before, cpu_seconds(pid))
 
-    def lap(root: Path, server: Mount | psutil.Process) -> Lap:
-        before, job = cpu_seconds(server), Contender(root, reader=reader)
-        opens = epoch(job, tree, stage.pick(5, 0.5), OPENS_A_SECOND, seed=1).amount
-        return Lap(opens, before, max(before + 0.01, cpu_seconds(server)))
-
-    (server,) = (p for p in psutil.Process().children() if p.name() == "bare-server")
-    laps = {
-        "bare FUSE": functools.partial(lap, bare, server),
-        "cachefs": functools.partial(lap, mount.path, mount),
-    }
-    title = f"{tree.count:,} files, {OPENS_A_SECOND:,} opens a second"
-    yield (race := stage.race(title, "opens a CPU second", laps, _RUNS))
-    yield race.time("cachefs", "bare FUSE")
+    for state, is_in_memory in ("in memory", True), ("on the cache disk", False):
+        laps = {name: functools.partial(lap, name, is_in_memory) for name in servers}
+        for first in laps.values():  # it brings that state about
+            first()
+        calls.clear()
+        title = f"{label}, {OPENS_A_SECOND:,} opens a second, {state}"
+        race = stage.race(title, "opens a CPU second", laps, _RUNS)
+        yield Figure(f"{title}: calls", statistics.median(calls["cachefs"]), "an open", at_most=1.5)
+        yield Figure(f"{title}: CPU", 1e6 / race.median("cachefs"), "µs an open", at_most=120)
+        yield Figure(f"{title}: CPU of {BARE}", 1e6 / race.median(BARE), "µs an open")
+        yield from (race, race.time("cachefs", BARE))
 
 
 def _race_epochs(
@@ -183,7 +191,8 @@ def measure(stage: Stage) -> Iterator[Result]:
             cache.mkdir(parents=True, exist_ok=True)
             mount = stack.enter_context(stage.cachefs(source=nas.path, cache=cache, plain=True))
             fill(stage, nas, mount, tree)
-            yield from costs(label, nas, mount, tree, seconds)
+            bare = stack.enter_context(bare_cache(stage, nas.path))
+            yield from costs(stage, label, nas, mount, bare, tree)
             job, direct = Contender(mount.path), Contender(nas.path)
             sample = functools.partial(epoch, direct, tree, seconds / 2)  # it keeps one pace
 
@@ -196,10 +205,8 @@ def measure(stage: Stage) -> Iterator[Result]:
                 race = stage.race("warm, once the kernel has forgotten the files", "files/s", laps)
                 yield from (race, race.speed("cachefs", "source"))
             else:
-                bare = stack.enter_context(bare_server(stage, "bare_probe.c", nas.path))
-                race = _race_epochs(stage, "the control", nas, sample, "bare FUSE", Contender(bare))
-                yield from (race, race.speed("bare FUSE", "source"))
-                yield from against_bare(stage, bare, mount, tree)
+                race = _race_epochs(stage, "the control", nas, sample, BARE, Contender(bare))
+                yield from (race, race.speed(BARE, "source"))
     yield from _measure_remounted(stage, tree, seconds)
     yield from _measure_shared(stage, tree, seconds)
     yield (

@@ -71,10 +71,10 @@ def _speeds(stage: Stage, cores: int) -> Iterator[Result]:
         with _mounted(stage, tree, *flags) as (_, mount):
             if name == THIRD:
                 _read(mount.path, tree, shuffled(tree.count, 1))
-            before = cpu_seconds(mount)
+            before = cpu_seconds(mount.pid)
             lap = _read(mount.path, tree, order)
             mount.status()  # which waits for the last files to be stored
-            cpu[name].append((cpu_seconds(mount) - before) / tree.count * 1e6)
+            cpu[name].append((cpu_seconds(mount.pid) - before) / tree.count * 1e6)
             sample = range(0, tree.count, 20)
             Contender(mount.path).run(lambda root: stage.check_tree(root, tree, sample))
         return lap

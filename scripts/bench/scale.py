@@ -8,11 +8,11 @@ import resource
 import signal
 import statistics
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from bench import epochs
-from bench.contenders import bare_server
+from bench.contenders import Contender
 from bench.results import Figure, Result
 from bench.stage import Stage, expect, finish_writeback, memory
 from bench.timing import Lap, Work, read_files, timed
@@ -20,6 +20,7 @@ from cachefs.system.ticks import IDLE_SECONDS
 from rig.datasets import SmallFiles, shuffled
 from rig.jobs import Job
 from rig.mounts import GOES_IDLE_SECONDS, Mount, make_kernel_forget, wait_until
+from rig.plain_user import NOBODY, become
 
 _IDLE_TURNS = 13
 _SPARE_DESCRIPTORS, _HOLDING_SECONDS = 500, 900
@@ -44,6 +45,7 @@ def prepare(stage: Stage) -> None:
         tree.write(stage.data / label)
     for tree in _trees(stage):
         tree.write(stage.data / str(tree.count))
+    _trees(stage)[-1].write(stage.folder / "copy")  # the smaller tree is a part of it
 
 
 def _list_with_stat(root: Path) -> Work:
@@ -66,8 +68,8 @@ def _bytes_a_node(mount: Mount, idle: int) -> float:
 
 
 def _mount(stage: Stage, tree: SmallFiles) -> contextlib.AbstractContextManager[Mount]:
-    name = str(tree.count)
-    return stage.cachefs(source=stage.nas.path / name, cache=stage.folder / name)
+    (cache := stage.folder / "kept" / (name := str(tree.count))).mkdir(parents=True, exist_ok=True)
+    return stage.cachefs(source=stage.nas.path / name, cache=cache, plain=True)
 
 
 def _label(tree: SmallFiles) -> str:
@@ -81,25 +83,33 @@ def _fill(stage: Stage, tree: SmallFiles) -> None:
     finish_writeback(stage.folder)
 
 
-def _first_listing(stage: Stage, tree: SmallFiles) -> Lap:
-    with _mount(stage, tree) as mount:
-        lap = timed(_list_with_stat(mount.path))
+def _listing(mount: Mount, tree: SmallFiles) -> Lap:
+    lap = Contender(mount.path).run(lambda root: timed(_list_with_stat(root)))
     expect(lap.amount == tree.count, "the listing")
     return lap
 
 
+def _first_listing(stage: Stage, tree: SmallFiles) -> Lap:
+    with _mount(stage, tree) as mount:
+        return _listing(mount, tree)
+
+
 def _first_opens(stage: Stage, label: str, tree: SmallFiles) -> Lap:
     """The median of the cold opens that a job begins with."""
-    with stage.cachefs(source=stage.nas.path / label) as mount:
-        paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)[:50]]
-        laps = [timed(read_files([path], tree.size)) for path in paths]
+    names = [tree.name(number) for number in shuffled(tree.count)[:50]]
+    for name in names:  # or the disk under the source would be timed, for a large folder more
+        (stage.data / label / name).read_bytes()
+    with stage.cachefs(source=stage.nas.path / label, plain=True) as mount:
+        laps = Contender(mount.path).run(
+            lambda root: [timed(read_files([f"{root}/{name}"], tree.size)) for name in names]
+        )
     return Lap(1, 0, statistics.median(lap.seconds for lap in laps))
 
 
 def _measure_first_opens(stage: Stage) -> Iterator[Result]:
     trees = _flat_trees(stage)
     laps = {name: functools.partial(_first_opens, stage, name, trees[name]) for name in trees}
-    race = stage.race("first opens in one folder", "files/s", laps)
+    race = stage.race("first opens in one folder", "files/s", laps, 7)
     yield race
     usual, *others = trees
     for other in others:
@@ -112,6 +122,7 @@ def _remembered(root: Path, tree: SmallFiles) -> Iterator[None]:
 
     def hold(first: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        become(NOBODY)
         for number in range(first, min(first + most - _SPARE_DESCRIPTORS, tree.count)):
             os.open(root / tree.name(number), os.O_PATH)
         all_held.wait()
@@ -127,15 +138,9 @@ def _remembered(root: Path, tree: SmallFiles) -> Iterator[None]:
         yield
 
 
-def _cpu_clock(mount: Mount) -> Callable[[], float]:
-    """Of all its processes."""
-    pids = *mount.processes(), mount.notifier()
-    clocks = [~pid << 3 | 2 for pid in pids]  # as clock_getcpuclockid(3) gives them
-    return lambda: sum(map(time.clock_gettime, clocks))
-
-
 def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
-    cpu, seconds = _cpu_clock(mount), stage.pick(_IDLE_TURNS * IDLE_SECONDS, 1)
+    cpu = functools.partial(epochs.cpu_seconds, *mount.processes(), mount.notifier())
+    seconds = stage.pick(_IDLE_TURNS * IDLE_SECONDS, 1)
     time.sleep(stage.pick(2 * GOES_IDLE_SECONDS, 0.5))
     stage.nas.reset()
     before = cpu()
@@ -145,17 +150,27 @@ def _idle_costs(stage: Stage, mount: Mount, label: str) -> Iterator[Figure]:
     yield Figure(f"{label}: calls when idle", stage.nas.counters().calls, "calls", at_most=0)
 
 
+def _work_left(stage: Stage, mount: Mount, tree: SmallFiles) -> Iterator[Figure]:
+    """The daemon writes the uses of an epoch to its ledger."""
+    began, before = time.monotonic(), epochs.cpu_seconds(mount.pid)
+    epochs.until_quiet(mount.pid, stage.pick(5, 0.2))
+    each = (epochs.cpu_seconds(mount.pid) - before) / tree.count * 1e6
+    yield Figure(f"{_label(tree)}: busy after the epoch", time.monotonic() - began, "s")
+    yield Figure(f"{_label(tree)}: CPU after the epoch", each, "µs a file")
+
+
 def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, float]:
     """Returns the seconds of the warm epoch."""
     files = _label(tree)
     start = time.monotonic()
     with _mount(stage, tree) as mount:
-        expect((mount / tree.name(0)).read_bytes() == tree.content(0), mount.path)
+        job = Contender(mount.path)
+        expect(job.run(lambda root: (root / tree.name(0)).read_bytes()) == tree.content(0), files)
         yield Figure(f"{files}: mount and first read", time.monotonic() - start, "s", at_most=2)
         idle = memory(mount)
 
         stage.say(f"{files}: listing")
-        expect(sum(_list_with_stat(mount.path)) == tree.count, "the listing")
+        _listing(mount, tree)
         each = _bytes_a_node(mount, idle)
         yield Figure(f"{files}: memory once listed", each, "bytes a file", at_most=400)
 
@@ -163,29 +178,29 @@ def _measure_tree(stage: Stage, tree: SmallFiles) -> Generator[Result, None, flo
         mount.run("warm", mount.path, timeout=None)
         yield from _idle_costs(stage, mount, files)
         with _remembered(mount.path, tree):
+            job.run(lambda root: stage.check_tree(root, tree, range(0, tree.count, 50)))
+            stage.nas.set_link(0, 0)
+            stage.say(f"{files}: warm epoch")
+            paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)]
+            epoch = job.run(lambda _: timed(read_files(paths, tree.size)))
+            yield Figure(f"{files}: warm epoch", epoch.seconds, "s")
+            each = _bytes_a_node(mount, idle)
+            yield Figure(f"{files}: memory once read", each, "bytes a file", at_most=400)
+            yield from _work_left(stage, mount, tree)
             yield from _idle_costs(stage, mount, f"{files}, whose inodes the kernel must keep")
-        stage.check_tree(mount.path, tree, range(0, tree.count, 50))
-        stage.nas.set_link(0, 0)
-        stage.say(f"{files}: warm epoch")
-        paths = [f"{mount.path}/{tree.name(number)}" for number in shuffled(tree.count)]
-        epoch = timed(read_files(paths, tree.size))
-        yield Figure(f"{files}: warm epoch", epoch.seconds, "s")
-        each = _bytes_a_node(mount, idle)
-        yield Figure(f"{files}: memory once read", each, "bytes a file", at_most=400)
         stage.nas.set_link(epochs.LATENCY)
-        yield from epochs.costs(files, stage.nas, mount, tree, stage.pick(10, 0.5), reader=0)
-        with bare_server(stage, "bare_probe.c", stage.nas.path / str(tree.count)) as bare:
-            yield from epochs.against_bare(stage, bare, mount, tree, reader=0)
+        with epochs.bare_cache(stage, stage.nas.path / str(tree.count)) as bare:
+            yield from epochs.costs(stage, files, stage.nas, mount, bare, tree)
         stage.nas.set_link(0)
         if fetched := mount.status()["source_bytes"]:
             raise AssertionError(f"the warm mount fetched {fetched} bytes")
 
         stage.say(f"{files}: forgetting")
-        known, before = mount.status()["nodes"], epochs.cpu_seconds(mount)
+        known, before = mount.status()["nodes"], epochs.cpu_seconds(mount.pid)
         make_kernel_forget(mount.path)
         each = (_settled_memory(stage, mount) - idle) / tree.count
         yield Figure(f"{files}: memory once forgotten", each, "bytes a file")
-        spent = epochs.cpu_seconds(mount) - before
+        spent = epochs.cpu_seconds(mount.pid) - before
         yield Figure(f"{files}: CPU to forget them", spent / known * 1e6, "µs a file")
     return epoch.seconds
 
@@ -208,3 +223,4 @@ def measure(stage: Stage) -> Iterator[Result]:
     after = yield from _measure_tree(stage, many)
     yield Figure("growth of the warm epoch", after / before, "x time", at_most=15)
     yield f"Files of {many.size // 1024} KiB, {many.per_folder:,} in a folder."
+    yield "The mount is a plain user's."
