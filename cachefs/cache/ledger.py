@@ -338,10 +338,12 @@ class Ledger:
             return ()
 
     def write(self, query: str, *values: object) -> None:
-        if not self.failure:
+        """A statement keeps a copy in memory of each uncommitted page that it changes."""
+        if self._db and not self.failure:
+            before = self._db.total_changes
             self.read(query, *values)
             self._pending += 1
-            if self._pending >= _COMMIT_EVERY:
+            if max(self._pending, self._db.total_changes - before) >= _COMMIT_EVERY:
                 self.commit()
 
     def _ids(self, query: str, *values: object) -> list[int]:

@@ -102,12 +102,12 @@ class Upkeep:
         await records.call(functools.partial(self._keep_up, tick, was_failing))
         if was_failing:
             catalog.note_failure(None)
-        if await self._uses.take_turn(TICK_SECONDS):
-            self._has_had_work = True
         await self._meet_demands()
         await self._evict_while(self._space.quota.is_over, self._space.evictor.shrink)
         for room in self._spread.placement.short_rooms() if self._spread else ():
             await self._restore_min_free(room)
+        if await self._uses.take_turn(TICK_SECONDS):
+            self._has_had_work = True
         if tick % _PROBE_TICKS == 0:
             with contextlib.suppress(FileNotFoundError):
                 await records.disk.run(self._store.probe)

@@ -18,23 +18,23 @@ _FEW = 64  # they wait for the next commit
 
 
 class UseCollector:
-    """Owns when the next uses may be written."""
+    """Owns the CPU time that may still go into that."""
 
     def __init__(self, records: Records) -> None:
         self._records, self._index = records, records.index
-        self._due, self._opens = 0.0, 0
+        self._credit, self._opens = 0.0, 0
 
     async def take_turn(self, period: float) -> bool:
-        """Spend their share of the seconds between two turns. Returns whether there were many."""
-        now, before = time.monotonic(), self._opens
+        """Spend their share of the seconds between two turns. Returns whether that is used up."""
+        before = self._opens
         self._opens = self._index.counters().cached_opens + self._index.shared.counts().lent_opens
         share = _SHARE if self._opens == before else _SHARE_BESIDE_A_JOB
         write = functools.partial(self._write, min(_SLICE_SECONDS, share * period))
-        self._due = max(self._due, now - period)
-        while self._due < now and (spent := await self._records.call(write)):
-            self._due += spent / share
+        self._credit = min(0, self._credit) + share * period
+        while self._credit > 0 and (spent := await self._records.call(write)):
+            self._credit -= spent
             await trio.sleep(0.001)
-        return self._due > now - period
+        return self._credit <= 0
 
     # These block, and need the lock of `Records`.
 

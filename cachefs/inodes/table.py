@@ -287,7 +287,8 @@ class InodeTable:
                 self._drop_if_unused(node)
                 if count % 4096 == 0:
                     await trio.lowlevel.checkpoint()
-            self._drop_if_unused(folder)
+            if not folder.children:  # or it comes up again when it loses one
+                self._drop_if_unused(folder)
             await trio.lowlevel.checkpoint()
 
     def has_shrunk(self) -> bool:
@@ -318,18 +319,26 @@ class InodeTable:
                 node.attach(new_folder, new_name)
         if others:
             self._other_names[node.id] = others
+        self._note_left(folder)
         self.checkpoint(node)
         if not node.parent:
             self._drop_if_unused(node)
 
     def _unlist(self, node: Node) -> None:
         self.take_back(node)
-        for at in self.names(node):
+        for at in (names := self.names(node)):
             self._note_lost_name(node, at)
             at[0].note_unknown_name()
         node.detach()
         for folder, name in self._other_names.pop(node.id, ()):
             folder.children.remove_link(name)
+        for folder, _ in names:
+            self._note_left(folder)
+
+    def _note_left(self, folder: Directory) -> None:
+        """Only its children may have kept it."""
+        if folder.lookups <= 0 and not folder.children:
+            self.unclaimed.add_idle(folder)
 
     def _has_room(self) -> bool:
         return len(self.nodes) <= self._most_nodes

@@ -50,7 +50,7 @@ class Unclaimed:
         self._has_cached.discard(folder)
 
     def take_due(self, has_room: bool) -> list[Directory]:
-        """Without room, those that rest stay and no more join them: LRU would never hit."""
+        """Without room no folder begins to rest, but none is driven out: LRU would never hit."""
         now, due = trio.current_time(), []
         for folder in [f for f, used in self._used.items() if used < now - _IDLE_SECONDS]:
             del self._used[folder]

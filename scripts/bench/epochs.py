@@ -89,17 +89,22 @@ def until_quiet(server: int, look_seconds: float) -> None:
         time.sleep(look_seconds)
 
 
-def _drop_caches(stage: Stage, server: int) -> None:
-    """As a dataset does that is larger than the memory. Returns once the server has heard of it."""
+def _drop_caches(stage: Stage, server: int) -> float:
+    """As a dataset does that is larger than the memory. Returns the server's CPU time for that."""
+    before = cpu_seconds(server)
     if not stage.quick:  # which runs beside other tests
         Path("/proc/sys/vm/drop_caches").write_text("3")
     until_quiet(server, 0.2)
+    return cpu_seconds(server) - before
 
 
 def costs(
     stage: Stage, label: str, nas: SlowSource, mount: Mount, bare: Path, tree: SmallFiles
 ) -> Iterator[Result]:
-    """Of each open of a job that keeps its pace, in turns with a server that only looks it up."""
+    """Of each open of a job that keeps its pace, in turns with a server that only looks it up.
+
+    The kernel's forgetting of a file counts. What the daemon puts off until the job ends does not.
+    """
     (bare_pid,) = (p.pid for p in psutil.Process().children() if p.name() == "bare-server")
     servers = {BARE: (bare, bare_pid), "cachefs": (mount.path, mount.pid)}
     calls: dict[str, list[float]] = {}
@@ -110,9 +115,9 @@ def costs(
         before, seed = cpu_seconds(pid), _SAME_FILES if is_in_memory else 0
         opens = epoch(Contender(root), tree, stage.pick(_LAP_SECONDS, 0.5), OPENS_A_SECOND, seed)
         calls.setdefault(name, []).append(nas.counters().calls / opens.amount)
-        if not is_in_memory:
-            _drop_caches(stage, pid)
-        return Lap(opens.amount, before, cpu_seconds(pid))
+        spent = cpu_seconds(pid) - before
+        until_quiet(pid, stage.pick(1, 0.1))
+        return Lap(opens.amount, 0, spent if is_in_memory else spent + _drop_caches(stage, pid))
 
     for state, is_in_memory in ("in memory", True), ("on the cache disk", False):
         laps = {name: functools.partial(lap, name, is_in_memory) for name in servers}

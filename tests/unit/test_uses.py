@@ -29,6 +29,19 @@ def test_the_ledger_writes_no_file_outside_its_folder(tmp_path):
     ledger.close()
 
 
+def test_a_change_of_many_rows_is_committed_at_once(tmp_path):
+    """The next such statement would keep a copy of all their pages in memory."""
+    ledger, journal = Ledger(tmp_path), tmp_path / "ledger.db-journal"
+    for number in range(1, 2000):
+        ledger.save(Row(number, b"/nas/old/%d" % number, 0, 0, 0, 0, 0, 0))
+    ledger.commit()
+    ledger.move(b"/nas/old/1", b"/nas/old/one", None)
+    assert journal.stat().st_size
+    ledger.move(b"/nas/old", b"/nas/new", None)
+    assert not journal.stat().st_size
+    ledger.close()
+
+
 @pytest.mark.parametrize(
     ("opens", "seconds_a_slice", "slices"), [(0, 0.025, 10), (1, 0.025, 1), (0, 0, 1)]
 )
