@@ -1,8 +1,8 @@
 """Writing the uses that the fast path and the preload library saw to the ledger.
 
-After a shuffled epoch each lies on other pages, and a million take half a minute of CPU. So a job
-that opens files loses almost none of that, and the rest follows when it stops. Eviction does not
-wait for them: it asks for its candidates' own.
+After a shuffled epoch each lies on other pages, and a million take half a minute of CPU. So few are
+written while a job opens files, and the rest when it stops. Eviction does not wait for them: it
+asks for its candidates' own.
 """
 
 import functools
@@ -18,7 +18,7 @@ _FEW = 64  # they wait for the next commit
 
 
 class UseCollector:
-    """Owns the CPU time that may still go into that."""
+    """Owns the CPU time that writing them may still take."""
 
     def __init__(self, records: Records) -> None:
         self._records, self._index = records, records.index

@@ -24,7 +24,7 @@ class Unclaimed:
         self._used: dict[Directory, float] = {}
         self._resting = OrderedDict[Directory, float]()  # since when, the earliest first
         self._has_cached: set[Directory] = set()
-        self._last_use = NEVER
+        self._last_lookup = NEVER
 
     def add(self, folder: Directory) -> None:
         self._resting.pop(folder, None)
@@ -39,8 +39,8 @@ class Unclaimed:
         """The kernel has forgotten a cached file in it."""
         self._has_cached.add(folder)
 
-    def note_use(self, folder: Directory) -> None:
-        self._last_use = trio.current_time()
+    def note_lookup(self, folder: Directory) -> None:
+        self._last_lookup = trio.current_time()
         if folder in self._used or folder in self._resting:
             self.add(folder)
 
@@ -58,7 +58,7 @@ class Unclaimed:
                 self._resting[folder] = now
             else:
                 due.append(folder)
-        has_ended = self._last_use < now - _PAUSE_SECONDS
+        has_ended = self._last_lookup < now - _PAUSE_SECONDS
         for folder, since in self._resting.items():
             if not has_ended and since > now - _REST_SECONDS:
                 break

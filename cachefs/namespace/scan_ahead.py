@@ -199,7 +199,7 @@ class ScanAhead:
 
     def _keep_fresh(self, folder: Directory, who: Who, lookups: int) -> None:
         usage, now = self._usage(folder), trio.current_time()
-        self._table.unclaimed.note_use(folder)
+        self._table.unclaimed.note_lookup(folder)
         if now - usage.since > self._round:
             usage.unscanned_lookups, usage.since = 0, now
         usage.unscanned_lookups += lookups

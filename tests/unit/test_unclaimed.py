@@ -24,7 +24,7 @@ def seconds_kept(uses, is_cached=True, has_room=lambda second: True):
 
     async def run():
         unclaimed = Unclaimed()
-        unclaimed.note_use(TRAIN)
+        unclaimed.note_lookup(TRAIN)
         unclaimed.add(TRAIN)
         if is_cached:
             unclaimed.note_cached(TRAIN)
@@ -32,7 +32,7 @@ def seconds_kept(uses, is_cached=True, has_room=lambda second: True):
             await trio.sleep(1)
             unclaimed.add_idle(TRAIN)
             if folder := uses(second):
-                unclaimed.note_use(folder)
+                unclaimed.note_lookup(folder)
             if due := unclaimed.take_due(has_room(second)):
                 assert due == [TRAIN]
                 assert not unclaimed.take_due(True)
