@@ -101,12 +101,13 @@ class Siblings:
             self._small.allow_fetches()
 
     def _is_worth_delegating(self, folder: Directory, demand: _Demand) -> bool:
-        length = self._scanner.length(folder)
-        if demand.is_being_delegated or demand.opens < max(2, length // _DELEGATED_AN_OPEN):
+        """A first turn costs only the names in the table and a few rows, however many there are."""
+        length, names = self._scanner.length(folder), len(folder.children)
+        if demand.is_being_delegated or demand.opens < max(2, names // _DELEGATED_AN_OPEN):
             return False
         if demand.opens_to_read_on:
-            return demand.all_opens >= demand.opens_to_read_on
-        has_new_names = not demand.known or len(folder.children) - demand.known > 2 * demand.opens
+            return demand.all_opens >= max(demand.opens_to_read_on, length // _DELEGATED_AN_OPEN)
+        has_new_names = not demand.known or names - demand.known > 2 * demand.opens
         return has_new_names or demand.opens >= max(_OPENS_TO_LIST, _SHARE_TO_REPEAT * length)
 
     async def _delegate_all(self, folder: Directory, demand: _Demand) -> None:

@@ -77,6 +77,19 @@ def test_they_open_while_python_is_stopped_and_are_fetched_once(files, ahead):
     assert ahead.status()["source_bytes"] == 0
 
 
+def test_a_long_folder_that_nobody_has_listed_needs_no_more_opens_for_that(source, files, mount):
+    for number in range(30_000):
+        os.mknod(source / f"other{number}")
+    settle(source)
+    mounted = mount("--ttl=inf", "--no-fill")
+
+    def is_delegated(name):
+        (mounted / name).stat()
+        return opens_without_python(mounted, files, name, 0.3)
+
+    assert any(map(is_delegated, NAMES[:19]))
+
+
 def test_our_own_changes_before_and_after_their_first_open_show(files, ahead):
     for place, name in enumerate(NAMES[COUNT // 2 : -1]):
         path, expected = ahead / name, files[name]
